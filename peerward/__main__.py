@@ -1,0 +1,3 @@
+from peerward.cli import main
+
+main()
