@@ -1,0 +1,1 @@
+"""Who is linked to whom, who defends, and how far an attack is expected to spread."""
