@@ -1,0 +1,1 @@
+"""Models, data and how each is trained and probed."""
