@@ -1,0 +1,1 @@
+"""Messages between neighbours, and the transports that carry them."""
