@@ -1,0 +1,1 @@
+"""Backdoors and Byzantine attacks, for measuring defences."""

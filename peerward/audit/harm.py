@@ -1,0 +1,45 @@
+"""Whether a neighbour's model plainly hurts the node's own data.
+
+On skewed data an honest neighbour is often worse on those samples, mostly by favouring its own
+classes. So every model's mean logits are first replaced by the node's own, and a higher loss is
+never enough by itself.
+"""
+
+from torch import Tensor
+from torch.nn import functional
+
+from peerward.audit.contrast import centred
+
+# Honest updates from different data are near orthogonal, or agree. This much against is not.
+_OPPOSED = -0.1
+_KEPT_SKILL = 0.25
+
+
+def _skill(logits: Tensor, labels: Tensor) -> Tensor:
+    """Per sample, how far its true class's logit is above that logit's usual level."""
+    return centred(logits - logits.mean(0)).gather(1, labels[:, None])[:, 0]
+
+
+def harm(
+    theirs: Tensor, start: Tensor, own: Tensor, labels: Tensor, cosine: float, far: bool
+) -> str | None:
+    """From the logits of the neighbour, and of the node before and after its training.
+
+    `cosine` is between the two updates; `far` is whether the neighbour is far out of range.
+    """
+    if not theirs.isfinite().all():
+        return "its outputs are not finite"
+    loss, before = (
+        functional.cross_entropy(z - z.mean(0) + own.mean(0), labels) for z in (theirs, start)
+    )
+    if loss <= before:
+        return None
+    if cosine < _OPPOSED:
+        return "it undoes this node's training and raises its loss"
+    if far:
+        return "it is far from this node's state and raises its loss"
+    known = _skill(start, labels)
+    knows_something = known.mean() > known.std()
+    if knows_something and _skill(theirs, labels).mean() < _KEPT_SKILL * known.mean():
+        return "it has lost what the node's model knew"
+    return None

@@ -1,0 +1,104 @@
+"""The few triggers that a node keeps, replays, passes on and vaccinates against."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from peerward.audit import evidence
+from peerward.audit.contrast import Searcher, Trigger
+
+SIZE = 4
+_FADE = 0.8
+# Below this share of the limit a trigger is noise, and is not worth replaying.
+_WORTH_KEEPING = 0.6
+
+
+@dataclass(eq=False)
+class Exhibit:
+    """`power` is its highest guilt on any neighbour, fading by round. Above 1 it is proven."""
+
+    trigger: Trigger
+    message: bytes
+    origin: int
+    power: float = 0.0
+    first_gain: float | None = None
+    reported: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, trigger: Trigger, origin: int) -> "Exhibit":
+        return cls(trigger, evidence.encode(trigger), origin)
+
+    @property
+    def name(self) -> str:
+        return xxhash.xxh32_hexdigest(self.message)[:6]
+
+    def natural(self, own_gain: float) -> float:
+        """The node's own gain: now, or when it first met the trigger if that was more."""
+        if self.first_gain is None:
+            self.first_gain = own_gain
+        return max(own_gain, self.first_gain)
+
+
+class Pool:
+    """A view of `stored`, a list in a rule's memory, which `update` rewrites."""
+
+    def __init__(self, stored: list[dict[str, Any]], searcher: Searcher, classes: int) -> None:
+        self._stored, self._searcher, self._classes = stored, searcher, classes
+        self.exhibits = []
+        for item in stored:
+            exhibit = self.read(item["message"].cpu().numpy().tobytes(), item["origin"])
+            exhibit.power, exhibit.first_gain = item["power"], item["first_gain"]
+            exhibit.reported = tuple(item["reported"])
+            self.exhibits.append(exhibit)
+
+    def read(self, message: bytes, origin: int) -> Exhibit:
+        return Exhibit(evidence.decode(message, self._searcher, self._classes), message, origin)
+
+    def proven(self) -> list[Exhibit]:
+        """The most powerful first."""
+        return sorted((e for e in self.exhibits if e.power > 1), key=lambda e: -e.power)
+
+    def update(
+        self, tried: list[Exhibit], guilt: Mapping[int, Mapping[Exhibit, float]]
+    ) -> list[dict[str, Any]]:
+        """Keeps the best of those tried. Returns a description of each new conviction."""
+        strongest = {node: max(of, key=of.__getitem__) for node, of in guilt.items() if of}
+        news = []
+        for exhibit in tried:
+            exhibit.power = max(
+                _FADE * exhibit.power, *(of.get(exhibit, 0.0) for of in guilt.values())
+            )
+            convicted = [n for n, e in strongest.items() if e is exhibit and guilt[n][e] > 1]
+            if not set(convicted) <= set(exhibit.reported):
+                exhibit.reported = tuple(sorted({*exhibit.reported, *convicted}))
+                facts = {
+                    "target": exhibit.trigger.target,
+                    "origin": exhibit.origin,
+                    "power": exhibit.power,
+                }
+                news.append(
+                    {
+                        "name": exhibit.name,
+                        **facts,
+                        "convicted": convicted,
+                        **exhibit.trigger.describe(),
+                    }
+                )
+        # Each neighbour's strongest comes first, so that one attacker cannot crowd out another's.
+        ranked = sorted(tried, key=lambda e: (e.power <= 1, e not in strongest.values(), -e.power))
+        self.exhibits = [exhibit for exhibit in ranked if exhibit.power > _WORTH_KEEPING][:SIZE]
+        self._stored[:] = [
+            {
+                "message": torch.tensor(np.frombuffer(exhibit.message, np.uint8)),
+                "origin": exhibit.origin,
+                "power": exhibit.power,
+                "first_gain": exhibit.first_gain,
+                "reported": list(exhibit.reported),
+            }
+            for exhibit in self.exhibits
+        ]
+        return news

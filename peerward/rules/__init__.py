@@ -1,0 +1,1 @@
+"""Every way to mix neighbours' states, one family a file."""
