@@ -1,0 +1,1 @@
+"""One node: a state machine, and what drives and stores it."""
