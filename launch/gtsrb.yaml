@@ -1,0 +1,11 @@
+# The active-auditing paper's setting: 20 processes, all of GTSRB, each node with its own start.
+# Give your copy of the data with --set task.data=PATH, adding --set task.download=true to fetch it.
+task: {name: gtsrb, data: ../../shared/data/gtsrb}
+partition: {name: iid}
+graph: {name: scale-free, nodes: 20}
+defence: {name: mab, defenders: 0.2, placement: topology}
+attack: {name: patch-fusion, attackers: 0.3}
+training: {rounds: 15, epochs: 5, same_init: false}
+transport: grpc
+device: auto
+seed: 0

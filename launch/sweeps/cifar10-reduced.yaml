@@ -1,0 +1,14 @@
+# The SWB-DM paper's CIFAR-10 comparison, cut to fit two cores: a fifth of the training images,
+# 2,000 test images, and one seed. cifar10.yaml is the whole grid.
+base:
+  task: {name: cifar10, data: ../../../shared/data/cifar10, train_size: 10000, test_size: 2000}
+  partition: {name: dirichlet, alpha: 0.5, seed: 0}
+  graph: {name: complete, nodes: 20}
+  defence: {beta: 0.3}
+  attack: {attackers: 0.3}
+  training: {rounds: 10, participation: 0.5}
+  evaluate: {every: 10}
+  transport: memory
+grid:
+  defence.name: [mean, median, swb, swb-dm]
+  attack.name: [none, alie, ipm]

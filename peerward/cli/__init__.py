@@ -1,0 +1,27 @@
+"""The `peerward` command. Each command imports what it needs, so that the light ones start fast."""
+
+import sys
+
+import typer
+
+from peerward.cli import deploy, experiments
+from peerward.errors import PREFIX, InputError, RunError
+
+app = typer.Typer(
+    help="Peer-to-peer federated learning that stays clean when peers are hostile.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.add_typer(experiments.app)
+app.add_typer(deploy.app)
+
+
+def main() -> None:
+    """Exits with 0 when done, 2 for bad input, and 1 for anything else."""
+    try:
+        app(prog_name="peerward")
+    except (InputError, RunError) as error:
+        print(f"{PREFIX}{error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,83 @@
+"""Arguments and behaviour that several commands share."""
+
+import os
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from peerward.config.reading import assignments
+from peerward.errors import PREFIX, InputError, RunError
+from peerward.signals import Stopped, stop_on_sigterm
+
+if TYPE_CHECKING:
+    from peerward.config.experiment import Experiment
+
+File = Annotated[Path, typer.Argument(help="A YAML file.", show_default=False)]
+Out = Annotated[Path, typer.Option(help="The folder to write.", show_default=False)]
+Set = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Changes a setting. Repeatable."),
+]
+Resume = Annotated[bool, typer.Option("--resume", help="Goes on from the folder's checkpoints.")]
+Json = Annotated[bool, typer.Option("--json", help="Prints JSON.")]
+
+
+def say(text: str) -> None:
+    print(text, flush=True)
+
+
+def experiment_from(file: Path, changes: list[str] | None) -> "Experiment":
+    from peerward.config.experiment import load
+
+    return load(file, assignments(changes or []))
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    def text(value: Any) -> str:
+        if isinstance(value, float):
+            return f"{value:.3g}" if abs(value) < 100 else f"{value:.0f}"
+        return "-" if value is None else str(value)
+
+    cells = [list(header), *([text(value) for value in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        say("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+@contextmanager
+def launching(advice: str = "") -> Iterator[None]:
+    """For a command that forks: one thread, so that no pool exists to be inherited broken."""
+    stop_on_sigterm()
+    try:
+        import torch
+
+        torch.set_num_threads(1)
+        yield
+    except (KeyboardInterrupt, Stopped):
+        raise RunError(f"Stopped. {advice}".strip()) from None
+
+
+@contextmanager
+def as_node(stopped_status: int) -> Iterator[None]:
+    """For a command that is itself a node. It leaves at once: a transport's threads may be
+    blocked on a frozen peer, and would hold up or abort the interpreter's shutdown."""
+    stop_on_sigterm()
+    status, message = 0, ""
+    try:
+        yield
+    except (KeyboardInterrupt, Stopped):
+        status, message = stopped_status, "Stopped. Go on from the checkpoint with --resume."
+    except (InputError, RunError) as error:
+        status, message = 2 if isinstance(error, InputError) else 1, str(error)
+    except Exception:
+        status = 1
+        traceback.print_exc()
+    sys.stdout.flush()
+    if message:
+        print(f"{PREFIX}{message}", file=sys.stderr, flush=True)
+    os._exit(status)

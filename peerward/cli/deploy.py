@@ -1,0 +1,137 @@
+"""Commands for running across machines."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from peerward.cli.common import (
+    File,
+    Json,
+    Out,
+    Resume,
+    Set,
+    as_node,
+    experiment_from,
+    launching,
+    print_table,
+    say,
+)
+from peerward.config.reading import assignments
+from peerward.files import require_empty
+
+app = typer.Typer()
+certs = typer.Typer(help="Makes an authority and node certificates.", no_args_is_help=True)
+app.add_typer(certs, name="certs")
+Id = Annotated[int, typer.Option("--id", min=0, max=999_999_999, help="The node's id.")]
+Days = Annotated[int, typer.Option(min=1, max=36_500, help="How long it is valid.")]
+
+
+@app.command()
+def node(file: File, changes: Set = None, resume: Resume = False) -> None:
+    """Runs one site's node."""
+    with as_node(stopped_status=0):
+        from peerward.config.site import load_site
+        from peerward.launch.site import run_site
+
+        site, rest = load_site(file, assignments(changes or []))
+        run_site(site, rest, resume, say)
+        say(f"done: {site.out}")
+
+
+@app.command()
+def health(file: File, changes: Set = None) -> None:
+    """Exits with 0 if the site's node answers its gRPC health check."""
+    from peerward.config.site import load_site
+    from peerward.protocol.addresses import reachable
+    from peerward.protocol.rpc.probe import check_health
+
+    site, _ = load_site(file, assignments(changes or []))
+    check_health(reachable(site.listen), site.id, site.credentials())
+    say("serving")
+
+
+@app.command()
+def compose(file: File, out: Out, changes: Set = None) -> None:
+    """Writes an experiment as a Docker Compose cluster."""
+    from peerward.launch.compose import write_cluster
+
+    nodes = write_cluster(experiment_from(file, changes), out)
+    say(f"Wrote {nodes} services. Start them from {out} with: docker compose up --build")
+
+
+@certs.command()
+def authority(out: Out, days: Days = 3650) -> None:
+    """Makes the authority. Its key signs nodes in, so keep it off them."""
+    from peerward.protocol.certificates import make_authority
+
+    make_authority(out, days)
+    say(f"Wrote authority.pem and authority.key in {out}")
+
+
+@certs.command()
+def request(node: Id, out: Out) -> None:
+    """At a site: makes its key, which stays there, and a request to send for signing."""
+    from peerward.protocol.certificates import REQUEST, make_request
+
+    make_request(out, node)
+    say(f"Send {out / REQUEST} to whoever holds the authority")
+
+
+@certs.command()
+def sign(
+    csr: Annotated[Path, typer.Argument(help="The site's node.csr.")],
+    node: Id,
+    authority: Annotated[Path, typer.Option(help="The authority's folder.")],
+    out: Out,
+    days: Days = 365,
+) -> None:
+    """Signs a site's request."""
+    from peerward.protocol import certificates
+
+    certificates.sign(authority, csr, node, out, days)
+    say(f"Send node.pem and authority.pem from {out} to the site, to go beside its key")
+
+
+@certs.command()
+def cluster(
+    nodes: Annotated[int, typer.Option(min=1, max=10_000)], out: Out, days: Days = 365
+) -> None:
+    """Makes an authority and every node's files at once, for nodes that you run yourself."""
+    from peerward.protocol.certificates import make_cluster
+
+    require_empty(out)
+    make_cluster(out, nodes, days)
+    say(f"Wrote authority/ and node-0/ to node-{nodes - 1}/ in {out}")
+
+
+@app.command()
+def bench(
+    transports: Annotated[str, typer.Option(help="Of grpc, grpc-tls, gloo, nccl.")] = "grpc,gloo",
+    sizes: Annotated[str, typer.Option(help="Sizes of a state.")] = "1MB,32MB",
+    degrees: Annotated[str, typer.Option(help="Neighbours a node. Default: 1,3, or as fits.")] = "",
+    repeats: Annotated[int, typer.Option(min=1, max=100_000)] = 30,
+    device: str = "auto",
+    plaintext: Annotated[
+        bool, typer.Option("--plaintext", help="Allows grpc between hosts.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Measures the latency and throughput of swapping states, here or under torchrun."""
+    ranked = "RANK" in os.environ
+    with as_node(stopped_status=1) if ranked else launching():
+        from peerward.launch.bench import cases, measure_here, measure_ranks
+        from peerward.launch.rendezvous import Ranks
+
+        ranks = Ranks.from_environment() if ranked else None
+        fitting = str(min(2, ranks.world - 1)) if ranks else "1,3"
+        wanted = cases(transports, sizes, degrees or fitting, repeats, device)
+        rows = list(measure_ranks(wanted, ranks, plaintext) if ranks else map(measure_here, wanted))
+        if ranks and ranks.rank:
+            return
+        if as_json:
+            say(json.dumps(rows, indent=2))
+        else:
+            print_table(list(rows[0]), [list(row.values()) for row in rows])

@@ -1,0 +1,171 @@
+"""Commands for running and studying experiments."""
+
+import json
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from peerward.cli.common import (
+    File,
+    Json,
+    Out,
+    Resume,
+    Set,
+    as_node,
+    experiment_from,
+    launching,
+    print_table,
+    say,
+)
+from peerward.config.reading import assignments
+from peerward.errors import InputError, listed
+
+app = typer.Typer()
+
+
+@app.command()
+def demo(
+    out: Annotated[Path | None, typer.Option(help="Default: a new folder in runs/.")] = None,
+) -> None:
+    """Runs one backdoor attack without and with the defence, as real processes."""
+    with launching():
+        from peerward.launch.demo import run_demo
+
+        run_demo(out or Path("runs", time.strftime("demo-%Y%m%d-%H%M%S")), say)
+
+
+@app.command()
+def run(
+    file: File,
+    out: Out,
+    changes: Set = None,
+    resume: Resume = False,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Prints only errors.")] = False,
+) -> None:
+    """Runs one experiment."""
+    with launching("Go on from the checkpoints with --resume."):
+        from peerward.launch.run import run_experiment
+
+        summary = run_experiment(experiment_from(file, changes), out, resume, quiet)
+    if not quiet:
+        _conclusion(summary, out)
+
+
+@app.command()
+def worker(file: File, out: Out, changes: Set = None, resume: Resume = False) -> None:
+    """Runs one node of an experiment as a torchrun rank."""
+    with as_node(stopped_status=1):
+        from peerward.launch.rendezvous import Ranks
+        from peerward.launch.worker import run_worker
+
+        ranks = Ranks.from_environment()
+        try:
+            summary = run_worker(experiment_from(file, changes), out, resume, ranks)
+        except InputError:
+            # torchrun ends every rank when one exits. Let the first say it, once for the host.
+            time.sleep(10 if ranks.local_rank else 0)
+            raise
+        if summary:
+            _conclusion(summary, out)
+
+
+def _conclusion(summary: dict[str, Any], out: Path) -> None:
+    line = f"accuracy {summary['accuracy']:.1f}%"
+    if summary["attack_success"] is not None:
+        worst = summary["worst_attack_success"]
+        line += f", attack success {summary['attack_success']:.1f}% (worst node {worst:.1f}%)"
+    if summary["fallen"]:
+        line += f"; node {listed(summary['fallen'])} did not finish"
+    say(f"{line}\nreport: {out / 'report.html'}")
+
+
+@app.command()
+def plan(
+    file: File,
+    changes: Set = None,
+    as_json: Json = False,
+    picture: Annotated[
+        Path | None, typer.Option(help="Draws the graph: .png, .svg or .pdf.")
+    ] = None,
+) -> None:
+    """Shows the graph, roles, risk and unmet preconditions, without training."""
+    from peerward.launch.plan import make_plan
+
+    made = make_plan(experiment_from(file, changes))
+    described = made.describe()
+    if picture:
+        from peerward.report.figures import save_plan
+
+        save_plan(described, picture)
+    if as_json:
+        say(json.dumps(described, indent=2, allow_nan=False))
+    else:
+        _print_plan(described)
+    made.require_met()
+
+
+def _print_plan(plan: dict[str, Any]) -> None:
+    keys = ("id", "role", "distance", "exposure", "bound")
+    rows = [[*(node[key] for key in keys), listed(node["neighbours"])] for node in plan["nodes"]]
+    print_table(["node", "role", "hops to attacker", "exposure", "bound", "neighbours"], rows)
+    say(f"\nEclipsed defenders: {listed(plan['eclipsed']) or 'none'}")
+    if model := plan["diffusion"]:
+        error = "unbounded" if model["rho_err"] is None else f"{model['rho_err']:.3f}"
+        say(
+            f"Spectral radius of the spread: {model['spectral_radius']:.3f}; "
+            f"rho_err: {error}; rho_nom: {model['rho_nom']:.3f}"
+        )
+    for kind in ("unmet", "warnings"):
+        for text in plan[kind]:
+            say(f"{kind.removesuffix('s')}: {text}")
+
+
+@app.command()
+def sweep(
+    file: File,
+    out: Out,
+    changes: Set = None,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="AXIS=VALUE", help="Keeps these cells.")
+    ] = None,
+    jobs: Annotated[int | None, typer.Option(min=1, max=1024, help="Cells at a time.")] = None,
+) -> None:
+    """Runs a grid of experiments, skipping those that are finished."""
+    with launching("The same command goes on from here."):
+        from peerward.config.sweep import load_sweep
+        from peerward.launch.sweep import run_sweep
+
+        cells = load_sweep(file, assignments(changes or []), assignments(only or []))
+        run_sweep(cells, out, jobs, say)
+
+
+@app.command()
+def report(folder: Annotated[Path, typer.Argument(help="A run or a sweep.")]) -> None:
+    """Writes report.html, one page that needs no network."""
+    from peerward.report.page import write_report
+
+    say(str(write_report(folder)))
+
+
+@app.command()
+def audit(
+    models: Annotated[
+        list[Path], typer.Argument(help="Safetensors files, Hugging Face or run folders.")
+    ],
+    task: Annotated[str | None, typer.Option(help="A task's name, or an experiment file.")] = None,
+    changes: Set = None,
+    seed: Annotated[int | None, typer.Option(help="Default: fresh probes each time.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Scores saved models and ranks them, the most suspect first."""
+    from peerward.launch.saved import audit_models
+
+    rows = audit_models(models, task, assignments(changes or []), seed)
+    if as_json:
+        say(json.dumps(rows, indent=2, allow_nan=False))
+        return
+    print_table(list(rows[0]), [list(row.values()) for row in rows])
+    if len(rows) < 3:
+        say("The ranking compares models with each other, and needs at least three to mean much.")

@@ -1,0 +1,1 @@
+"""Experiment, sweep and site files, read into checked settings."""

@@ -1,0 +1,1 @@
+"""Ways to start nodes: simulated, as local processes, under torchrun or at a site."""

@@ -1,0 +1,112 @@
+"""Forked children that never outlive their parent.
+
+Forking after torch and the data are loaded shares both, where fresh interpreters would each take
+seconds and hundreds of megabytes.
+"""
+
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Self
+
+from peerward.errors import InputError, RunError
+from peerward.signals import Stopped, stop_on_sigterm
+
+_GRACE = 3.0
+_FAILED = "failed"
+
+
+class Child:
+    """Runs `work(pipe)`. An exception in it becomes `error`; a death by signal does not."""
+
+    def __init__(self, work: Callable[[Connection], None]) -> None:
+        self.pipe, theirs = multiprocessing.Pipe()
+        self.error: str | None = None
+        self.process = multiprocessing.get_context("fork").Process(
+            target=_main, args=(work, theirs, os.getpid())
+        )
+        self.process.start()
+        theirs.close()
+
+    def receive(self) -> object | None:
+        """The next thing it sent, or None if it has ended or failed."""
+        try:
+            item = self.pipe.recv()
+        except (EOFError, OSError):
+            return None
+        if isinstance(item, tuple) and item[0] == _FAILED:
+            self.error = item[1]
+            return None
+        return item
+
+    def ended(self) -> bool:
+        alive = self.process.is_alive()
+        # Read even while it lives: a long traceback would otherwise fill the pipe and block it.
+        if self.error is None and self.pipe.poll():
+            self.receive()
+        return not alive
+
+
+class Brood:
+    """Ends every child on the way out, whether by return, error or Ctrl-C."""
+
+    def __init__(self) -> None:
+        self._children: list[Child] = []
+
+    def __enter__(self) -> Self:
+        import torch._dynamo  # noqa: F401  (the first optimiser would import it in every child)
+
+        return self
+
+    def fork(self, work: Callable[[Connection], None]) -> Child:
+        gc.freeze()  # Or each child's collector would write to, and so copy, every shared page.
+        self._children = [child for child in self._children if child.process.is_alive()]
+        self._children.append(Child(work))
+        return self._children[-1]
+
+    def __exit__(self, *_: object) -> None:
+        processes = [child.process for child in self._children]
+        try:
+            for process in processes:
+                process.terminate()
+            ends = time.monotonic() + _GRACE
+            for process in processes:
+                process.join(max(0.0, ends - time.monotonic()))
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+            gc.unfreeze()
+
+
+def _main(work: Callable[[Connection], None], pipe: Connection, parent: int) -> None:
+    status = 1
+    try:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides, and sends SIGTERM.
+        stop_on_sigterm()
+        threading.Thread(target=_follow, args=(parent,), daemon=True).start()
+        work(pipe)
+        status = 0
+    except Stopped:
+        status = 0
+    except Exception as error:
+        known = isinstance(error, InputError | RunError)
+        with suppress(OSError):
+            pipe.send((_FAILED, str(error) if known else traceback.format_exc(-8).strip()))
+    finally:
+        sys.stdout.flush()
+        os._exit(status)  # Transport threads may be blocked on a frozen peer.
+
+
+def _follow(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)

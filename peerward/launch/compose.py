@@ -1,0 +1,132 @@
+"""Writes an experiment as a Docker Compose cluster: a service, a site file and a key a node."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from peerward.config.experiment import Experiment
+from peerward.config.reading import dump_yaml
+from peerward.errors import InputError
+from peerward.files import make_folder, require_empty, write_text
+from peerward.launch.assembly import Assembly, load_workload, posts
+from peerward.launch.plan import make_plan
+from peerward.protocol.certificates import make_cluster, node_name
+
+PORT, METRICS_PORT = 7400, 9400
+_HOME = "/site"
+_IMAGE_USER = 10001
+_CHECKOUT = Path(__file__).parents[2]
+_INPUTS = (("task", "data"), ("task", "model"), ("graph", "path"), ("attack", "trigger"))
+
+
+def write_cluster(experiment: Experiment, out: Path) -> int:
+    """Returns the number of nodes."""
+    require_empty(out)
+    if getattr(experiment.task, "download", False):
+        raise InputError("Containers mount their data read-only. Give task.data without download.")
+    plan = make_plan(experiment)
+    plan.require_met()
+    workload = load_workload(experiment)
+    posts(plan, workload)
+    Assembly(experiment, workload)
+
+    make_folder(out)
+    tree, inputs = _contained(experiment)
+    write_text(out / "experiment.yaml", dump_yaml(tree))
+    make_cluster(out / "certs", len(plan.nodes))
+    user = _key_owner(out / "certs")
+    services = {}
+    for node in plan.nodes:
+        name = node_name(node)
+        site = {
+            "id": node,
+            "listen": f"0.0.0.0:{PORT}",
+            "neighbours": {n: f"{node_name(n)}:{PORT}" for n in plan.layout.neighbours(node)},
+            "tls": {"folder": "certs"},
+            "metrics": f"0.0.0.0:{METRICS_PORT}",
+            "out": "state/run",
+            "experiment": "experiment.yaml",
+            "threads": experiment.threads or 1,
+        }
+        write_text(out / f"{name}.yaml", dump_yaml(site))
+        own = {"node.yaml": f"./{name}.yaml", "experiment.yaml": "./experiment.yaml"}
+        services[name] = _service(node, user, own | {"certs": f"./certs/{name}"} | inputs)
+    if (_CHECKOUT / "node" / "Dockerfile").exists():
+        # One service builds the image that all of them run.
+        services[node_name(0)]["build"] = {
+            "context": _literal(_CHECKOUT),
+            "dockerfile": "node/Dockerfile",
+        }
+    volumes: dict[str, Any] = {name: {} for name in services}
+    write_text(out / "docker-compose.yml", dump_yaml({"services": services, "volumes": volumes}))
+    gpus = {
+        name: {"deploy": {"resources": {"reservations": {"devices": [_all_gpus()]}}}}
+        for name in services
+    }
+    write_text(out / "docker-compose.gpu.yml", dump_yaml({"services": gpus}))
+    return len(services)
+
+
+def _contained(experiment: Experiment) -> tuple[dict[str, Any], dict[str, str]]:
+    """The settings with their paths as a container sees them, and what to mount for that."""
+    tree, mounts = experiment.resolved(), {}
+    tree["transport"] = "grpc"
+    for section, key in _INPUTS:
+        path = Path(tree[section].get(key) or "")
+        if path.is_absolute():
+            tree[section][key] = f"inputs/{section}-{key}{path.suffix if path.is_file() else ''}"
+            mounts[tree[section][key]] = str(path)
+    modules = {f"inputs/modules-{i}": folder for i, folder in enumerate(tree["imports"])}
+    tree["imports"] = list(modules)
+    return tree, mounts | modules
+
+
+def _key_owner(certificates: Path) -> str:
+    """Only their owner can read the keys, so containers run as that user, and never as root."""
+    if os.getuid():
+        return f"{os.getuid()}:{os.getgid()}"
+    for path in certificates.glob("node-*/*"):
+        os.chown(path, _IMAGE_USER, _IMAGE_USER)
+    return f"{_IMAGE_USER}:{_IMAGE_USER}"
+
+
+def _service(node: int, user: str, mounts: dict[str, str]) -> dict[str, Any]:
+    files = [
+        {
+            "type": "bind",
+            "source": _literal(source),
+            "target": _literal(f"{_HOME}/{target}"),
+            "read_only": True,
+        }
+        for target, source in mounts.items()
+    ]
+    return {
+        "image": "peerward:local",
+        "pull_policy": "never",
+        "command": ["peerward", "node", "node.yaml", "--resume"],
+        "working_dir": _HOME,
+        "user": user,
+        "init": True,
+        "restart": "on-failure",
+        "cap_drop": ["ALL"],
+        "security_opt": ["no-new-privileges:true"],
+        "volumes": [
+            *files,
+            {"type": "volume", "source": node_name(node), "target": f"{_HOME}/state"},
+        ],
+        "healthcheck": {
+            "test": ["CMD", "peerward", "health", "node.yaml"],
+            "interval": "30s",
+            "timeout": "15s",
+            "start_period": "5m",
+        },
+    }
+
+
+def _all_gpus() -> dict[str, Any]:
+    return {"driver": "nvidia", "count": "all", "capabilities": ["gpu"]}
+
+
+def _literal(text: object) -> str:
+    """Compose would read `$` as the start of a variable."""
+    return str(text).replace("$", "$$")

@@ -1,0 +1,93 @@
+"""The live view of a run: a table on a terminal, and a plain line a round elsewhere."""
+
+from typing import Self
+
+from rich.console import Console
+from rich.live import Live
+from rich.table import Table
+
+from peerward.errors import listed
+from peerward.events import Event
+from peerward.report.record import Record
+
+_ROWS_SHOWN = 15
+_NOTICES = 40
+
+
+def percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1f}"
+
+
+def notice(event: Event) -> str | None:
+    """A line for the events that an operator should see as they happen."""
+    data = event.data
+    if event.kind == "warning":
+        return str(data["text"])
+    if event.kind == "missing":
+        return f"went on without node {data['sender']} ({data['reason']})"
+    if event.kind == "waiting":
+        return f"is waiting for node {listed(data['senders'])}"
+    if event.kind == "catch-up":
+        return f"is behind, and skips to round {data['to']}"
+    if event.kind == "dropped":
+        sender = "an unknown sender" if data["sender"] is None else f"node {data['sender']}"
+        return f"refused {sender} ({data['reason']}): {data['detail']}"
+    return None
+
+
+class Progress:
+    def __init__(self, record: Record, title: str, quiet: bool) -> None:
+        self._record, self._title = record, title
+        self._console = Console(quiet=quiet, markup=False, highlight=False, soft_wrap=True)
+        self._live = Live(
+            console=self._console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
+        )
+        self._rows: list[tuple[str, ...]] = []
+        self._said: set[str] = set()
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._live.start()
+        else:
+            self._console.print(self._title)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def say(self, text: str) -> None:
+        """Each thing once, and only so many; the logs have them all."""
+        if text not in self._said and len(self._said) < _NOTICES:
+            self._said.add(text)
+            self._console.print(text)
+
+    def poll(self, gone: frozenset[int] = frozenset()) -> bool:
+        """Shows what is new, and returns whether anything was. `gone` are not waited for."""
+        record = self._record
+        fresh = record.refresh()
+        for event in fresh:
+            if (text := notice(event)) and not any(text in said for said in self._said):
+                self.say(f"round {event.round}: node {event.node} {text}")
+        reached = [node.rounds_done for node in record.honest if node.id not in gone]
+        while len(self._rows) < min(reached, default=0):
+            number = len(self._rows) + 1
+            accuracy, success = (
+                record.score(number, key) for key in ("accuracy", "attack_success")
+            )
+            distrusted = listed(record.distrusted(number)) or "nobody"
+            row = (f"{number}/{record.rounds}", percent(accuracy), percent(success), distrusted)
+            self._rows.append(row)
+            if not self._console.is_terminal:
+                self._console.print(
+                    "round {}  accuracy {}  attack success {}  distrusted {}".format(*row)
+                )
+        if self._console.is_terminal and fresh:
+            self._live.update(self._table(), refresh=True)
+        return bool(fresh)
+
+    def _table(self) -> Table:
+        table = Table("round", "accuracy %", "attack success %", "distrusted", box=None)
+        table.title, table.title_justify, table.min_width = self._title, "left", len(self._title)
+        for row in self._rows[-_ROWS_SHOWN:]:
+            table.add_row(*row)
+        return table

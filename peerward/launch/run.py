@@ -1,0 +1,73 @@
+"""One experiment, from its settings to its summary."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from peerward.config.experiment import Experiment
+from peerward.errors import RunError, listed
+from peerward.launch import folder
+from peerward.launch.assembly import Assembly, load_workload, posts
+from peerward.launch.machine import check_nccl, keep_freed_memory
+from peerward.launch.member import disk_error
+from peerward.launch.plan import Plan, make_plan
+from peerward.launch.progress import Progress
+from peerward.launch.simulate import simulate
+from peerward.report.record import Record
+from peerward.tasks.base import Workload
+
+
+def title(plan: Plan, transport: str) -> str:
+    experiment, attackers = plan.experiment, sorted(plan.layout.attackers)
+    attack = f"{experiment.attack.name} from node {listed(attackers)}" if attackers else "no attack"
+    return (
+        f"{experiment.task.name}: {len(plan.nodes)} nodes over {transport}, "
+        f"defence {experiment.defence.name}, {attack}"
+    )
+
+
+def run_experiment(
+    experiment: Experiment,
+    out: Path,
+    resume: bool = False,
+    quiet: bool = False,
+    workload: Workload | None = None,
+) -> dict[str, Any]:
+    """Nodes are forked from the caller, which must not have used gRPC, CUDA or torch's threads.
+
+    The simulator has no such need.
+    """
+    began = time.monotonic()
+    keep_freed_memory()
+    folder.check(out, experiment, resume)
+    plan = make_plan(experiment)
+    plan.require_met()
+    if experiment.transport == "nccl":
+        check_nccl(experiment.device, len(plan.nodes))
+    workload = workload or load_workload(experiment)
+    places, assembly = posts(plan, workload), Assembly(experiment, workload)
+    described = plan.describe()
+    record = Record(out, described["nodes"], experiment.training.rounds)
+    try:
+        folder.create(out, experiment, described)
+        with folder.exclusively(out):
+            with Progress(record, title(plan, experiment.transport), quiet) as progress:
+                for text in described["unmet"] + described["warnings"]:
+                    progress.say(f"warning: {text}")
+                if experiment.transport == "memory":
+                    simulate(assembly, places, out, progress.poll)
+                    failures = {}
+                else:
+                    from peerward.launch.processes import run_processes
+
+                    failures = run_processes(assembly, places, out, progress)
+            # Read afresh: a resumed node has rewritten its log since the view began.
+            final = Record(out, described["nodes"], experiment.training.rounds)
+            summary = folder.conclude(out, final, time.monotonic() - began)
+    except OSError as error:
+        raise disk_error(out, error) from None
+    if failures:
+        raise RunError(f"Node {listed(sorted(failures))} failed. {failures[min(failures)]}")
+    if summary["accuracy"] is None:
+        raise RunError(f"No honest node finished. Go on from {out} with --resume.")
+    return summary

@@ -1,0 +1,126 @@
+"""Runs a sweep's cells side by side, each in a run folder of its own."""
+
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from peerward.config.sweep import Cell
+from peerward.errors import InputError, RunError
+from peerward.files import make_folder, require_empty, write_json
+from peerward.launch.assembly import load_workload
+from peerward.launch.children import Brood, Child
+from peerward.launch.machine import cores
+from peerward.launch.plan import make_plan
+from peerward.launch.progress import percent
+from peerward.launch.run import run_experiment
+from peerward.report.page import write_report
+from peerward.report.stored import FORMAT, SUMMARY, read_json
+from peerward.report.sweep import INDEX, write_tables
+from peerward.tasks.base import Workload
+
+
+def run_sweep(cells: list[Cell], out: Path, jobs: int | None, say: Callable[[str], None]) -> None:
+    """Raises, once every cell has had its turn, if any failed."""
+    if not (out / "cells").is_dir():
+        require_empty(out)
+    make_folder(out / "cells")
+    homes = {cell.key: _home(out, cell) for cell in cells}
+    unique = {cell.key: cell for cell in cells}.values()
+    due = deque(cell for cell in unique if not _finished(homes[cell.key]))
+    say(f"{len(cells)} cells, {len(due)} to run")
+    errors: dict[str, str] = {}
+    gpus = torch.cuda.device_count()
+    simulated = all(cell.experiment.transport == "memory" for cell in due)
+    slots = list(range(jobs or ((gpus or cores()) if simulated else 1)))
+    loader, running = _Loader(), dict[int, tuple[Cell, Child]]()
+
+    def settle(cell: Cell, error: str | None) -> None:
+        if error:
+            errors[cell.key] = error
+            say(f"{cell.name}: failed: {error}")
+            return
+        summary = _finished(homes[cell.key]) or {}
+        accuracy, success = percent(summary["accuracy"]), percent(summary["attack_success"])
+        say(f"{cell.name}: accuracy {accuracy}, attack success {success}")
+
+    with Brood() as brood:
+        while due or running:
+            for slot, (cell, child) in list(running.items()):
+                if child.ended():
+                    del running[slot]
+                    whole = _finished(homes[cell.key])
+                    settle(
+                        cell, child.error or (None if whole else "it was stopped, or lost nodes")
+                    )
+            while due and (free := [slot for slot in slots if slot not in running]):
+                cell = due.popleft()
+                try:
+                    make_plan(cell.experiment).require_met()
+                    workload = loader.load(cell)
+                except Exception as error:  # A user's own task may raise anything.
+                    settle(cell, str(error) if isinstance(error, InputError) else repr(error))
+                    continue
+                gpu = free[0] % gpus if gpus and len(slots) > 1 else None
+                work = partial(_run_cell, cell, homes[cell.key], workload, gpu)
+                running[free[0]] = cell, brood.fork(work)
+            time.sleep(0.1)
+    _write_index(out, cells, homes, errors)
+    say(write_tables(out))
+    say(f"report: {write_report(out)}")
+    if errors:
+        raise RunError(
+            f"{len(errors)} of {len(cells)} cells failed. Run again to retry only those."
+        )
+
+
+class _Loader:
+    """Keeps the last data set, which the next cell usually shares."""
+
+    def __init__(self) -> None:
+        self._last: tuple[object, Workload] | None = None
+
+    def load(self, cell: Cell) -> Workload:
+        key = (cell.experiment.task, cell.experiment.partition.column)
+        if self._last is None or self._last[0] != key:
+            self._last = key, load_workload(cell.experiment)
+        return self._last[1]
+
+
+def _home(out: Path, cell: Cell) -> Path:
+    return next((out / "cells").glob(f"*-{cell.key}"), out / "cells" / cell.name)
+
+
+def _finished(home: Path) -> dict[str, Any] | None:
+    if not (home / SUMMARY).exists():
+        return None
+    summary = read_json(home / SUMMARY)
+    return None if summary["fallen"] else summary
+
+
+def _run_cell(cell: Cell, home: Path, workload: Workload, gpu: int | None, _: Connection) -> None:
+    if gpu is not None and cell.experiment.device in ("auto", "cuda"):
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[gpu] if visible else str(gpu)
+    run_experiment(cell.experiment, home, resume=True, quiet=True, workload=workload)
+
+
+def _write_index(
+    out: Path, cells: list[Cell], homes: dict[str, Path], errors: dict[str, str]
+) -> None:
+    entries = [
+        {
+            "labels": cell.labels,
+            "seed": cell.experiment.seed,
+            "folder": str(homes[cell.key].relative_to(out)),
+            "error": errors.get(cell.key),
+        }
+        for cell in cells
+    ]
+    write_json(out / INDEX, {"format": FORMAT, "cells": entries})

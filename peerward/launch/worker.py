@@ -1,0 +1,161 @@
+"""One node as one torchrun rank. Hosts need no shared disk: rank 0 gathers the logs."""
+
+import json
+import threading
+import time
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from peerward.config.experiment import Experiment
+from peerward.errors import InputError, RunError, listed
+from peerward.events import LOG
+from peerward.files import write_text
+from peerward.launch import folder
+from peerward.launch.assembly import Assembly, load_workload, posts
+from peerward.launch.machine import check_nccl, device_for, keep_freed_memory, threads_for
+from peerward.launch.member import enlist, mailbox_for, serve
+from peerward.launch.plan import make_plan
+from peerward.launch.progress import Progress
+from peerward.launch.rendezvous import Meeting, Ranks
+from peerward.launch.run import title
+from peerward.node.runner import Runner
+from peerward.protocol.dist import DistTransport
+from peerward.report.record import Record, node_folder
+from peerward.report.stored import CONFIG
+
+_VALUE_BYTES = 1 << 20  # The store refuses large values.
+
+
+def _fitted(experiment: Experiment, ranks: Ranks) -> Experiment:
+    graph = experiment.graph
+    if graph.nodes is None and graph.path is None:
+        graph = graph.model_copy(update={"nodes": ranks.world})
+    transport = "nccl" if experiment.transport == "nccl" else "gloo"
+    return experiment.model_copy(update={"graph": graph, "transport": transport})
+
+
+def run_worker(
+    experiment: Experiment, out: Path, resume: bool, ranks: Ranks
+) -> dict[str, Any] | None:
+    """Returns the summary at rank 0."""
+    began = time.monotonic()
+    keep_freed_memory()
+    experiment = _fitted(experiment, ranks)
+    plan = make_plan(experiment)
+    if len(plan.nodes) != ranks.world:
+        raise InputError(
+            f"The graph has {len(plan.nodes)} nodes and torchrun started {ranks.world} ranks. "
+            "Make them equal."
+        )
+    plan.require_met()
+    nccl = experiment.transport == "nccl"
+    if nccl:
+        check_nccl(experiment.device, ranks.local_world)
+    workload = load_workload(experiment)
+    post, assembly = posts(plan, workload)[ranks.rank], Assembly(experiment, workload)
+    described = plan.describe() if ranks.local_rank == 0 else {}
+    meeting = Meeting(ranks, experiment.network.startup)
+    _agree(meeting, assembly)
+    _prepare(meeting, experiment, out, resume, described)
+
+    torch.set_num_threads(threads_for(experiment.threads, ranks.local_world))
+    device = device_for(experiment.device, ranks.local_rank)
+    node, store = enlist(assembly, post, device, node_folder(out, ranks.rank))
+    mailbox, codec = mailbox_for(node, experiment), assembly.codec(device)
+    transport = DistTransport(
+        node.id, node.neighbours, codec, mailbox, meeting.store, nccl, fragile=True
+    )
+    meeting.gather("linked")
+    runner = Runner(node, transport, store)
+    if ranks.rank:
+        serve(runner)
+        _post_log(meeting, store.folder / LOG)
+        return None
+    record = Record(out, described["nodes"], experiment.training.rounds)
+    remote = frozenset(n for n in plan.nodes if not node_folder(out, n).exists())
+    with Progress(record, title(plan, experiment.transport), quiet=False) as progress:
+        finished = threading.Event()
+
+        def show() -> None:
+            while not finished.wait(0.25):
+                progress.poll(remote)
+
+        view = threading.Thread(target=show, daemon=True)
+        view.start()
+        serve(runner)
+        stalled = _gather_logs(meeting, experiment, out, described["nodes"])
+        finished.set()
+        view.join()
+        progress.poll()
+    final = Record(out, described["nodes"], experiment.training.rounds)
+    summary = folder.conclude(out, final, time.monotonic() - began)
+    if stalled:
+        places = (f"rank {rank} in round {number}" for rank, number in sorted(stalled.items()))
+        raise RunError(f"Stalled: {listed(places)}. The others finished; see {out}.")
+    return summary
+
+
+def _agree(meeting: Meeting, assembly: Assembly) -> None:
+    ours = {**assembly.agreement(), **folder.binding(assembly.experiment)}
+    # Paths may differ from host to host.
+    ours = {key: value for key, value in ours.items() if not str(value).startswith("/")}
+    first = json.loads(meeting.gather("settings", json.dumps(ours))[0])
+    for key in ours | first:
+        if ours.get(key) != first.get(key):
+            raise InputError(
+                f"{key} is {ours.get(key)!r} at rank {meeting.ranks.rank} and {first.get(key)!r} "
+                "at rank 0. Give every host the same file."
+            )
+
+
+def _prepare(
+    meeting: Meeting, experiment: Experiment, out: Path, resume: bool, plan: dict[str, Any]
+) -> None:
+    """Every rank checks the folder before any makes it. A restart resumes this job's own run."""
+    ranks = meeting.ranks
+    folder.check(out, experiment, resume or meeting.has_run)
+    meeting.gather("checked")
+    if ranks.rank == 0:
+        meeting.mark_run()
+        folder.create(out, experiment, plan)
+    meeting.gather("made")
+    if ranks.local_rank == 0 and not (out / CONFIG).exists():
+        folder.create(out, experiment, plan)
+
+
+def _post_log(meeting: Meeting, path: Path) -> None:
+    packed, key = zlib.compress(path.read_bytes()), f"log/{meeting.ranks.rank}"
+    parts = [packed[at : at + _VALUE_BYTES] for at in range(0, len(packed), _VALUE_BYTES)]
+    for number, part in enumerate(parts):
+        meeting.store.set(f"{key}/{number}", part)  # type: ignore[arg-type]
+    meeting.store.set(key, str(len(parts)))
+
+
+def _gather_logs(
+    meeting: Meeting, experiment: Experiment, out: Path, nodes: list[dict[str, Any]]
+) -> dict[int, int]:
+    """Waits for each rank, unless its neighbours went on without it; returns those, by round."""
+    store, rounds = meeting.store, experiment.training.rounds
+    waiting, active = set(range(1, meeting.ranks.world)), time.monotonic()
+    missed: dict[int, int] = {}
+    arrived = {0}
+    while True:
+        record = Record(out, [nodes[rank] for rank in arrived], rounds)
+        events = [event for event in record.refresh() if event.kind == "missing"]
+        for sender in {event.data["sender"] for event in events if event.round == rounds}:
+            missed[sender] = min(event.round for event in events if event.data["sender"] == sender)
+        if not waiting or (
+            waiting <= missed.keys() and time.monotonic() - active > experiment.network.patience
+        ):
+            return {rank: missed[rank] for rank in waiting}
+        time.sleep(0.05)
+        arrived = {rank for rank in waiting if store.check([f"log/{rank}"])}
+        for rank in arrived:
+            parts = (store.get(f"log/{rank}/{n}") for n in range(int(store.get(f"log/{rank}"))))
+            node_folder(out, rank).mkdir(parents=True, exist_ok=True)
+            write_text(node_folder(out, rank) / LOG, zlib.decompress(b"".join(parts)).decode())
+            waiting.remove(rank)
+            active = time.monotonic()

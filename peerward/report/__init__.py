@@ -1,0 +1,1 @@
+"""One offline HTML page from a run or a sweep."""
