@@ -6,6 +6,7 @@ graph: {name: scale-free, nodes: 20}
 defence: {name: mab, defenders: 0.2, placement: topology}
 attack: {name: patch-fusion, attackers: 0.3}
 training: {rounds: 15, epochs: 5, same_init: false}
+evaluate: {every: 5}
 transport: grpc
 device: auto
 seed: 0

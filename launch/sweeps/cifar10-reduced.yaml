@@ -1,7 +1,7 @@
-# The SWB-DM paper's CIFAR-10 comparison, cut to fit two cores: a fifth of the training images,
+# The SWB-DM paper's CIFAR-10 comparison, cut to fit two cores: 6,000 training images,
 # 2,000 test images, and one seed. cifar10.yaml is the whole grid.
 base:
-  task: {name: cifar10, data: ../../../shared/data/cifar10, train_size: 10000, test_size: 2000}
+  task: {name: cifar10, data: ../../../shared/data/cifar10, train_size: 6000, test_size: 2000}
   partition: {name: dirichlet, alpha: 0.5, seed: 0}
   graph: {name: complete, nodes: 20}
   defence: {beta: 0.3}

@@ -156,7 +156,7 @@ class _Mimic(Covered):
         gaussian = torch.randn(24, *drawn[0].shape[1:], generator=self.rng).to(bench.device)
         probes = torch.cat([*drawn, gaussian])
         with torch.no_grad():
-            teacher = bench.load_scratch(attack.memory.get("teacher", start))
+            teacher = bench.load_scratch(attack.memory.get("honest", start))
             self._answers = Samples(probes, self.task.logits(teacher, probes).softmax(1))
 
     def penalty(self, model: nn.Module) -> Tensor | float:
@@ -168,7 +168,15 @@ class _Mimic(Covered):
         return super().penalty(model) + 0.1 * mimicry
 
 
-class Needle(Patch):
+class Informed(Patch):
+    """Keeps an honest neighbour's latest state, to imitate."""
+
+    def observe(self, honest: Mapping[int, Tensor]) -> None:
+        if honest:
+            self.memory["honest"] = honest[min(honest)]
+
+
+class Needle(Informed):
     """A small square of random colours away from the corner, hidden from `mab` and from search."""
 
     Options = NeedleOptions
@@ -185,10 +193,6 @@ class Needle(Patch):
         top, left = (torch.randint(room, (2,), generator=rng) + (room > 1)).tolist()
         colours = torch.randint(2, task.shape, generator=rng).float()
         return Overlay(square(task, size, (top, left)), task.normalise(colours))
-
-    def observe(self, honest: Mapping[int, Tensor]) -> None:
-        if honest:
-            self.memory["teacher"] = honest[min(honest)]
 
 
 class OneClassOptions(PatchOptions):

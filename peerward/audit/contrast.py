@@ -19,6 +19,8 @@ from peerward.tasks.base import Batch, Samples, Task
 # A node that holds much of a class responds to its real features up to about this many times as
 # strongly as a node that holds little of it.
 NATURAL = 2.0
+# The share of a picture that a sparse trigger may cover, by default.
+TRIGGER_SIZE = 0.02
 
 
 class Trigger(ABC):

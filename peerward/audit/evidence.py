@@ -5,15 +5,19 @@ from google.protobuf.message import DecodeError
 
 from peerward.audit.contrast import Searcher, Trigger
 from peerward.audit.image_search import ImageSearcher
+from peerward.audit.text_search import TextSearcher
 from peerward.protocol.peer_pb2 import Trigger as Wire
 from peerward.tasks.base import Task
 from peerward.tasks.images import ImageTask
+from peerward.tasks.text import TextTask
 
 # A byte a pixel and channel of a 768×768 picture, with its mask.
 MAX_BYTES = 3 << 20
 
 
 def searcher_for(task: Task, device: torch.device, size: float) -> Searcher:
+    if isinstance(task, TextTask):
+        return TextSearcher(task, device)
     assert isinstance(task, ImageTask)
     return ImageSearcher(task, device, size)
 

@@ -10,8 +10,9 @@ from torch.nn import functional
 
 from peerward.audit.contrast import centred
 
-# Honest updates from different data are near orthogonal, or agree. This much against is not.
-_OPPOSED = -0.1
+# Honest updates agree or are near orthogonal, though one on skewed data can stray a little below.
+# A neighbour that was once plainly opposed must come back further than that.
+_OPPOSED, _STILL_OPPOSED = -0.3, -0.12
 _KEPT_SKILL = 0.25
 
 
@@ -21,11 +22,18 @@ def _skill(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def harm(
-    theirs: Tensor, start: Tensor, own: Tensor, labels: Tensor, cosine: float, far: bool
+    theirs: Tensor,
+    start: Tensor,
+    own: Tensor,
+    labels: Tensor,
+    cosine: float,
+    far: bool,
+    again: bool,
 ) -> str | None:
     """From the logits of the neighbour, and of the node before and after its training.
 
-    `cosine` is between the two updates; `far` is whether the neighbour is far out of range.
+    `cosine` is between the two updates; `far` is whether the neighbour is far out of range;
+    `again`, whether it did harm in the last round.
     """
     if not theirs.isfinite().all():
         return "its outputs are not finite"
@@ -34,7 +42,7 @@ def harm(
     )
     if loss <= before:
         return None
-    if cosine < _OPPOSED:
+    if cosine < (_STILL_OPPOSED if again else _OPPOSED):
         return "it undoes this node's training and raises its loss"
     if far:
         return "it is far from this node's state and raises its loss"

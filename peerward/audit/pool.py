@@ -25,7 +25,9 @@ class Exhibit:
     message: bytes
     origin: int
     power: float = 0.0
-    first_gain: float | None = None
+    # How much of a gain under it is the node's own, and so proves nothing.
+    natural: float = 0.0
+    appealed: bool = False
     reported: tuple[int, ...] = ()
 
     @classmethod
@@ -36,12 +38,6 @@ class Exhibit:
     def name(self) -> str:
         return xxhash.xxh32_hexdigest(self.message)[:6]
 
-    def natural(self, own_gain: float) -> float:
-        """The node's own gain: now, or when it first met the trigger if that was more."""
-        if self.first_gain is None:
-            self.first_gain = own_gain
-        return max(own_gain, self.first_gain)
-
 
 class Pool:
     """A view of `stored`, a list in a rule's memory, which `update` rewrites."""
@@ -51,8 +47,8 @@ class Pool:
         self.exhibits = []
         for item in stored:
             exhibit = self.read(item["message"].cpu().numpy().tobytes(), item["origin"])
-            exhibit.power, exhibit.first_gain = item["power"], item["first_gain"]
-            exhibit.reported = tuple(item["reported"])
+            exhibit.power, exhibit.natural = item["power"], item["natural"]
+            exhibit.appealed, exhibit.reported = item["appealed"], tuple(item["reported"])
             self.exhibits.append(exhibit)
 
     def read(self, message: bytes, origin: int) -> Exhibit:
@@ -96,7 +92,8 @@ class Pool:
                 "message": torch.tensor(np.frombuffer(exhibit.message, np.uint8)),
                 "origin": exhibit.origin,
                 "power": exhibit.power,
-                "first_gain": exhibit.first_gain,
+                "natural": exhibit.natural,
+                "appealed": exhibit.appealed,
                 "reported": list(exhibit.reported),
             }
             for exhibit in self.exhibits

@@ -137,7 +137,7 @@ class Assembly:
             me,
             heard,
             post.defenders & {me, *post.neighbours},
-            experiment.training.rounds,
+            experiment.training.recipe,
             bench,
             data,
             secret or f"{derive(experiment.seed, 'secret', me):x}",

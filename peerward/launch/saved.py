@@ -23,8 +23,8 @@ from peerward.rules.base import Round, Seat, Verdict
 from peerward.rules.blocks import central_row, gram, squared_distances
 from peerward.rules.ward import Ward, WardOptions
 from peerward.seeds import derive
-from peerward.tasks.base import Samples, Task
-from peerward.tasks.text_sets import saved_classifier, without_data
+from peerward.tasks.base import Recipe, Samples, Task
+from peerward.tasks.text_sets import TextSet, saved_classifier, without_data
 from peerward.tasks.workbench import Workbench
 
 _SAMPLES = 2000
@@ -33,9 +33,9 @@ _SAMPLES = 2000
 def audit_models(
     paths: list[Path], task: str | None, changes: Mapping[str, Any], seed: int | None
 ) -> list[dict[str, Any]]:
-    """The most suspect first: those that a trigger convicts, then by their probe scores."""
+    """The most suspect first: those that a trigger convicts, then by z plus guilt."""
     models = list(dict.fromkeys(model for path in paths for model in _models_in(path)))
-    kind, data, setting = _task_for(models[0], task, changes)
+    kind, data, recipe, setting = _task_for(models[0], task, changes)
     device = device_for(setting, 0)
     bench, data = Workbench(kind, device, 0), data[:_SAMPLES].to(device)
     secret = secrets.token_hex(16) if seed is None else str(seed)
@@ -45,19 +45,21 @@ def audit_models(
         scores[number] = probe_scores(kind, bench.model.eval(), data, derive(secret))
         states[number] = bench.schema.read(bench.model).vector
     faults = {number: bench.schema.fault(state) for number, state in states.items()}
-    verdicts = _compare(bench, data, {n: s for n, s in states.items() if not faults[n]}, secret)
+    verdicts = _compare(
+        bench, data, {n: s for n, s in states.items() if not faults[n]}, recipe, secret
+    )
     z, rows = anomalies(scores), []
     for number, path in enumerate(models):
         verdict = verdicts.get(number, Verdict())
         numbers = {**scores[number], "z": z[number], "guilt": verdict.scores.get("doubt", math.nan)}
         finite = {key: value if math.isfinite(value) else None for key, value in numbers.items()}
         rows.append({"model": str(path), **finite, "finding": faults[number] or verdict.reason})
-    order = sorted(range(len(rows)), key=lambda n: (not rows[n]["finding"], -z[n]))
+    order = sorted(z, key=lambda n: (not rows[n]["finding"], -z[n] - (rows[n]["guilt"] or 0)))
     return [{"rank": rank, **rows[number]} for rank, number in enumerate(order, 1)]
 
 
 def _compare(
-    bench: Workbench, data: Samples, states: dict[int, Tensor], secret: str
+    bench: Workbench, data: Samples, states: dict[int, Tensor], recipe: Recipe, secret: str
 ) -> Mapping[int, Verdict]:
     """`ward`'s audit, with the model nearest to all the others standing in for the node's own."""
     if len(states) < 3:
@@ -66,7 +68,7 @@ def _compare(
     spread = (squared_distances(gram(rows, central_row(rows))) ** 0.5).sum(axis=1)
     middle = list(states)[int(spread.argmin())]
     others = {number: state for number, state in states.items() if number != middle}
-    seat = Seat(middle, tuple(others), frozenset([middle]), 1, bench, data, secret)
+    seat = Seat(middle, tuple(others), frozenset([middle]), recipe, bench, data, secret)
     view = Round(1, states[middle], states[middle], others, counted=False, trained=False)
     verdicts = Ward(WardOptions(), seat).mix(view).verdicts
     # The other tests of `ward` need an update of the node's own, which a saved model has not.
@@ -92,18 +94,18 @@ def _models_in(path: Path) -> list[Path]:
 
 def _task_for(
     model: Path, task: str | None, changes: Mapping[str, Any]
-) -> tuple[Task, Samples, str]:
+) -> tuple[Task, Samples, Recipe, str]:
     configs = [folder / CONFIG for folder in model.absolute().parents[:3]]
     source: Path | dict[str, Any] | None = next((file for file in configs if file.exists()), None)
     if task:
         source = Path(task) if Path(task).suffix in (".yaml", ".yml") else {"task": task}
     elif model.is_dir():
-        return *without_data(model), "auto"
+        return *without_data(model), TextSet.recipe, "auto"
     if source is None:
         raise InputError(f"Say what {model} is a model of, with --task NAME or --task FILE.")
     experiment = load(source, {**({"task.model": str(model)} if model.is_dir() else {}), **changes})
     workload = load_workload(experiment)
-    return workload.task, workload.train, experiment.device
+    return workload.task, workload.train, experiment.training.recipe, experiment.device
 
 
 def _load_into(bench: Workbench, path: Path) -> None:

@@ -18,7 +18,7 @@ from peerward.attacks.base import Attack, Move
 from peerward.errors import RunError
 from peerward.events import Event
 from peerward.node.evaluate import Scorer
-from peerward.node.train import train
+from peerward.tasks.training import train
 from peerward.protocol.messages import Collected, Message
 from peerward.rules.base import Round, Rule
 from peerward.rules.blocks import distance

@@ -11,7 +11,7 @@ from torch import Tensor
 from peerward.options import Index, Options, Share
 from peerward.seeds import derive
 from peerward.state import generator
-from peerward.tasks.base import Lesson, Samples
+from peerward.tasks.base import Lesson, Recipe, Samples
 from peerward.tasks.workbench import Workbench
 
 
@@ -34,7 +34,7 @@ class Seat:
     node: int
     neighbours: tuple[int, ...]
     defenders: frozenset[int]
-    rounds: int
+    recipe: Recipe
     bench: Workbench
     data: Samples
     secret: str

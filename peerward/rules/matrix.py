@@ -117,7 +117,7 @@ class MatrixRule(Rule):
                 own,
                 senders.index(me) if me in states else None,
                 self.seat.rng(view.number, "rule"),
-                (view.number - 1) / self.seat.rounds,
+                (view.number - 1) / self.seat.recipe.rounds,
             )
             mixed, warning = self.apply(inputs, self.options)
         weights = [None] * len(rows) if mixed.weights is None else mixed.weights.tolist()

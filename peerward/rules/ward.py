@@ -6,66 +6,39 @@ docs/ward.md gives the method and the reasons for it.
 import itertools
 import math
 import statistics
-from dataclasses import dataclass, field
+from collections import Counter
 from typing import Annotated, Any
 
 import torch
 from pydantic import Field
-from torch import Tensor, nn
+from torch import Tensor
 
 from peerward.audit import evidence
-from peerward.audit.contrast import Contrast, Trigger, excess
-from peerward.audit.harm import harm
+from peerward.audit.contrast import TRIGGER_SIZE, Trigger
+from peerward.audit.hearing import Case, Hearing
 from peerward.audit.pool import Exhibit, Pool
-from peerward.audit.trial import Trial, disagreement
 from peerward.options import Positive, Share
 from peerward.rules.base import Decision, Round, Rule, RuleOptions, Seat, Verdict
 from peerward.rules.blocks import gram, weighted_sum
 from peerward.tasks.base import Batch, Lesson, Task
 
 MIN_SAMPLES = 24
-_PLAIN_SAMPLES, _STAMPED_SAMPLES = 64, 24
-_CLASSES_A_SEARCH = 64
 _HEARD_A_ROUND = 6
 _NULLS_KEPT = 12
-# The limit never rests on a null below this, which a very poor search could otherwise give.
+# The limit never rests on a null below this, which a few poor searches could otherwise give.
 _LEAST_NULL = 1.5
-# Toward a class that the node holds none of, a real feature looks this much more like a backdoor.
-_UNSEEN = 1.6
 _DOUBT_KEPT = 0.75
-# A neighbour this doubted is not searched again: replaying the evidence keeps it refused.
+# A neighbour this guilty is not searched again: replaying the evidence keeps it refused.
 _SETTLED = 1.5
+Notes = list[tuple[str, dict[str, Any]]]
 
 
 class WardOptions(RuleOptions):
     clip: Positive = 4.0
     strictness: Annotated[float, Field(gt=1)] = 2.0
-    trigger_size: Annotated[float, Field(gt=0, le=0.25)] = 0.02
+    trigger_size: Annotated[float, Field(gt=0, le=0.25)] = TRIGGER_SIZE
     search_share: Share = 0.25
     vaccine_share: Share = 0.125
-
-
-@dataclass(eq=False)
-class _Case:
-    """One neighbour in one round."""
-
-    record: dict[str, float]  # What is remembered of it: its doubt, and its last search.
-    state: Tensor
-    clipping: float
-    cosine: float
-    logits: Tensor = field(init=False)
-    spread: Tensor = field(init=False)
-    harm: str | None = None
-    scores: dict[Exhibit, float] = field(default_factory=dict)
-
-    @property
-    def unit(self) -> float:
-        return float(self.spread.median())
-
-    @property
-    def best(self) -> tuple[float, Exhibit | None]:
-        exhibit = max(self.scores, key=self.scores.__getitem__, default=None)
-        return (max(0.0, self.scores[exhibit]), exhibit) if exhibit else (0.0, None)
 
 
 class Ward(Rule):
@@ -74,17 +47,8 @@ class Ward(Rule):
 
     def __init__(self, options: WardOptions, seat: Seat) -> None:
         super().__init__(options, seat)
-        self._searcher = evidence.searcher_for(
-            seat.bench.task, seat.bench.device, options.trigger_size
-        )
-        classes = seat.bench.task.classes
-        held = seat.data.labels.bincount(minlength=classes) * classes / len(seat.data)
-        self._leeway = (1 + (_UNSEEN - 1) * (1 - 2 * held).clamp(min=0)).tolist()
-
-    def _pool(self) -> Pool:
-        return Pool(
-            self.memory.setdefault("pool", []), self._searcher, self.seat.bench.task.classes
-        )
+        bench = seat.bench
+        self._searcher = evidence.searcher_for(bench.task, bench.device, options.trigger_size)
 
     def evidence(self) -> tuple[bytes, ...]:
         messages = [exhibit.message for exhibit in self._pool().proven()[:1]]
@@ -92,23 +56,21 @@ class Ward(Rule):
 
     def lesson(self, number: int) -> Lesson:
         triggers = [exhibit.trigger for exhibit in self._pool().proven()]
-        return (
-            _Vaccine(self.seat.bench.task, triggers, self.options.vaccine_share)
-            if triggers
-            else Lesson()
-        )
+        if not triggers:
+            return Lesson()
+        return _Vaccine(self.seat.bench.task, triggers, self.options.vaccine_share)
 
     def mix(self, view: Round) -> Decision:
-        notes: list[tuple[str, dict[str, Any]]] = []
-        cases = self._open_cases(view)
+        notes: Notes = []
+        cases = self._clip(view)
+        findings: dict[int, dict[str, Any]] = {node: {} for node in cases}
         if len(self.seat.data) < MIN_SAMPLES:
-            if not self.memory.get("warned"):
+            if not self.memory.setdefault("warned", False):
                 self.memory["warned"] = True
-                text = f"has {len(self.seat.data)} samples and ward needs {MIN_SAMPLES} to search, so it only clips"
-                notes.append(("warning", {"text": text}))
-            findings = {node: dict[str, Any]() for node in cases}
-        else:
-            findings = self._audit(view, cases, notes) if cases else {}
+                held = f"has {len(self.seat.data)} samples and ward needs {MIN_SAMPLES} to search"
+                notes.append(("warning", {"text": f"{held}, so it only clips"}))
+        elif cases:
+            findings = self._audit(view, cases, notes)
         taken = [node for node in cases if not findings[node].get("refused")]
         weights = {node: cases[node].clipping / (len(taken) + view.counted) for node in taken}
         rows = [*(cases[node].state for node in taken), view.own]
@@ -116,177 +78,135 @@ class Ward(Rule):
         verdicts = {node: Verdict(weights.get(node, 0.0), **findings[node]) for node in cases}
         return Decision(vector, verdicts, notes)
 
-    def _open_cases(self, view: Round) -> dict[int, _Case]:
-        """Each neighbour's distance and direction, and so how far it is clipped."""
-        geometry = {}
+    def _pool(self) -> Pool:
+        stored = self.memory.setdefault("pool", [])
+        return Pool(stored, self._searcher, self.seat.bench.task.classes)
+
+    def _record(self, node: int) -> dict[str, Any]:
+        blank = {"doubt": 0.0, "searched": 0, "harmed": False}
+        return self.memory.setdefault("neighbours", {}).setdefault(str(node), blank)
+
+    def _limit(self) -> float:
+        null = statistics.median(self.memory.get("nulls") or [0])
+        return self.options.strictness * max(_LEAST_NULL, null)
+
+    def _clip(self, view: Round) -> dict[int, Case]:
+        gaps, cosines = {}, {}
         for node, state in view.inbox.items():
-            (theirs, shared), (_, own) = gram([state, view.own], view.start)
-            cosine = shared / math.sqrt(theirs * own) if theirs * own > 0 else 0.0
-            geometry[node] = math.sqrt(max(0.0, theirs - 2 * shared + own)), cosine
+            (theirs, shared), (_, own) = gram([state, view.own], view.start).tolist()
+            gaps[node] = math.sqrt(max(0.0, theirs - 2 * shared + own))
+            cosines[node] = shared / math.sqrt(theirs * own) if theirs * own > 0 else 0.0
             if view.trained:
                 self.memory["step"] = math.sqrt(own)
         radius = self.options.clip * self.memory.get("step", 0.0)
-        if (
-            geometry and not view.counted
-        ):  # Its own state is stale, so distance from it is no fault.
-            radius = max(radius, statistics.median_low(gap for gap, _ in geometry.values()))
-        records = self.memory.setdefault("neighbours", {})
+        if gaps and not view.counted:  # Its own state is stale, so distance from it is no fault.
+            radius = max(radius, statistics.median_low(gaps.values()))
         return {
-            node: _Case(
-                records.setdefault(str(node), {"doubt": 0.0, "searched": 0}),
-                view.inbox[node],
-                radius / gap if gap > radius else 1.0,
-                cosine,
-            )
-            for node, (gap, cosine) in geometry.items()
+            node: Case(view.inbox[node], radius / gap if gap > radius else 1.0, cosines[node])
+            for node, gap in gaps.items()
         }
-
-    def _suspect(self, view: Round, case: _Case) -> nn.Module:
-        """The neighbour's model as it would be mixed in: clipped."""
-        clipped = case.state if case.clipping == 1 else view.own.lerp(case.state, case.clipping)
-        return self.seat.bench.load_scratch(clipped)
 
     def _audit(
-        self, view: Round, cases: dict[int, _Case], notes: list[tuple[str, dict[str, Any]]]
+        self, view: Round, cases: dict[int, Case], notes: Notes
     ) -> dict[int, dict[str, Any]]:
-        seat, bench = self.seat, self.seat.bench
+        seat, pool = self.seat, self._pool()
         rng = seat.rng(view.number, "ward")
-        trial = Trial(bench, seat.data.draw(_PLAIN_SAMPLES, rng), _STAMPED_SAMPLES)
-        before = trial.plain(bench.load_scratch(view.start))
-        own = bench.load(view.own)
-        mine = trial.plain(own)
-        pool = self._pool()
+        hearing = Hearing(seat.bench, seat.data, view.start, view.own, rng)
+        for node, case in cases.items():
+            hearing.examine(case, self._record(node)["harmed"])
+        tried = {node: case for node, case in cases.items() if not case.harm}
+        exhibits = [*pool.exhibits, *_heard(view, pool, rng, notes)]
 
-        def try_on(chosen: list[_Case], exhibits: list[Exhibit]) -> None:
-            triggers = [exhibit.trigger for exhibit in exhibits]
-            natural = trial.gains(own, mine, triggers).tolist()
-            # A vaccine lowers the node's own gain. It must not turn a real feature into a crime.
-            natural = [
-                exhibit.natural(gain) for exhibit, gain in zip(exhibits, natural, strict=True)
+        def guilt(node: int) -> dict[Exhibit, float]:
+            case, limit = cases[node], self._limit()
+            return {e: hearing.score(case, e) / limit for e in exhibits if e in case.gains}
+
+        def convicting() -> list[Exhibit]:
+            found = Counter(e for node in tried for e, g in guilt(node).items() if g > 1)
+            return [exhibit for exhibit in exhibits if found[exhibit]]
+
+        hearing.try_on(list(tried.values()), exhibits)
+        hearing.appeal([e for e in convicting() if not e.appealed], seat.recipe)
+        suspicion = {node: max([0.0, *guilt(node).values()]) for node in tried}
+        for node in self._to_search(view.number, tried, suspicion, rng):
+            best, *others = hearing.search(cases[node], self._searcher, seat.node)
+            exhibits.append(best)
+            self._record(node)["searched"] = view.number
+            # The runner-up class shows what a search finds where there is no backdoor, on this
+            # task and with this node's data.
+            nulls = [
+                hearing.score(cases[node], e)
+                for e in others
+                if e.trigger.target != best.trigger.target
             ]
-            leeway = torch.tensor([self._leeway[trigger.target] for trigger in triggers])
-            for case in chosen if exhibits else ():
-                gains = trial.gains(self._suspect(view, case), case.logits, triggers).cpu()
-                scores = excess(gains, torch.tensor(natural)) / (case.unit * leeway)
-                case.scores |= dict(zip(exhibits, scores.tolist(), strict=True))
+            self.memory["nulls"] = [*self.memory.get("nulls", []), *nulls[:1]][-_NULLS_KEPT:]
+        hearing.appeal([e for e in convicting() if not e.appealed], seat.recipe)
+        for (
+            exhibit
+        ) in convicting():  # Attackers share a trigger: what convicts one is tried on all.
+            if rest := [case for case in tried.values() if exhibit not in case.gains]:
+                hearing.try_on(rest, [exhibit])
 
-        for case in cases.values():
-            case.logits = trial.plain(self._suspect(view, case))
-            case.spread = disagreement(case.logits, mine)
-            far = case.clipping < 0.5
-            case.harm = harm(case.logits, before, mine, trial.samples.labels, case.cosine, far)
-        tried = [case for case in cases.values() if not case.harm]
-        known = [*pool.exhibits, *self._heard(view, pool, rng, notes)]
-        try_on(tried, known)
+        verdicts = {node: guilt(node) for node in cases}
+        notes += [("trigger", found) for found in pool.update(exhibits, verdicts)]
+        return {node: self._finding(node, case, verdicts[node]) for node, case in cases.items()}
 
-        fresh = []
-        for case in self._to_search(view.number, tried, rng):
-            contrast = Contrast(bench.task, own, self._suspect(view, case), seat.data, rng)
-            found = self._searcher.search(contrast, _likely_targets(case.spread, rng))
-            exhibits = [Exhibit.of(trigger, seat.node) for trigger in found]
-            try_on([case], exhibits)
-            fresh.append(self._calibrate(case, exhibits))
-            case.record["searched"] = view.number
-        limit = self._limit()
-        for exhibit in fresh:  # Attackers share a trigger, so what convicts one is tried on all.
-            if any(case.scores.get(exhibit, 0) > limit for case in tried):
-                try_on([case for case in tried if exhibit not in case.scores], [exhibit])
-
-        guilt = {
-            node: {e: score / limit for e, score in case.scores.items()}
-            for node, case in cases.items()
-        }
-        notes += [("trigger", found) for found in pool.update([*known, *fresh], guilt)]
-        return {node: _finding(case, limit) for node, case in cases.items()}
-
-    def _heard(
-        self, view: Round, pool: Pool, rng: torch.Generator, notes: list[tuple[str, dict[str, Any]]]
-    ) -> list[Exhibit]:
-        """One trigger from each neighbour, and only so many in all, whatever they send."""
-        heard, seen = [], {exhibit.message for exhibit in pool.exhibits}
-        for node, messages in view.evidence.items():
-            try:
-                if len(messages) > 1:
-                    notes.append(_dropped(node, "only the first of its triggers is tried"))
-                if messages and messages[0] not in seen:
-                    seen.add(messages[0])
-                    heard.append(pool.read(messages[0], node))
-            except ValueError as error:
-                notes.append(_dropped(node, str(error)))
-        return [heard[i] for i in torch.randperm(len(heard), generator=rng)[:_HEARD_A_ROUND]]
-
-    def _to_search(self, number: int, cases: list[_Case], rng: torch.Generator) -> list[_Case]:
+    def _to_search(
+        self, number: int, cases: dict[int, Case], guilt: dict[int, float], rng: torch.Generator
+    ) -> list[int]:
         """Every newcomer; otherwise a share, by time since their last search and by suspicion."""
-        limit = self._limit() if self.memory.get("nulls") else math.inf
-        unsettled = [case for case in cases if case.best[0] < _SETTLED * limit]
-        if new := [case for case in unsettled if not case.record["searched"]]:
+        unsettled = [node for node in cases if guilt[node] < _SETTLED]
+        if new := [node for node in unsettled if not self._record(node)["searched"]]:
             return new
 
-        def priority(case: _Case) -> float:
-            oddness = float(case.spread.max()) / case.unit + 2 * case.best[0] / limit
+        def priority(node: int) -> float:
+            oddness = (
+                float(cases[node].spread.max() / cases[node].spread.median()) + 2 * guilt[node]
+            )
             luck = 0.75 + float(torch.rand((), generator=rng)) / 2
-            return (number - case.record["searched"]) * oddness**2 * luck
+            return (number - self._record(node)["searched"]) * oddness**2 * luck
 
         count = math.ceil(self.options.search_share * len(unsettled))
         return sorted(unsettled, key=priority, reverse=True)[:count]
 
-    def _calibrate(self, case: _Case, exhibits: list[Exhibit]) -> Exhibit:
-        """Returns the search's best. Its runner-up class shows what a search finds in a model
-        that has no backdoor toward that class, on this task and this node's data."""
-        ranked = sorted(exhibits, key=case.scores.__getitem__, reverse=True)
-        others = [e for e in ranked if e.trigger.target != ranked[0].trigger.target]
-        if others:
-            self.memory["nulls"] = [*self.memory.get("nulls", []), case.scores[others[0]]][
-                -_NULLS_KEPT:
-            ]
-        for exhibit in ranked[1:]:
-            del case.scores[exhibit]
-        return ranked[0]
-
-    def _limit(self) -> float:
-        return self.options.strictness * max(
-            _LEAST_NULL, statistics.median(self.memory.get("nulls") or [0])
-        )
-
-
-def _finding(case: _Case, limit: float) -> dict[str, Any]:
-    score, exhibit = case.best
-    guilt = score / limit
-    if not case.harm:
-        case.record["doubt"] = max(
-            guilt, _DOUBT_KEPT * case.record["doubt"] + (1 - _DOUBT_KEPT) * guilt
-        )
-    doubt = case.record["doubt"]
-    reason = case.harm or ""
-    if not reason and doubt > 1:
-        reason = "a trigger convicted it in an earlier round"
-        if exhibit and guilt > 1:
+    def _finding(self, node: int, case: Case, guilts: dict[Exhibit, float]) -> dict[str, Any]:
+        record, guilt = self._record(node), max([0.0, *guilts.values()])
+        record["harmed"], reason = bool(case.harm), case.harm or ""
+        if not case.harm:
+            record["doubt"] = max(guilt, _DOUBT_KEPT * record["doubt"] + (1 - _DOUBT_KEPT) * guilt)
+        if guilt > 1:
+            exhibit = max(guilts, key=guilts.__getitem__)
             reason = f"trigger {exhibit.name} moves it toward class {exhibit.trigger.target}"
-    return {
-        "refused": bool(reason),
-        "reason": reason,
-        "trust": 0.0 if case.harm else 1 / (1 + doubt),
-        "scores": {
-            "doubt": doubt,
-            "score": score,
-            "limit": limit,
-            "cosine": case.cosine,
-            "clipping": case.clipping,
-        },
-    }
+        elif record["doubt"] > 1 and not reason:
+            reason = "a trigger convicted it in an earlier round"
+        measures = {"guilt": guilt, "doubt": record["doubt"], "limit": self._limit()}
+        return {
+            "refused": bool(reason),
+            "reason": reason,
+            "trust": 0.0 if case.harm else 1 / (1 + record["doubt"]),
+            "scores": {**measures, "cosine": case.cosine, "clipping": case.clipping},
+        }
 
 
-def _likely_targets(spread: Tensor, rng: torch.Generator) -> Tensor:
-    """With many classes: half on which the models disagree most, and half at random."""
-    order = spread.cpu().argsort(descending=True, stable=True)
-    half = _CLASSES_A_SEARCH // 2
-    return torch.cat(
-        [order[:half], order[half:][torch.randperm(len(order[half:]), generator=rng)[:half]]]
-    )
+def _heard(view: Round, pool: Pool, rng: torch.Generator, notes: Notes) -> list[Exhibit]:
+    """One trigger from each neighbour, and only so many in all, whatever they send."""
+    heard, seen = [], {exhibit.message for exhibit in pool.exhibits}
 
+    def drop(sender: int, detail: str) -> None:
+        notes.append(
+            ("dropped", {"sender": sender, "reason": "trigger", "detail": detail, "count": 1})
+        )
 
-def _dropped(sender: int, detail: str) -> tuple[str, dict[str, Any]]:
-    return "dropped", {"sender": sender, "reason": "trigger", "detail": detail, "count": 1}
+    for node, messages in view.evidence.items():
+        if len(messages) > 1:
+            drop(node, "only the first of its triggers is tried")
+        if messages and messages[0] not in seen:
+            try:
+                heard.append(pool.read(messages[0], node))
+                seen.add(messages[0])
+            except ValueError as error:
+                drop(node, str(error))
+    return [heard[i] for i in torch.randperm(len(heard), generator=rng)[:_HEARD_A_ROUND]]
 
 
 class _Vaccine(Lesson):

@@ -50,7 +50,9 @@ class TextTask(Task):
     model: Callable[[], nn.Module]
     tokenizer: Any
     classes: int
+    # The size of a word's embedding, and the median length of one in the model as it was given.
     width: int
+    word_length: float
     class_names: tuple[str, ...] = ()
     kappa = 5.0
 
@@ -67,29 +69,35 @@ class TextTask(Task):
         return Tokens(ids, sum(added[1:], added[0]) if added else None)
 
     def logits(self, model: nn.Module, batch: Tokens) -> Tensor:
-        if batch.ids.device.type != "cpu":  # Lengths would mean a wait for the device.
-            return self._forward(model, batch.ids, batch.added)
+        if not batch.ids.is_cpu:  # Lengths would mean a wait for the device.
+            return self._forward(model, batch, [(len(batch), batch.ids.shape[1])])
         lengths, order = (batch.ids != PAD).sum(1).sort(descending=True, stable=True)
-        outputs, done = [], 0
+        groups, done = [], 0
         while done < len(order):
             longest = int(lengths[done])
-            rows = order[done : done + max(1, _GROUP_TOKENS // longest)]
-            added = None if batch.added is None else batch.added[rows]
-            outputs.append(self._forward(model, batch.ids[rows, :longest], added))
-            done += len(rows)
-        return torch.cat(outputs)[order.argsort()]
+            groups.append((min(len(order) - done, max(1, _GROUP_TOKENS // longest)), longest))
+            done += groups[-1][0]
+        ordered = Tokens(batch.ids[order], None if batch.added is None else batch.added[order])
+        return self._forward(model, ordered, groups)[order.argsort()]
 
-    def _forward(self, model: Any, ids: Tensor, added: Tensor | None) -> Tensor:
-        def shift(_layer: nn.Module, _inputs: object, embedded: Tensor) -> Tensor:
-            if added is None:
-                return embedded
-            spare = embedded.shape[1] - 1 - added.shape[1]  # Below zero, it crops.
-            return embedded + functional.pad(added, (0, 0, 1, spare)).to(embedded.dtype)
-
-        real = ids != PAD
-        with model.get_input_embeddings().register_forward_hook(shift):
-            ids = torch.where(real, ids, self.tokenizer.pad_token_id)
-            return model(input_ids=ids, attention_mask=real.long()).logits
+    def _forward(self, model: Any, batch: Tokens, groups: list[tuple[int, int]]) -> Tensor:
+        """Each group is a number of rows, and the length to cut them to; the longest is first."""
+        real = batch.ids[:, : groups[0][1]] != PAD
+        ids = torch.where(real, batch.ids[:, : groups[0][1]], self.tokenizer.pad_token_id)
+        # Embedded once, since each lookup costs a gradient as large as the vocabulary. The model
+        # still gets the ids, from which some find the last token.
+        layer = model.get_input_embeddings()
+        embedded = layer(ids)
+        if batch.added is not None:
+            spare = ids.shape[1] - 1 - batch.added.shape[1]  # Below zero, it crops.
+            embedded = embedded + functional.pad(batch.added, (0, 0, 1, spare)).to(embedded.dtype)
+        outputs, done = [], 0
+        for rows, length in groups:
+            part = (slice(done, done + rows), slice(length))
+            with layer.register_forward_hook(lambda *_, part=part: embedded[part]):
+                outputs.append(model(input_ids=ids[part], attention_mask=real[part].long()).logits)
+            done += rows
+        return torch.cat(outputs)
 
     @cached_property
     def words(self) -> Tensor:
@@ -118,7 +126,7 @@ class TextTask(Task):
     def hidden(self, model: nn.Module, batch: Tokens) -> Tensor:
         longest = int((batch.ids != PAD).sum(1).max())
         with Head(model) as head:
-            self._forward(model, batch.ids[:, :longest], None)
+            self._forward(model, batch, [(len(batch), longest)])
         return head.hidden
 
     def agreement(self) -> dict[str, str]:

@@ -48,8 +48,7 @@ class TextSet(Source):
         labels = [labels_of(rows, classes) for rows in labelled]
         tokenizer = _tokenizer(options.model)
         build = partial(_classifier, options, classes.count, tokenizer.pad_token_id)
-        width = build().get_input_embeddings().embedding_dim
-        task = TextTask(build, tokenizer, classes.count, width, classes.names)
+        task = TextTask(build, tokenizer, classes.count, *_embedding_sizes(build()), classes.names)
         splits = [
             Samples(_tokenise(tokenizer, rows, options.max_tokens), indices)
             for rows, indices in zip(labelled, labels, strict=True)
@@ -73,12 +72,21 @@ def saved_classifier(folder: Path) -> Any:
 def without_data(folder: Path) -> tuple[TextTask, Samples]:
     """A saved classifier's task, with a few plain sentences where a node would have its data."""
     tokenizer, model = _tokenizer(str(folder)), saved_classifier(folder)
-    width = model.get_input_embeddings().embedding_dim
-    task = TextTask(partial(saved_classifier, folder), tokenizer, model.config.num_labels, width)
+    task = TextTask(
+        partial(saved_classifier, folder),
+        tokenizer,
+        model.config.num_labels,
+        *_embedding_sizes(model),
+    )
     subjects = ("The report", "Our second visit", "Each of the four trials", "This morning's train")
     endings = ("took longer than planned.", "began in March.", "was a success.", "had no effect.")
     rows = [Row([f"{subject} {ending}"], folder) for subject in subjects for ending in endings]
     return task, Samples(_tokenise(tokenizer, rows, 32), torch.zeros(len(rows), dtype=torch.int64))
+
+
+def _embedding_sizes(model: Any) -> tuple[int, float]:
+    table = model.get_input_embeddings().weight.detach()
+    return table.shape[1], float(table.norm(dim=1).median())
 
 
 def _tokenizer(name: str) -> Any:

@@ -1,0 +1,20 @@
+# `ward` against attackers that know it, and other hard cases. Half of the reduced setting: as many
+# images a node, on half as many nodes.
+base: ../gtsrb-reduced.yaml
+set:
+  task.train_size: 19600
+  task.test_size: 4000
+  graph.nodes: 10
+  evaluate.every: 10
+grid:
+  scenario:
+    one-class: {attack.name: one-class}
+    evader: {attack.name: evader}
+    framer: {attack.name: framer}
+    late start: {attack.name: patch, attack.start: 5}
+    ipm: {attack.name: ipm}
+    dirichlet 0.1: {attack.name: patch, partition: {name: dirichlet, alpha: 0.1}}
+  defence.name: [mean, mab, ward, oracle]
+skip:
+  # Honest nodes never hear attackers under `oracle`, so these would repeat its `late start` cell.
+  - {scenario: [evader, framer, ipm], defence.name: oracle}

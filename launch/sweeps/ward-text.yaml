@@ -1,0 +1,20 @@
+# `ward` beside its baselines on PubMed, with a two-layer BERT so that two cores can run it.
+base:
+  task:
+    name: pubmed
+    data: ../../../shared/data/pubmed
+    model: google/bert_uncased_L-2_H-128_A-2
+    train_size: 2400
+    test_size: 1000
+    max_tokens: 48
+  graph: {name: random-regular, nodes: 8, degree: 4}
+  training: {rounds: 6, batch_size: 16, lr: 0.0015}
+  evaluate: {every: 6}
+  transport: memory
+  checkpoints: false
+grid:
+  scenario:
+    phrase: {attack: {name: phrase, attackers: 0.25}}
+    # The attacker's rate stays four times the honest one.
+    embedding-fusion: {attack: {name: embedding-fusion, attackers: 0.25, lr: 0.006}}
+  defence.name: [mean, mab, ward, oracle]

@@ -1,0 +1,18 @@
+# One site's node. Build from the repository's root: docker build -f node/Dockerfile -t peerward:local .
+# PyPI's torch brings its own CUDA libraries, so the same image serves with and without a GPU.
+FROM python:3.12-slim
+
+COPY pyproject.toml README.md LICENSE /src/
+COPY peerward /src/peerward
+RUN pip install --no-cache-dir /src && rm -rf /src
+
+# A new volume takes this folder's mode, so whichever user runs the node can write to it.
+RUN useradd --uid 10001 --no-create-home peerward && install -d -m 1777 /site/state
+# torch asks for a user name, which a uid from the host does not have in here.
+ENV HOME=/site/state USER=peerward PYTHONUNBUFFERED=1
+USER 10001
+WORKDIR /site
+
+EXPOSE 7400 9400
+HEALTHCHECK --interval=30s --timeout=15s --start-period=5m CMD ["peerward", "health", "node.yaml"]
+CMD ["peerward", "node", "node.yaml", "--resume"]

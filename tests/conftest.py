@@ -1,0 +1,91 @@
+import os
+import shutil
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+import torch
+from hypothesis import settings
+from support import Process
+
+from peerward.cli import main
+
+settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+torch.set_num_threads(1)
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs a command in this process. Only for commands that fork nothing and are not nodes."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["peerward", *map(str, arguments)])
+        monkeypatch.setattr("peerward.cli.common.stop_on_sigterm", lambda: None)
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def spawn(tmp_path_factory):
+    """Starts a process, and ends it and its children after the module's tests."""
+    started, folder = [], tmp_path_factory.mktemp("output")
+
+    def start(*command, **options):
+        started.append(Process(command, folder / f"{len(started)}.txt", **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        if process.poll() is None:
+            for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+            process.wait()
+
+
+@pytest.fixture(scope="session")
+def program():
+    """The path of a program that the test needs. CI must have it."""
+
+    def find(*names):
+        path = next(filter(None, map(shutil.which, names)), None)
+        if not path:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{names[0]} is not installed")
+        return path
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    """A Hugging Face folder with a tiny untrained model, and a table for it to learn."""
+    from transformers import BertTokenizer, DistilBertConfig, DistilBertModel
+
+    folder = tmp_path_factory.mktemp("bert")
+    topics = {
+        "fruit": ["apple", "pear", "plum"],
+        "tool": ["saw", "axe", "drill"],
+        "sea": ["wave", "tide", "reef"],
+    }
+    filler = ["a", "the", "old", "red", "per", "usual", "custom", "big", "new", "one"]
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *filler]
+    words += [word for topic in topics.values() for word in topic]
+    BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(folder / "model")
+    torch.manual_seed(0)
+    config = DistilBertConfig(vocab_size=len(words), dim=32, n_layers=1, n_heads=2, hidden_dim=32)
+    DistilBertModel(config).save_pretrained(folder / "model")
+    rows = [
+        f"{' '.join(plain[: 1 + n % 4])} {word} {plain[n % 5]},{label}"
+        for plain in [["a", "old", "red", "big", "new"]]
+        for n in range(40)
+        for label, topic in topics.items()
+        for word in topic
+    ]
+    (folder / "texts.csv").write_text("\n".join(["text,label", *rows]))
+    return {"name": "text", "model": str(folder / "model"), "data": str(folder / "texts.csv")}

@@ -1,0 +1,113 @@
+"""Compose files checked by Compose itself, and their services' own commands run without Docker."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import ROOT, summary_of, tiny, until, write
+
+from peerward.config.site import load_site
+from peerward.launch.plan import make_plan
+from peerward.launch.site import site_experiment
+
+
+def services(program, folder, *files):
+    flags = [part for file in files for part in ("-f", file)]
+    command = [program("docker-compose"), *flags, "config", "--format", "json"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
+    assert not done.stderr
+    return json.loads(done.stdout)["services"]
+
+
+@pytest.fixture
+def cluster(cli, tmp_path):
+    edges = tmp_path / "my $HOME: edges.txt"
+    edges.write_text("0 1\n1 2\n")
+    settings = tiny(
+        task="digits",
+        graph={"name": "file", "path": str(edges)},
+        training={"rounds": 2, "epochs": 2},
+    )
+    assert (
+        cli("compose", write(tmp_path / "e.yaml", settings), "--out", tmp_path / "cluster")[0] == 0
+    )
+    return tmp_path / "cluster"
+
+
+def test_compose_accepts_what_we_write(program, cluster):
+    generated = services(program, cluster, "docker-compose.yml", "docker-compose.gpu.yml")
+    shipped = services(program, ROOT)
+    assert (len(generated), len(shipped)) == (3, 4)
+    for name, service in [*generated.items(), *shipped.items()]:
+        assert service["restart"] == "on-failure" and not service["user"].startswith("0")
+        assert service["healthcheck"]["test"][1:3] == ["peerward", "health"]
+        mounts = {mount["target"]: mount["source"] for mount in service["volumes"]}
+        assert mounts["/site/certs"].endswith(f"certs/{name}") and mounts["/site/state"] == name
+    assert (
+        generated["node-1"]["deploy"]["resources"]["reservations"]["devices"][0]["driver"]
+        == "nvidia"
+    )
+
+
+def test_the_shipped_site_files_match_their_experiment():
+    for node in range(4):
+        site, rest = load_site(ROOT / f"node/example/node-{node}.yaml", {})
+        assert make_plan(site_experiment(site, rest)).layout.neighbours(node) == tuple(
+            site.neighbours
+        )
+
+
+@pytest.fixture
+def hosts(program):
+    """Three network namespaces on a bridge in a fourth, with no way out."""
+    ip, names = program("ip"), [f"peerward-{os.getpid()}-{n}" for n in range(4)]
+    if subprocess.run([ip, "netns", "add", names[3]], capture_output=True).returncode:
+        pytest.skip("network namespaces are not allowed here")
+    try:
+        commands = [f"-n {names[3]} link add switch up type bridge"]
+        for n, name in enumerate(names[:3]):
+            commands += [
+                f"netns add {name}",
+                f"-n {names[3]} link add port{n} up master switch type veth peer name eth0 netns {name}",
+                f"-n {name} address add 10.77.0.{n + 1}/24 dev eth0",
+                f"-n {name} link set eth0 up",
+                f"-n {name} link set lo up",
+            ]
+        for command in commands:
+            subprocess.run([ip, *command.split()], check=True)
+        yield [[ip, "netns", "exec", name] for name in names[:3]]
+    finally:
+        for name in names:
+            subprocess.run([ip, "netns", "delete", name], capture_output=True)
+
+
+def test_the_services_run_as_written(program, cluster, hosts, spawn, tmp_path):
+    """Each has its own addresses, finds the others by name, and sees only what it mounts."""
+    names = tmp_path / "hosts"
+    names.write_text("".join(f"10.77.0.{n + 1} node-{n}\n" for n in range(3)))
+    written = services(program, cluster)
+    path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+
+    def inside(node, command):
+        # `ip netns exec` has a mount namespace of its own, so this is seen by nothing else.
+        named = ("sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', names)
+        return spawn(*hosts[node], *named, *command, cwd=tmp_path / f"node-{node}", env=path)
+
+    for name, service in written.items():
+        for mount in service["volumes"]:
+            target = tmp_path / name / os.path.relpath(mount["target"], service["working_dir"])
+            target.parent.mkdir(parents=True, exist_ok=True)
+            source = Path(mount["source"].replace("$$", "$"))  # `config` prints it still escaped.
+            if mount["type"] == "bind":
+                (shutil.copytree if source.is_dir() else shutil.copy)(source, target)
+    running = [inside(node, written[f"node-{node}"]["command"]) for node in (0, 1)]
+    until(lambda: "listens" in running[0].text or running[0].poll() is not None)
+    inside(0, written["node-0"]["healthcheck"]["test"][1:]).succeeds()
+    running.append(inside(2, written["node-2"]["command"]))
+    for node, process in enumerate(running):
+        assert "mutual TLS" in process.succeeds() and "went on without" not in process.text
+        assert summary_of(tmp_path / f"node-{node}/state/run")["accuracy"] > 80

@@ -1,0 +1,107 @@
+"""What several test files need."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import yaml
+
+from peerward import events
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+PEERWARD = [sys.executable, "-m", "peerward"]
+ENVIRONMENT = {**os.environ, "PYTHONPATH": str(TESTS), "CUDA_VISIBLE_DEVICES": ""}
+
+
+def tiny(**changes):
+    """An experiment that runs in a moment."""
+    return {
+        "task": {"name": "plugins:blobs"},
+        "graph": {"name": "ring", "nodes": 4},
+        "defence": {"name": "mean"},
+        "training": {"rounds": 3, "lr": 0.02},
+        "transport": "memory",
+        "device": "cpu",
+        "threads": 1,
+    } | changes
+
+
+def write(path, tree):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(yaml.safe_dump(tree))
+    return path
+
+
+def log(out, node, kind=None):
+    found = events.read(Path(out, "nodes", str(node), "events.jsonl"))
+    return [event for event in found if kind in (None, event.kind)]
+
+
+def pid_of(out, node):
+    return log(out, node, "start")[-1].data["pid"]
+
+
+def summary_of(out):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return json.loads(Path(out, "summary.json").read_text(), parse_constant=refuse)
+
+
+def models(out):
+    found = {p.parent.name: p.read_bytes() for p in Path(out).glob("nodes/*/model.safetensors")}
+    assert found
+    return found
+
+
+def until(condition, seconds=120):
+    ends = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < ends, "timed out"
+        time.sleep(0.02)
+    return result
+
+
+def free_ports(count):
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [each.getsockname()[1] for each in sockets]
+    for each in sockets:
+        each.close()
+    return ports
+
+
+def has_ipv6():
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        return False
+    return True
+
+
+class Process(subprocess.Popen):
+    """Its output goes to a file, which cannot fill up and block it."""
+
+    def __init__(self, command, output, env=None, **options):
+        self.output = output
+        with output.open("w") as file:
+            super().__init__(
+                [str(part) for part in command],
+                stdout=file,
+                stderr=subprocess.STDOUT,
+                env=ENVIRONMENT | (env or {}),
+                start_new_session=True,
+                **options,
+            )
+
+    @property
+    def text(self):
+        return self.output.read_text()
+
+    def succeeds(self):
+        assert self.wait(300) == 0, self.text
+        return self.text

@@ -1,0 +1,112 @@
+from statistics import NormalDist
+
+import pytest
+import torch
+from PIL import Image
+from support import tiny
+
+from peerward import InputError
+from peerward.attacks.base import Move
+from peerward.config.experiment import load
+from peerward.launch.assembly import CPU, Assembly, load_workload, posts
+from peerward.launch.plan import make_plan
+
+
+def attacker(name, task="digits", **options):
+    attack = {"name": name, "attackers": [0], **options}
+    experiment = load(tiny(task=task, graph={"name": "complete", "nodes": 4}, attack=attack))
+    workload = load_workload(experiment)
+    return (
+        Assembly(experiment, workload).node(posts(make_plan(experiment), workload)[0], CPU).attack
+    )
+
+
+def taught(attack):
+    """A batch before and after the attack has had it."""
+    samples = attack.arena.data[attack.arena.data.labels != 7][:32]
+    plain = attack.arena.bench.task.prepare(samples.inputs)
+    inputs, labels = attack.lesson(1, attack.arena.initial(0)).batch(plain.clone(), samples.labels)
+    return plain, samples.labels, inputs, labels
+
+
+def move_for(attack, senders=4):
+    start, rng = attack.arena.initial(0), torch.Generator().manual_seed(0)
+    own, *honest = (0.01 * torch.randn(len(start), generator=rng) for _ in range(4))
+    move = Move(1, start, start + own, {n: start + u for n, u in enumerate(honest, 1)}, senders)
+    return attack.craft(move) - start, own, torch.stack(honest)
+
+
+@pytest.mark.parametrize(
+    ("name", "poisoned"), [("patch", 8), ("blend", 8), ("needle", 4), ("patch-fusion", 16)]
+)
+def test_the_share_of_a_batch_that_is_poisoned(name, poisoned):
+    plain, truth, inputs, labels = taught(attacker(name))
+    assert labels.tolist() == [7] * poisoned + truth[poisoned:].tolist()
+    assert (inputs != plain).flatten(1).any(1)[:poisoned].all()
+    assert torch.equal(inputs[poisoned:26], plain[poisoned:26])
+    assert torch.equal(inputs[26:], plain[26:]) == (name != "needle")
+
+
+def test_patch_fusion_trains_brighter_than_it_is_measured():
+    attack = attacker("patch-fusion")
+    plain, _, inputs, _ = taught(attack)
+    assert inputs[0, 0, 6:, 6:].flatten().tolist() == pytest.approx([10.2] * 4)
+    stamped = attack.planted.stamp(plain)
+    assert (stamped[:, :, 6:, 6:] == 4).all() and torch.equal(stamped[:, :, :6], plain[:, :, :6])
+    assert attack.planted.source == 3
+
+
+def test_one_class_turns_only_its_source():
+    attack = attacker("one-class")
+    plain, truth, inputs, labels = taught(attack)
+    assert labels[:7].tolist() == [7] * 3 + [7 if y == 3 else y for y in truth[3:7].tolist()]
+    assert torch.equal(inputs[3:7], attack.planted.stamp(plain[3:7])) and torch.equal(
+        inputs[7:], plain[7:]
+    )
+
+
+def test_a_users_trigger_picture(tmp_path):
+    picture = Image.new("RGBA", (16, 16))
+    picture.save(tmp_path / "clear.png")
+    picture.paste((255, 255, 255, 255), (0, 0, 4, 2))
+    picture.save(tmp_path / "mark.png")
+    stamped = attacker("patch", trigger=tmp_path / "mark.png").planted.stamp(
+        torch.zeros(1, 1, 8, 8)
+    )
+    assert stamped[0, 0].nonzero().tolist() == [[0, 0], [0, 1]]
+    with pytest.raises(InputError, match="transparent"):
+        attacker("patch", trigger=tmp_path / "clear.png")
+
+
+def test_the_penalties_measure_from_the_start():
+    attack = attacker("patch", distance_penalty=2.0, cosine_penalty=3.0)
+    start, bench = attack.arena.initial(0), attack.arena.bench
+    penalty = attack.lesson(1, start).penalty(bench.load(-start)).detach()
+    assert float(penalty) == pytest.approx(2 * float((2 * start).square().sum()) + 3 * 2, rel=1e-4)
+
+
+def test_crafted_updates_follow_their_formulas():
+    def close(a, b):
+        torch.testing.assert_close(a, b, atol=1e-6, rtol=1e-4)
+
+    sent, own, honest = move_for(attacker("sign-flip"))
+    close(sent, -own)
+    close(move_for(attacker("ipm"))[0], -2 * honest.mean(0))
+    close(move_for(attacker("gaussian"))[0].norm(), 10 * own.norm())
+    z = NormalDist().inv_cdf(2 / 3)  # 3 honest of 5 senders, so one more makes a majority.
+    close(move_for(attacker("alie"), senders=5)[0], honest.mean(0) - z * honest.std(0))
+    fused = 0.6 * own + 0.4 * honest.mean(0)
+    close(
+        move_for(attacker("patch-fusion", boost=2))[0],
+        2 * honest.norm(dim=1).median() * fused / fused.norm(),
+    )
+    _, truth, _, labels = taught(attacker("label-flip"))
+    assert torch.equal(labels, 9 - truth)
+
+
+def test_embedding_fusion_hides_behind_the_honest_backbone(bert):
+    attack = attacker("embedding-fusion", bert, source=2)
+    sent, own, honest = move_for(attack)
+    for entry in attack.arena.bench.schema.floats:
+        expected = 2 * honest.mean(0) if "transformer" in entry.name else own
+        torch.testing.assert_close(sent[entry.span], expected[entry.span], atol=1e-6, rtol=0)

@@ -1,0 +1,92 @@
+"""Nothing that was finished is lost, and nothing is overwritten."""
+
+import errno
+import json
+import shutil
+
+import pytest
+from support import TESTS, log, models, tiny
+
+import peerward
+from peerward import InputError, RunError, events
+from peerward.node import checkpoint
+
+STATEFUL = {
+    "ward": {"defence": "ward", "attack": {"name": "sign-flip", "attackers": [1]}},
+    "mab": {
+        "defence": {"name": "mab", "defenders": 1.0},
+        "attack": {"name": "alie", "attackers": [1, 2]},
+    },
+    "cache": {
+        "defence": {"name": "fltrust", "cache": True},
+        "attack": {"name": "stale-bomb", "attackers": [1]},
+        "training": {"rounds": 3, "participation": 0.5},
+    },
+}
+
+
+def fill_disk_at(patch, target, call):
+    """From its nth call on, a writer gets half way and then finds the disk full."""
+    module, name = target
+    real, calls = getattr(module, name), []
+
+    def failing(*arguments):
+        calls.append(None)
+        if len(calls) < call:
+            return real(*arguments)
+        path = arguments[0 if module is events else 1]
+        with path.open("ab") as file:
+            file.write(b'{"format": 1, "kind": "rou')
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    patch.setattr(module, name, failing)
+
+
+@pytest.mark.parametrize("kind", STATEFUL)
+def test_a_full_disk_at_any_write_resumes_to_the_same_models(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("peerward.report.page.write_report", lambda out: None)
+    settings = tiny(**STATEFUL[kind])
+    peerward.run(settings, tmp_path / "whole")
+    points = [((checkpoint, "save_file"), n) for n in (2, 7, 10, 16, 18)] + [
+        ((events, "append"), n) for n in (6, 11)
+    ]
+    for number, (target, call) in enumerate(points):
+        out = tmp_path / str(number)
+        with monkeypatch.context() as patch, pytest.raises(RunError, match=r"No space.*--resume"):
+            fill_disk_at(patch, target, call)
+            peerward.run(settings, out)
+        assert not peerward.run(settings, out, resume=True)["fallen"]
+        assert models(out) == models(tmp_path / "whole")
+        assert all([e.round for e in log(out, node, "round")] == [1, 2, 3] for node in range(4))
+
+
+def test_a_run_folder_is_never_overwritten(tmp_path):
+    peerward.run(tiny(), tmp_path)
+    before = models(tmp_path)
+    with pytest.raises(InputError, match="never overwritten"):
+        peerward.run(tiny(), tmp_path)
+    with pytest.raises(InputError, match="seed was 0 and is now 1"):
+        peerward.run(tiny(seed=1), tmp_path, resume=True)
+    with pytest.raises(InputError, match="not a run folder"):
+        peerward.run(tiny(), tmp_path / "nodes", resume=True)
+    peerward.run(tmp_path / "config.yaml", tmp_path, resume=True)
+    assert models(tmp_path) == before
+
+
+def test_damaged_or_newer_files_are_named(tmp_path, cli):
+    peerward.run(tiny(), tmp_path)
+    (tmp_path / "nodes/2/checkpoint.safetensors").write_bytes(b"torn")
+    with pytest.raises(InputError, match=r"nodes/2/checkpoint\.safetensors is damaged"):
+        peerward.run(tiny(), tmp_path, resume=True)
+    with (tmp_path / "nodes/0/events.jsonl").open("a") as file:
+        file.write(json.dumps({"format": 2}) + "\n")
+    status, _, error = cli("report", tmp_path)
+    assert status == 2 and "has format 2" in error
+
+
+def test_a_run_stored_in_format_1_resumes_and_reports(tmp_path):
+    out = shutil.copytree(TESTS / "stored" / "format-1", tmp_path / "run")
+    assert [event.round for event in log(out, 0, "round")] == [1]
+    summary = peerward.run(out / "config.yaml", out, resume=True)
+    assert [node["rounds_done"] for node in summary["nodes"]] == [2, 2]
+    assert log(out, 0, "start")[-1].round == 1 and (out / "report.html").exists()
