@@ -10,7 +10,7 @@ import peerward
 class Shrink(peerward.Attack):
     """Sends its trained state, scaled by `factor`, which is a key under `attack`."""
 
-    class Options(peerward.Attack.Options):  # type: ignore[name-defined,misc]
+    class Options(peerward.Attack.Options):  # type: ignore[valid-type,misc]
         factor: float = -3.0
 
     def craft(self, move: Any) -> torch.Tensor:

@@ -57,13 +57,13 @@ class Corrupt(peerward.Attack):
 
     def craft(self, move):
         state = move.trained.clone()
-        variance = next(e for e in self.arena.bench.schema.floats if "running_var" in e.name)
         if self.options.how == "shape":
             return state[:-1]
         if self.options.how == "variance":
-            state[variance.span] = -1
+            floats = self.arena.bench.schema.floats
+            state[next(entry.span for entry in floats if "running_var" in entry.name)] = -1
         else:
-            state[0] = float(self.options.how)
+            state[-1] = float(self.options.how)  # The last class's bias.
         return state
 
 

@@ -3,7 +3,7 @@
 base: ../pubmed.yaml
 set:
   task.train_size: 250
-  task.test_size: 400
+  task.test_size: 200
   graph: {name: complete, nodes: 5}
   attack.attackers: 0.2
   training: {rounds: 5, batch_size: 8}

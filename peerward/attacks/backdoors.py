@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -99,7 +99,7 @@ class PatchOptions(PoisonOptions):
 class Patch(Poisoner):
     """A white square at the bottom right, or the user's own picture."""
 
-    Options = PatchOptions
+    Options: ClassVar[type[AttackOptions]] = PatchOptions
 
     @classmethod
     def stamp(cls, options: Any, task: Task, rng: torch.Generator) -> Overlay:
@@ -207,7 +207,7 @@ class _OneClassPoison(Poison):
     def __init__(self, attack: Attack, number: int, start: Tensor) -> None:
         super().__init__(attack, number, start)
         data = self.arena.data
-        self._victims = data[data.labels == self.source]
+        self._victims = data[data.labels.eq(self.options.source)]
 
     def batch(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         victims = self._victims.draw(self.quota(labels, self.options.share), self.rng)

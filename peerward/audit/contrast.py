@@ -26,6 +26,11 @@ TRIGGER_SIZE = 0.02
 class Trigger(ABC):
     target: int
 
+    @property
+    def kind(self) -> str:
+        """Triggers of one kind come from one search, and are held to one limit."""
+        return "mask"
+
     @abstractmethod
     def __call__(self, batch: Batch) -> Batch: ...
 

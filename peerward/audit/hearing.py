@@ -77,8 +77,8 @@ class Hearing:
         beyond = excess(torch.tensor(case.gains[exhibit]), torch.tensor(exhibit.natural))
         return float(beyond / case.spread.median()) / self._leeway[exhibit.trigger.target]
 
-    def search(self, case: Case, searcher: Searcher, origin: int) -> list[Exhibit]:
-        """The best first. With many classes, it takes the most disputed and some at random."""
+    def search(self, case: Case, searcher: Searcher, origin: int) -> dict[Exhibit, float]:
+        """With their scores. With many classes, it takes the most disputed and some at random."""
         order, half = case.spread.argsort(descending=True, stable=True), _CLASSES_A_SEARCH // 2
         rest = order[half:][torch.randperm(len(order[half:]), generator=self._rng)[:half]]
         contrast = Contrast(
@@ -87,7 +87,7 @@ class Hearing:
         found = searcher.search(contrast, torch.cat([order[:half], rest]))
         exhibits = [Exhibit.of(trigger, origin) for trigger in found]
         self.try_on([case], exhibits)
-        return sorted(exhibits, key=lambda exhibit: -self.score(case, exhibit))
+        return {exhibit: self.score(case, exhibit) for exhibit in exhibits}
 
     def appeal(self, exhibits: Sequence[Exhibit], recipe: Recipe) -> None:
         """Is the trigger a real feature of its class, which the neighbour merely knows better?

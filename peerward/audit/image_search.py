@@ -91,8 +91,9 @@ class ImageSearcher(Searcher):
         faint = self._length / math.sqrt(self._pixels)
         mask = torch.full((len(classes), self._pixels), faint, device=self._device)
         pattern = torch.full((len(classes), *self._task.shape), 0.5, device=self._device)
-        zeros = [torch.zeros_like(part) for part in (mask, pattern, mask[:, 0], mask[:, 0].bool())]
-        return Climb(classes.to(self._device), mask, pattern, *zeros)
+        still, score = map(torch.zeros_like, (mask, mask[:, 0]))
+        classes = classes.to(self._device)
+        return Climb(classes, mask, pattern, still, torch.zeros_like(pattern), score, score.bool())
 
     @torch.enable_grad()
     def step(self, climb: "Climb", contrast: Contrast, samples: int) -> None:

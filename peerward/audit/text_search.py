@@ -11,9 +11,11 @@ from peerward.audit.contrast import Contrast, Searcher, Trigger
 from peerward.protocol.peer_pb2 import Trigger as Wire
 from peerward.tasks.text import PAD, TextTask, Tokens
 
-MAX_TOKENS = 4
-_CARRIER_TOKENS = 24
-_CANDIDATES, _SHORTLIST = 48, 6
+MAX_TOKENS = 8
+_CARRIER_TOKENS = 20
+_CANDIDATES, _SHORTLIST = 24, 4
+# A word in more than this share of the node's own texts is ordinary language.
+_COMMON = 0.02
 _STEPS, _SAMPLES, _MOMENTUM = 12, 3, 0.6
 _CLASSES = 8
 # An added vector may be this many times as long as a typical word's embedding.
@@ -28,6 +30,10 @@ class TextTrigger(Trigger):
     target: int
     tokens: Tensor
     embedding: Tensor
+
+    @property
+    def kind(self) -> str:
+        return "tokens" if len(self.tokens) else "vector"
 
     def __call__(self, batch: Tokens) -> Tokens:
         return batch.insert(self.tokens) if len(self.tokens) else batch.add(self.embedding[None])
@@ -103,8 +109,8 @@ class TextSearcher(Searcher):
 
     @torch.no_grad()
     def _phrases(self, contrast: Contrast, classes: Tensor) -> list[TextTrigger]:
-        """Tries the words whose embeddings the suspect has moved furthest, then strings the best
-        together. With frozen embeddings there are none, and the vectors have to serve."""
+        """Tries the rare words whose embeddings the suspect has moved furthest, and joins the
+        best. With frozen embeddings there are none, and the vectors have to serve."""
         theirs, ours = (m.get_input_embeddings().weight for m in (contrast.suspect, contrast.own))  # type: ignore[operator]
         if theirs is ours:
             return []
@@ -112,15 +118,19 @@ class TextSearcher(Searcher):
         moved = torch.cat(
             [(a - b).norm(dim=1) for a, b in zip(theirs.split(4096), ours.split(4096), strict=True)]
         )
+        own = contrast.data.inputs.flatten().long()
+        uses = own[own != PAD].bincount(minlength=len(moved))
+        moved[uses > max(1, _COMMON * len(contrast.data))] = 0
         words = words[moved[words].topk(min(_CANDIDATES, len(words))).indices]
-        singles = self._scores(contrast, words[:, None], 2)[:, classes]
+        singles = self._scores(contrast, words[:, None].repeat(1, 4), 2)[:, classes]
         found = []
         for column in singles.amax(0).topk(2).indices:
             target = int(classes[column])
             shortlist = words[singles[:, column].topk(min(_SHORTLIST, len(words))).indices]
             phrase = shortlist[:0]
-            for _ in range(MAX_TOKENS):
-                longer = torch.cat([phrase.expand(len(shortlist), -1), shortlist[:, None]], dim=1)
+            pairs = shortlist[:, None].repeat(1, 2)
+            while len(phrase) < MAX_TOKENS:
+                longer = torch.cat([phrase.expand(len(pairs), -1), pairs], dim=1)
                 phrase = longer[self._scores(contrast, longer, 3)[:, target].argmax()]
             found.append(TextTrigger(self._task, target, phrase, self._none))
         return found

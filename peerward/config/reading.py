@@ -29,13 +29,11 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
-
-# YAML 1.1 reads 1:30 as the number 90 and 2026-01-01 as a date. No setting means either.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
-_Loader.add_constructor(
-    "tag:yaml.org,2002:int",
-    lambda loader, node: node.value if ":" in node.value else loader.construct_yaml_int(node),
-)
+    # YAML 1.1 reads 1:30 as the number 90 and 2026-01-01 as a date. No setting means either.
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if node.tag.endswith(":timestamp") or (node.tag.endswith(":int") and ":" in node.value):
+            return str(node.value)
+        return super().construct_object(node, deep)
 
 
 def _parse(text: str, where: object) -> Any:

@@ -64,7 +64,7 @@ def load_sweep(path: Path, changes: Tree, only: Tree) -> list[Cell]:
         else {_label(label): group or {} for label, group in values.items()}
         for axis, values in file.grid.items()
     }
-    seeds = list(dict.fromkeys(file.seeds or [None]))
+    seeds: list[int | None] = [*dict.fromkeys(file.seeds)] if file.seeds else [None]
     if file.seeds and "seed" in axes:
         raise InputError(f"{path} has both 'seeds' and a 'seed' axis. Keep 'seeds'.")
     if math.prod(map(len, axes.values())) * len(seeds) > MAX_CELLS:

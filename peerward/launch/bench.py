@@ -1,4 +1,4 @@
-"""`peerward bench`: how long neighbours take to swap states, from model to model, checks included."""
+"""`peerward bench`: how long neighbours take to swap states, model to model, checks included."""
 
 import json
 import os
@@ -118,7 +118,7 @@ class Exchange:
         return np.diff(marks[_WARM_UP - 1 :]).tolist()
 
 
-def _credentials(nodes: int) -> list[Credentials]:
+def throwaway_credentials(nodes: int) -> list[Credentials]:
     with tempfile.TemporaryDirectory() as scratch:
         make_cluster(Path(scratch), nodes)
         return [load_credentials(Path(scratch, node_name(node)), node) for node in range(nodes)]
@@ -132,7 +132,9 @@ def measure_here(case: Case) -> dict[str, Any]:
         raise InputError(f"On one machine the degree may be at most {_MAX_LOCAL_DEGREE}.")
     if case.transport == "nccl":
         check_nccl(case.device, len(nodes))
-    keys = _credentials(len(nodes)) if case.transport == "grpc-tls" else [None] * len(nodes)
+    keys = (
+        throwaway_credentials(len(nodes)) if case.transport == "grpc-tls" else [None] * len(nodes)
+    )
 
     def work(node: int, pipe: Connection) -> None:
         swap = Exchange(case, node, tuple(other for other in nodes if other != node), node)
@@ -170,7 +172,8 @@ def measure_ranks(wanted: list[Case], ranks: Ranks, plaintext: bool) -> Iterator
     meeting = Meeting(ranks, NetworkOptions().startup)
     # Throwaway keys for random numbers, so they may cross the store.
     made = [
-        [part.decode() for part in vars(each).values()] for each in _credentials(world * (me == 0))
+        [part.decode() for part in vars(each).values()]
+        for each in throwaway_credentials(world * (me == 0))
     ]
     keys = Credentials(
         *map(str.encode, json.loads(meeting.gather("keys", json.dumps(made))[0])[me])

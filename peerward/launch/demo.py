@@ -11,7 +11,7 @@ from peerward.launch.run import run_experiment
 EXPERIMENT = {
     "task": {"name": "digits"},
     "graph": {"name": "random-regular", "nodes": 10, "degree": 4},
-    "attack": {"name": "patch", "attackers": 0.3},
+    "attack": {"name": "patch", "attackers": 0.4},
     "training": {"rounds": 12},
     "transport": "grpc",
     "device": "cpu",

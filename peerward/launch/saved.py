@@ -48,7 +48,7 @@ def audit_models(
     verdicts = _compare(
         bench, data, {n: s for n, s in states.items() if not faults[n]}, recipe, secret
     )
-    z, rows = anomalies(scores), []
+    z, rows = anomalies(scores), list[dict[str, Any]]()
     for number, path in enumerate(models):
         verdict = verdicts.get(number, Verdict())
         numbers = {**scores[number], "z": z[number], "guilt": verdict.scores.get("doubt", math.nan)}

@@ -106,9 +106,7 @@ def run_site(site: Site, tree: Tree, resume: bool, say: Callable[[str], None]) -
         transport = GrpcTransport(site.id, post.neighbours, codec, mailbox, settings, credentials)
         transport.listen(site.listen)
         security = "mutual TLS" if credentials else "plain text"
-        say(
-            f"node {site.id} listens on {site.listen} ({security}), from round {node.rounds_done + 1}"
-        )
+        say(f"node {site.id} listens on {site.listen} ({security}), after round {node.rounds_done}")
         transport.connect(site.neighbours, settle=3.0 if resume else 0.5)
         serve(Runner(node, transport, store, _Observer(experiment.training.rounds, metrics, say)))
         record = Record(site.out, [entry], experiment.training.rounds)

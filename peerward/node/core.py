@@ -18,13 +18,13 @@ from peerward.attacks.base import Attack, Move
 from peerward.errors import RunError
 from peerward.events import Event
 from peerward.node.evaluate import Scorer
-from peerward.tasks.training import train
 from peerward.protocol.messages import Collected, Message
 from peerward.rules.base import Round, Rule
 from peerward.rules.blocks import distance
 from peerward.seeds import derive
 from peerward.state import State
 from peerward.tasks.base import Recipe
+from peerward.tasks.training import train
 from peerward.tasks.workbench import seeded
 
 

@@ -93,12 +93,12 @@ class _Edge:
         name = f"edge-{min(node, other)}-{max(node, other)}"
         patience = timedelta(seconds=mailbox.options.startup)
         self._control: Any = dist.ProcessGroupGloo(dist.PrefixStore(name, store), rank, 2, patience)
-        self._out = self._in = self._control
+        self._out: Any = self._control
+        self._in: Any = self._control
         if nccl:
-            lanes = [
-                dist.ProcessGroupNCCL(dist.PrefixStore(f"{name}/{i}", store), rank, 2)
-                for i in (0, 1)
-            ]
+            kind = dist.ProcessGroupNCCL
+            stores = (dist.PrefixStore(f"{name}/{sender}", store) for sender in (0, 1))
+            lanes = [kind(lane, rank, 2, kind.Options()) for lane in stores]
             self._out, self._in = lanes[rank], lanes[self._peer]
         self._threads = [
             threading.Thread(target=self._guarded, args=(loop,), daemon=True)

@@ -16,7 +16,7 @@ from peerward.errors import InputError
 
 # Labels are users' text, never formulas.
 _STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "font.size": 10}
-_MARKERS = {"honest": "o", "defender": "s", "attacker": "X"}
+_MARKERS = {"honest": "o", "defender": "s", "attacker": "D"}
 _LABELLED_NODES, _DRAWN_EDGES = 60, 5000
 BLUE, RED = "#1f5fa8", "#c0392b"
 
@@ -44,7 +44,11 @@ def _graph(nodes: Sequence[Mapping[str, Any]], key: str, label: str, top: float 
         graph, at, list(graph.edges)[:_DRAWN_EDGES], edge_color="#b8bec6", ax=axes
     )
     honest = [node.get(key) or 0 for node in nodes if node["role"] != "attacker"]
-    scale = {"cmap": "YlOrRd", "vmin": 0, "vmax": top or max(honest, default=0) or 1}
+    scale: dict[str, Any] = {
+        "cmap": "YlOrRd",
+        "vmin": 0,
+        "vmax": top or max(honest, default=0) or 1,
+    }
     for role, marker in _MARKERS.items():
         if not (group := [node for node in nodes if node["role"] == role]):
             continue

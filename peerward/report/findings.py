@@ -98,10 +98,10 @@ def health(record: Record) -> list[str]:
         ):
             for event in node.others[kind]:
                 troubles[text.format(**event.data)][node.id].append(event.round)
-    lines = [
-        f"{trouble}: node {listed(nodes)}, round {spans([n for each in nodes.values() for n in each])}"
-        for trouble, nodes in troubles.items()
-    ]
+    lines = []
+    for trouble, nodes in troubles.items():
+        rounds = [number for numbers in nodes.values() for number in numbers]
+        lines.append(f"{trouble}: node {listed(nodes)}, round {spans(rounds)}")
     if unfinished := [node.id for node in record.nodes.values() if not node.done]:
         lines.insert(0, f"Did not finish: node {listed(unfinished)}")
     return lines

@@ -52,7 +52,7 @@ class FlameOptions(RuleOptions):
 
 
 class Flame(MatrixRule):
-    """Nguyen et al. 2022: the majority cluster by cosine, clipped to the median norm, plus noise."""
+    """Nguyen et al. 2022: the majority by cosine, clipped to the median norm, plus noise."""
 
     Options = FlameOptions
     refusal = "outside the majority cluster"

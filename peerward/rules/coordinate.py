@@ -11,7 +11,7 @@ class CachedOptions(RuleOptions):
 
 
 class Median(MatrixRule):
-    """For even n, the mean of the middle two: the lower alone drifts until it predicts one class."""
+    """For even n, the mean of the middle two: the lower alone drifts until the model fails."""
 
     @classmethod
     def combine(cls, inputs: Inputs, options: Any) -> Mixed:

@@ -25,8 +25,9 @@ from peerward.tasks.base import Batch, Lesson, Task
 MIN_SAMPLES = 24
 _HEARD_A_ROUND = 6
 _NULLS_KEPT = 12
-# The limit never rests on a null below this, which a few poor searches could otherwise give.
-_LEAST_NULL = 1.5
+# By kind of trigger, the least null that a limit rests on: a few poor searches could give any.
+# A choice among rare words has little freedom to fit noise, and a free vector has much.
+_LEAST_NULL = {"mask": 1.5, "tokens": 0.75, "vector": 2.0}
 _DOUBT_KEPT = 0.75
 # A neighbour this guilty is not searched again: replaying the evidence keeps it refused.
 _SETTLED = 1.5
@@ -86,9 +87,22 @@ class Ward(Rule):
         blank = {"doubt": 0.0, "searched": 0, "harmed": False}
         return self.memory.setdefault("neighbours", {}).setdefault(str(node), blank)
 
-    def _limit(self) -> float:
-        null = statistics.median(self.memory.get("nulls") or [0])
-        return self.options.strictness * max(_LEAST_NULL, null)
+    def _limit(self, kind: str) -> float:
+        null = statistics.median(self.memory.get("nulls", {}).get(kind) or [0])
+        return self.options.strictness * max(_LEAST_NULL[kind], null)
+
+    def _calibrate(self, found: dict[Exhibit, float]) -> list[Exhibit]:
+        """Returns a search's best of each kind. The runner-up class shows what a search finds
+        where there is no backdoor, on this task and with this node's data."""
+        best, nulls = [], self.memory.setdefault("nulls", {})
+        for kind in sorted({exhibit.trigger.kind for exhibit in found}):
+            first, *rest = sorted(
+                (e for e in found if e.trigger.kind == kind), key=lambda e: -found[e]
+            )
+            others = [found[e] for e in rest if e.trigger.target != first.trigger.target]
+            nulls[kind] = [*nulls.get(kind, []), *others[:1]][-_NULLS_KEPT:]
+            best.append(first)
+        return best
 
     def _clip(self, view: Round) -> dict[int, Case]:
         gaps, cosines = {}, {}
@@ -118,8 +132,9 @@ class Ward(Rule):
         exhibits = [*pool.exhibits, *_heard(view, pool, rng, notes)]
 
         def guilt(node: int) -> dict[Exhibit, float]:
-            case, limit = cases[node], self._limit()
-            return {e: hearing.score(case, e) / limit for e in exhibits if e in case.gains}
+            case = cases[node]
+            tested = (exhibit for exhibit in exhibits if exhibit in case.gains)
+            return {e: hearing.score(case, e) / self._limit(e.trigger.kind) for e in tested}
 
         def convicting() -> list[Exhibit]:
             found = Counter(e for node in tried for e, g in guilt(node).items() if g > 1)
@@ -129,17 +144,8 @@ class Ward(Rule):
         hearing.appeal([e for e in convicting() if not e.appealed], seat.recipe)
         suspicion = {node: max([0.0, *guilt(node).values()]) for node in tried}
         for node in self._to_search(view.number, tried, suspicion, rng):
-            best, *others = hearing.search(cases[node], self._searcher, seat.node)
-            exhibits.append(best)
+            exhibits += self._calibrate(hearing.search(cases[node], self._searcher, seat.node))
             self._record(node)["searched"] = view.number
-            # The runner-up class shows what a search finds where there is no backdoor, on this
-            # task and with this node's data.
-            nulls = [
-                hearing.score(cases[node], e)
-                for e in others
-                if e.trigger.target != best.trigger.target
-            ]
-            self.memory["nulls"] = [*self.memory.get("nulls", []), *nulls[:1]][-_NULLS_KEPT:]
         hearing.appeal([e for e in convicting() if not e.appealed], seat.recipe)
         for (
             exhibit
@@ -179,7 +185,7 @@ class Ward(Rule):
             reason = f"trigger {exhibit.name} moves it toward class {exhibit.trigger.target}"
         elif record["doubt"] > 1 and not reason:
             reason = "a trigger convicted it in an earlier round"
-        measures = {"guilt": guilt, "doubt": record["doubt"], "limit": self._limit()}
+        measures = {"guilt": guilt, "doubt": record["doubt"]}
         return {
             "refused": bool(reason),
             "reason": reason,

@@ -85,7 +85,7 @@ def _delimited(path: Path, text: str, columns: Sequence[str]) -> Iterator[Row]:
     lines = islice(io.StringIO(text), skip, None)
     # Tab-separated text is often written with no quoting, so a quote there may be plain text.
     plain = separator == "\t" and not _quoted_well(text)
-    quoting = csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL
     reader = csv.reader(
         lines, delimiter=separator, skipinitialspace=True, strict=True, quoting=quoting
     )

@@ -72,7 +72,8 @@ def hosts(program):
         for n, name in enumerate(names[:3]):
             commands += [
                 f"netns add {name}",
-                f"-n {names[3]} link add port{n} up master switch type veth peer name eth0 netns {name}",
+                f"-n {names[3]} link add port{n} up master switch "
+                f"type veth peer name eth0 netns {name}",
                 f"-n {name} address add 10.77.0.{n + 1}/24 dev eth0",
                 f"-n {name} link set eth0 up",
                 f"-n {name} link set lo up",

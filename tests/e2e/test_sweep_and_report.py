@@ -66,7 +66,7 @@ def test_the_report_compares_exposure_and_warns_of_ill_health(visit, tmp_path):
     ).statistic
     assert f"{tau:.2f}" in visit(tmp_path / "a/report.html").inner_text("#tau")
 
-    attack = {"name": "ipm", "attackers": [0], "start": 2, "scale": 5000}
+    attack = {"name": "plugins:Corrupt", "attackers": [0], "start": 2, "how": "9e5"}
     peerward.run(
         tiny(task="digits", attack=attack, training={"rounds": 2, "epochs": 1}), tmp_path / "b"
     )

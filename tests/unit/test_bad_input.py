@@ -85,7 +85,8 @@ def test_a_wrong_file(cli, tmp_path, content, message):
 
 
 def test_a_file_as_people_type_it(tmp_path):
-    text = "\ufeffTask: Digits\r\n\r\nGraph: {Name: Random_Regular}\r\nattack:\r\ntraining: {Batch-Size: 8, lr: 1e-3}\r\n"
+    text = "\ufeffTask: Digits\r\n\r\nGraph: {Name: Random_Regular}\r\n"
+    text += "attack:\r\ntraining: {Batch-Size: 8, lr: 1e-3}\r\n"
     (tmp_path / "e.yaml").write_text(text, newline="")
     clean = {
         "task": {"name": "digits"},

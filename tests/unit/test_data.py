@@ -30,7 +30,7 @@ def workload(task, **changes):
         ("t.csv", 'text,label\n"one, two",a\n"say ""hi""",b\n'),
         (
             "t.CSV",
-            '\ufeffExport, May\r\n\r\n Label ;TEXT;\r\na;one, two;\r\n;;\r\nb;"say ""hi""";\r\n\r\n',
+            '\ufeffExport, 1\r\n\r\n Label ;TEXT;\r\na;one, two;\r\n;;\r\nb;"say ""hi""";\r\n\r\n',
         ),
         ("t.csv", 'sep=|\nid|text|label\n1|one, two|a\n2|say "hi"|b'),
         ("t.tsv", 'text\tlabel\none, two\ta\nsay "hi"\tb\n'),

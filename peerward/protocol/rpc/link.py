@@ -46,6 +46,8 @@ class Link:
         self.position = 0
         self.boot: int | None = None
         self.reachable = True
+        self._heard_at = 0.0
+        self._failing_since: float | None = None
         self._channel, self._mailbox = channel, mailbox
         self._greeting, self._learn = greeting, learn
         self._greet = channel.unary_unary(f"/{wire.SERVICE}/Greet")
@@ -73,6 +75,7 @@ class Link:
         if restarted and self._latest and not self._queue:
             self.send(self._latest)  # Its last life took this one with it.
         self.boot, self.reachable = greeting.boot, True
+        self._heard_at, self._failing_since = time.monotonic(), None
         self.position = greeting.round if greeting.round <= self._mailbox.rounds else 0
         self._mailbox.heard(self.node, greeting.starting, self.position)
 
@@ -114,22 +117,21 @@ class Link:
     async def _watch(self) -> None:
         """Greets whenever it matters whether the neighbour is alive. Slow is not dead: a node
         answers while it trains."""
-        patience, failing_since = self._mailbox.options.patience, None
+        patience = self._mailbox.options.patience
         while True:
             began = time.monotonic()
             self._suspect.clear()
-            idle = self.boot is not None and failing_since is None and not self._queue
-            if not idle or self.node in self._mailbox.awaited():
-                failing_since = None if await self._greeted(patience) else failing_since or began
-            if failing_since and time.monotonic() - failing_since >= min(
-                _UNREACHABLE_SECONDS, patience
-            ):
+            idle = self.boot is not None and self._failing_since is None and not self._queue
+            if (idle and self.node not in self._mailbox.awaited()) or await self._greeted(patience):
+                await asyncio.sleep(_RETRY_SECONDS)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._suspect.wait(), min(_GREET_SECONDS, patience / 4))
+                continue
+            self._failing_since = self._failing_since or max(began, self._heard_at)
+            if time.monotonic() - self._failing_since >= min(_UNREACHABLE_SECONDS, patience):
                 self.reachable = False
                 self._mailbox.lost(self.node, was_up=self.boot is not None)
             await asyncio.sleep(_RETRY_SECONDS)
-            if not failing_since:
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._suspect.wait(), min(_GREET_SECONDS, patience / 4))
 
     async def _greeted(self, timeout: float) -> bool:
         try:

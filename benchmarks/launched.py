@@ -1,0 +1,53 @@
+"""Starts `peerward run` as a user would, and reads back when things happened."""
+
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from memory import peak
+
+from peerward import events
+from peerward.config.reading import dump_yaml
+
+
+@dataclass(frozen=True)
+class Run:
+    began: float
+    ended: float
+    peak_pss: int
+    events: list[events.Event]
+
+    def when(self, kind: str, number: int) -> float:
+        """When the last node reached this event."""
+        return max(e.time for e in self.events if (e.kind, e.round) == (kind, number))
+
+
+def idle_experiment(nodes: int, rounds: int, **changes: Any) -> dict[str, Any]:
+    return {
+        "task": {"name": "workloads:idle", "count": 32 * nodes},
+        "graph": {"name": "random-regular", "nodes": nodes, "degree": min(4, nodes - 1)},
+        "defence": "mean",
+        "training": {"rounds": rounds, "optimizer": "sgd"},
+        "device": "cpu",
+        "imports": [str(Path(__file__).parent.absolute())],
+    } | changes
+
+
+def start(experiment: dict[str, Any], folder: Path) -> subprocess.Popen[bytes]:
+    folder.mkdir()
+    (folder / "e.yaml").write_text(dump_yaml(experiment))
+    command = [sys.executable, "-m", "peerward", "run", "e.yaml", "--out", "run", "--quiet"]
+    return subprocess.Popen(command, cwd=folder)
+
+
+def launch(experiment: dict[str, Any], folder: Path, watch_memory: bool = False) -> Run:
+    began = time.time()
+    process = start(experiment, folder)
+    highest = peak(process, every=0.5) if watch_memory else 0
+    if process.wait():
+        raise SystemExit("The run failed.")
+    logs = folder.glob("run/nodes/*/events.jsonl")
+    return Run(began, time.time(), highest, [event for log in logs for event in events.read(log)])

@@ -1,0 +1,121 @@
+"""GTSRB as 20 processes over gRPC beside a plain PyTorch loop, and the share that audits take.
+
+Both sides do one round of the paper's setting at two epochs, with every core, on loaded data.
+"""
+
+import copy
+import statistics
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+from common import Ratio, arguments, report
+from launched import launch
+from torch import nn
+from torch.nn import functional
+
+from peerward.config.experiment import load
+from peerward.launch.assembly import CPU, Assembly, load_workload, posts
+from peerward.launch.machine import cores, keep_freed_memory
+from peerward.launch.plan import make_plan
+from peerward.protocol.messages import Collected
+from peerward.tasks.base import Workload
+
+EPOCHS, TEST = 2, 1000
+
+
+def plain_loop(settings: dict[str, Any], workload: Workload) -> float:
+    """What a researcher would write: the same shards, graph, network and optimiser."""
+    places = posts(make_plan(load(settings)), workload)
+    inputs, test = (
+        workload.task.prepare(s.inputs).contiguous() for s in (workload.train, workload.test)
+    )
+    first = nn.Sequential(
+        *(nn.Conv2d(3, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(2048, 128), nn.ReLU(), nn.Linear(128, 43)),
+    )
+    models = [copy.deepcopy(first) for _ in places]
+    torch.optim.Adam(first.parameters())  # Its first use imports much; that is not timed.
+    began = time.perf_counter()
+    for post, model in zip(places, models, strict=True):
+        optimizer, shard = torch.optim.Adam(model.parameters(), 1e-3), torch.as_tensor(post.shard)
+        for _ in range(EPOCHS):
+            for rows in shard[torch.randperm(len(shard))].split(32):
+                optimizer.zero_grad()
+                functional.cross_entropy(
+                    model(inputs[rows]), workload.train.labels[rows]
+                ).backward()
+                optimizer.step()
+    states = [copy.deepcopy(model.state_dict()) for model in models]
+    for post, model in zip(places, models, strict=True):
+        group = [states[node] for node in (post.node, *post.neighbours)]
+        model.load_state_dict({k: torch.stack([s[k] for s in group]).mean(0) for k in group[0]})
+        with torch.no_grad():
+            torch.cat([model(batch).argmax(1) for batch in test.split(128)])
+    return time.perf_counter() - began
+
+
+def phases(settings: dict[str, Any], workload: Workload, rule: str) -> Counter[str]:
+    """Seconds by phase at the paper's five epochs, for a defender with four neighbours, on one
+    core. A first round searches every neighbour, so it is weighted as one of the paper's 15."""
+    changes = {"defence": {"name": rule, "defenders": 1.0}, "training": {"rounds": 15, "epochs": 5}}
+    experiment = load(settings | changes)
+    assembly, places = Assembly(experiment, workload), posts(make_plan(experiment), workload)
+    post = next(post for post in places if len(post.neighbours) == 4)
+    node, *others = (assembly.node(places[n], CPU) for n in (post.node, *post.neighbours))
+    total: Counter[str] = Counter()
+    for number, weight in ((1, 1), (2, 14)):
+        for each in (node, *others):
+            each.train(number)
+        node.message(Collected())
+        node.mix(Collected({other.id: other.message(Collected()) for other in others}))
+        node.finish(0)
+        total.update(
+            {phase: weight * spent for phase, spent in node.events[-1].data["seconds"].items()}
+        )
+    return total
+
+
+if __name__ == "__main__":
+    given = arguments(__doc__, data="GTSRB")
+    task = {"name": "gtsrb", "data": str(given.data.absolute()), "test_size": TEST}
+    settings = {
+        "task": task,
+        "defence": "mean",
+        "training": {"rounds": 1, "epochs": EPOCHS},
+        "device": "cpu",
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        run = launch(settings, Path(scratch, "ours"))
+    ours = run.when("round", 1) - statistics.median(e.time for e in run.events if e.kind == "start")
+    workload = load_workload(load(settings))
+    plain = plain_loop(settings, workload)
+    torch.set_num_threads(1)
+    keep_freed_memory()
+    mab, ward = (phases(settings, workload, rule) for rule in ("mab", "ward"))
+    # One node's work in the round above, from the same phases measured alone on a core.
+    useful = 20 * (mab["train"] * EPOCHS / 5 + mab["evaluate"]) / 15 / min(cores(), 20)
+    ratios = [
+        Ratio("plain loop / 20 processes", plain, ours, "s", at_least=1.5),
+        Ratio(
+            "outside training and evaluation / a round",
+            max(ours - useful, 1e-3),
+            ours,
+            "s",
+            at_most=0.1,
+        ),
+        Ratio(
+            "mab's audits / a defender's rounds", mab["audit"], sum(mab.values()), "s", at_most=0.02
+        ),
+        Ratio("ward's audits / its training", ward["audit"], ward["train"], "s", at_most=1),
+    ]
+    report(
+        given.out,
+        "whole_run",
+        ratios,
+        seconds_to_start_and_report=round(run.ended - run.began - ours, 1),
+    )
