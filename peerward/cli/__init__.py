@@ -20,6 +20,7 @@ app.add_typer(deploy.app)
 
 def main() -> None:
     """Exits with 0 when done, 2 for bad input, and 1 for anything else."""
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
         app(prog_name="peerward")
     except (InputError, RunError) as error:

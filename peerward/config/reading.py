@@ -1,6 +1,7 @@
 """YAML files and `--set` overrides as one tree of plain values, with paths made absolute."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -73,7 +74,7 @@ def key_of(written: object) -> str:
 
 def tidy_keys(tree: Mapping[Any, Any], where: str = "") -> Tree:
     keys = [key_of(key) for key in tree]
-    if twice := next((key for key in keys if keys.count(key) > 1), None):
+    if twice := next((key for key, count in Counter(keys).items() if count > 1), None):
         raise InputError(f"The key '{where}{twice}' is given twice. Remove one.")
     return dict(zip(keys, tree.values(), strict=True))
 

@@ -12,7 +12,8 @@ from peerward.files import read_text
 MAX_NODES = 10_000
 MAX_EDGES = 1_000_000
 _MAX_BYTES = 64 << 20
-_ID = re.compile(r"\d{1,9}(\.0+)?", re.ASCII)
+# 12, 12.0, or 1.200e+01 as NumPy saves it.
+_ID = re.compile(r"\d{1,9}(\.0+)?|\d(\.\d+)?[eE]\+0?\d", re.ASCII)
 
 
 def read_graph(path: Path) -> nx.Graph:
@@ -37,12 +38,14 @@ def _edge_list(path: Path, text: str) -> nx.Graph:
         # networkx writes attributes as a trailing {...}.
         cells = re.findall(r"[^\s,;|\"']+", re.split("[#{]", line)[0])
         ids = [bool(_ID.fullmatch(cell)) for cell in cells[:2]]
-        if not cells or (not graph and not re.fullmatch(r"[-+.\d]+", cells[0])):
+        damaged_edge = len(cells) == 2 and ids[1]
+        if not cells or not (graph or ids[0] or damaged_edge):
             continue  # An empty row, or a title or header above the first edge.
-        if ids != [True, True] or len(cells) > 2:
+        # A third whole number could be a weight or another neighbour. Other columns are ignored.
+        if ids != [True, True] or any(cell.isdigit() for cell in cells[2:3]):
             raise InputError(
                 f"{path}, line {number}: {brief(line)} is not an edge. Write two node ids, "
-                "counted from 0, and no other column: '0 1'."
+                "counted from 0: '0 1'."
             )
         graph.add_edge(int(float(cells[0])), int(float(cells[1])))
     return graph

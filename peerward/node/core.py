@@ -84,7 +84,7 @@ class Node:
 
     def train(self, number: int, catching_up: bool = False) -> None:
         """A node that is catching up trains, to have a model to audit with, and sends nothing."""
-        self._round, self._start, self._record = number, self.state, {}
+        self._round, self._start, self._record, self.sent = number, self.state, {}, None
         present = self.schedule.takes_part(self.id, number)
         self._counted, self._trained = present and not catching_up, False
         attack, recipe = self._attacking, self.schedule.recipe

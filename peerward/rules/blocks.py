@@ -14,11 +14,11 @@ _GPU_BLOCK = 1 << 24
 
 
 def blocks(
-    rows: Sequence[Tensor], multiple: int = 1, scale: int = 1
+    rows: Sequence[Tensor], multiple: int = 1
 ) -> Iterator[tuple[slice, Tensor]]:
     """Yields (columns, matrix). The matrix is scratch space, overwritten by the next one."""
     size = len(rows[0])
-    budget = scale * _CPU_BLOCK if rows[0].is_cpu else _GPU_BLOCK
+    budget = _CPU_BLOCK if rows[0].is_cpu else _GPU_BLOCK
     width = max(budget // len(rows), 2048) // multiple * multiple or multiple
     scratch = rows[0].new_empty(len(rows) * min(width, size))
     for at in range(0, size, width):

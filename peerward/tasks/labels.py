@@ -1,6 +1,9 @@
 """Labels as users write them (numbers or names, in any letter case) turned into class indices."""
 
+import math
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import torch
@@ -13,7 +16,10 @@ _NUMBER = re.compile(r"\d{1,9}(\.0+)?", re.ASCII)
 
 
 def tidy(value: object) -> str:
-    text = "" if value is None else " ".join(str(value).split()).casefold()
+    """Empty where there is no label."""
+    absent = value is None or (isinstance(value, float) and not math.isfinite(value))
+    text = unicodedata.normalize("NFKC", "" if absent else str(value))
+    text = " ".join(text.split()).casefold().removesuffix(".")
     return str(int(float(text))) if _NUMBER.fullmatch(text) else text
 
 
@@ -23,11 +29,11 @@ class Classes:
     def __init__(self, setting: int | Sequence[str | int] | None, found: Sequence[object]) -> None:
         names: list[str] = []
         if setting is None:
-            seen = {tidy(value) for value in found} - {""}
-            if seen and all(map(_NUMBER.fullmatch, seen)):
-                setting = max(map(int, seen)) + 1
-            else:
-                setting = sorted(seen)
+            seen = Counter(filter(None, map(tidy, found)))
+            numbers = {int(text): count for text, count in seen.items() if _NUMBER.fullmatch(text)}
+            # Among numbers, a stray word such as N/A is a mistake to report, not another class.
+            numeric = sum(numbers.values()) > 0.9 * seen.total()
+            setting = max(numbers) + 1 if numeric else sorted(seen)
         if not isinstance(setting, int):
             names = [tidy(name) for name in setting]
             if len(set(names)) < len(names):

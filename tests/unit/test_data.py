@@ -68,6 +68,8 @@ def test_bad_tables(tmp_path, name, text, message):
 def test_labels_by_name_or_number():
     classes = Classes(["Cat", "dog"], [])
     assert classes.encode([" DOG", 0, "1.0", "cat"], str).tolist() == [1, 0, 1, 0]
+    assert Classes(None, ["Owl.", "ｏｗｌ", "bat", None]).names == ("bat", "owl")  # noqa: RUF001
+    assert Classes(None, [0, 1] * 9 + ["N/A"]).count == 2
     assert Classes(None, ["00002", "10"]).count == 11
     with pytest.raises(InputError, match="row 1: unknown label 'bird'"):
         classes.encode(["cat", "bird"], "row {}".format)

@@ -79,6 +79,7 @@ def test_placement_suits_each_kind_of_graph():
     "text",
     [
         "0 1\n1 2\n",
+        "0.000e+00 1.000e+00 0.5\n1.000e+00 2.000e+00 checked\n",
         "\ufeffMy graph\r\n\r\nSource;Target\r\n0;1\r\n;\r\n1;2",
         '# edges\n"0","1"\n1\t2 # last\n2,1\n',
         "0 1 {}\n1.0 2.0 {'weight': 3}\n",
@@ -101,6 +102,7 @@ def test_graph_files_as_people_save_them(tmp_path, text):
         ("0 1\n1 1", "itself"),
         ("0 1\n1 x", "line 2"),
         ("0 1 2\n", "line 1"),
+        ("NaN,1\n0,1", "line 1"),
         ("-1 0\n0 1", "line 1"),
         ("<graphml", "GraphML"),
     ],

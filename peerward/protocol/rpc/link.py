@@ -70,6 +70,10 @@ class Link:
         self._latest = parcel
         self._queued.set()
 
+    def forget(self) -> None:
+        """A new round has begun, so a neighbour that restarts will be sent that one."""
+        self._latest = None
+
     def heard(self, greeting: Greeting) -> None:
         restarted = self.boot not in (None, greeting.boot)
         if restarted and self._latest and not self._queue:

@@ -77,6 +77,8 @@ class GrpcTransport(Transport):
     def open(self, number: int) -> None:
         super().open(number)
         self._loop.call_soon_threadsafe(self._server.advanced)
+        for link in self._links.values():
+            self._loop.call_soon_threadsafe(link.forget)
 
     def publish(self, message: Message) -> None:
         header = Header(
