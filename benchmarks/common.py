@@ -36,7 +36,7 @@ class Ratio:
 
     @property
     def met(self) -> bool:
-        return (self.at_least or 0) <= self.ratio <= (self.at_most or float("inf"))
+        return bool((self.at_least or 0) <= self.ratio <= (self.at_most or float("inf")))
 
     def __str__(self) -> str:
         target = (

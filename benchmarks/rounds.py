@@ -29,7 +29,7 @@ def free_ports(count: int) -> list[str]:
 
 
 def printed_seconds(command: list[str], folder: Path, env: dict[str, str] | None = None) -> float:
-    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=150)
     found = re.search(r"^seconds ([\d.]+)", done.stdout, re.MULTILINE)
     if not found:
         raise SystemExit(f"{command[0]} gave no time:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
@@ -67,7 +67,7 @@ def flower(folder: Path) -> float:
             process = subprocess.Popen(
                 words, env=env, stdout=log, stderr=log, start_new_session=True
             )
-            stack.callback(os.killpg, process.pid, signal.SIGKILL)
+            stack.callback(os.killpg, process.pid, signal.SIGTERM)
             time.sleep(6 if "superlink --port" in command else 0.5)
         return printed_seconds(
             ["flwr", "run", str(HERE / "flower_app"), "here", "--stream"], folder, env

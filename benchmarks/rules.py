@@ -33,10 +33,13 @@ def inputs(n: int, size: int = SIZE) -> torch.Tensor:
 
 def agreement() -> dict[str, float]:
     """The largest difference from ByzFL. Its Krum counts n − f − 1 neighbours where the paper
-    has n − f − 2, so its f is matched by passing ours + 1, or by the scores alone."""
+    has n − f − 2, so it is given f + 1. Its Multi-Krum cannot be matched in both that count and
+    the number that it keeps; at equal f it agrees as long as the two counts rank alike."""
     import byzfl
 
     x, f = inputs(20, 5000), 4
+    clipping = byzfl.CenteredClipping(L=3, tau=1.0)
+    clipping.m = x[0].clone()  # Its constructor refuses a starting point.
     pairs = {
         "mean": (aggregate("mean", x), byzfl.Average()(x)),
         "median": (aggregate("median", x), byzfl.Median()(x)),
@@ -46,7 +49,7 @@ def agreement() -> dict[str, float]:
         "geometric-median": (aggregate("geometric-median", x), byzfl.GeometricMedian(1e-6, 200)(x)),
         "centered-clipping": (
             aggregate("centered-clipping", x, radius=1.0, iterations=3),
-            byzfl.CenteredClipping(x[0].clone(), L=3, tau=1.0)(x),
+            clipping(x),
         ),
     }
     gaps = {name: float((ours - theirs).abs().max()) for name, (ours, theirs) in pairs.items()}

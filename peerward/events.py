@@ -48,15 +48,19 @@ class Tail:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._offset = 0
+        self._last = b""
 
     def read(self) -> list[Event]:
         if not self._path.exists():
             return []
         with self._path.open("rb") as file:
-            file.seek(self._offset)
-            whole = file.read().rpartition(b"\n")
-        self._offset += len(whole[0]) + len(whole[1])
-        return [self._parse(line) for line in whole[0].splitlines() if line.strip()]
+            file.seek(self._offset - len(self._last))
+            if file.read(len(self._last)) != self._last:  # Rewound since; start again.
+                self._offset, self._last = file.seek(0), b""
+            lines = [line + b"\n" for line in file.read().split(b"\n")[:-1]]
+        self._offset += sum(map(len, lines))
+        self._last = lines[-1] if lines else self._last
+        return [self._parse(line) for line in lines if line.strip()]
 
     def _parse(self, line: bytes) -> Event:
         try:

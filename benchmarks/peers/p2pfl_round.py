@@ -6,6 +6,7 @@ from p2pfl.settings import Settings
 
 Settings.general.DISABLE_RAY = True  # It is read when the modules below are imported.
 
+import functools
 import itertools
 import os
 import statistics
@@ -46,6 +47,9 @@ def data() -> P2PFLDataset:
 
 
 if __name__ == "__main__":
+    # Its nodes are threads, and Lightning's progress bars crash when several run at once.
+    quietly = {"enable_progress_bar": False, "enable_model_summary": False}
+    lightning.Trainer.__init__ = functools.partialmethod(lightning.Trainer.__init__, **quietly)
     set_standalone_settings()
     Settings.ssl.USE_SSL = False
     torch.set_num_threads(1)

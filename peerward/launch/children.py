@@ -96,7 +96,7 @@ def _main(work: Callable[[Connection], None], pipe: Connection, parent: int) -> 
         work(pipe)
         status = 0
     except Stopped:
-        status = 0
+        pass
     except Exception as error:
         known = isinstance(error, InputError | RunError)
         with suppress(OSError):

@@ -13,9 +13,7 @@ _CPU_BLOCK = 1 << 18
 _GPU_BLOCK = 1 << 24
 
 
-def blocks(
-    rows: Sequence[Tensor], multiple: int = 1
-) -> Iterator[tuple[slice, Tensor]]:
+def blocks(rows: Sequence[Tensor], multiple: int = 1) -> Iterator[tuple[slice, Tensor]]:
     """Yields (columns, matrix). The matrix is scratch space, overwritten by the next one."""
     size = len(rows[0])
     budget = _CPU_BLOCK if rows[0].is_cpu else _GPU_BLOCK

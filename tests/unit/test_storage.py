@@ -60,6 +60,16 @@ def test_a_full_disk_at_any_write_resumes_to_the_same_models(tmp_path, monkeypat
         assert all([e.round for e in log(out, node, "round")] == [1, 2, 3] for node in range(4))
 
 
+def test_a_log_can_be_followed_while_it_is_rewound(tmp_path):
+    path = tmp_path / "events.jsonl"
+    events.append(path, [events.Event("round", 0, number) for number in (1, 2)])
+    tail = events.Tail(path)
+    assert len(tail.read()) == 2 and not tail.read()
+    events.rewind(path, 1)
+    events.append(path, [events.Event("stopped", 0, 1, {"padding": "x" * 99})])
+    assert tail.read()[-1].kind == "stopped"
+
+
 def test_a_run_folder_is_never_overwritten(tmp_path):
     peerward.run(tiny(), tmp_path)
     before = models(tmp_path)

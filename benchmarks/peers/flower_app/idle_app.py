@@ -9,7 +9,8 @@ from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
 from torch import nn
 
-client, server = ClientApp(), ServerApp()
+client = ClientApp()
+server = ServerApp()
 ROUNDS = 2
 
 
