@@ -94,6 +94,7 @@ def _main(work: Callable[[Connection], None], pipe: Connection, parent: int) -> 
         stop_on_sigterm()
         threading.Thread(target=_follow, args=(parent,), daemon=True).start()
         work(pipe)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It is leaving already.
         status = 0
     except Stopped:
         pass

@@ -64,10 +64,13 @@ def open_picture(source: Any, mode: str, where: str) -> Image.Image:
         if isinstance(source, np.ndarray):
             return Image.fromarray(source).convert(mode)
         with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as file:
-            picture = ImageOps.exif_transpose(file)
+            file.load()
+            picture: Image.Image = file
+            if "exif" in file.info:  # Asking every picture would double the time to read them.
+                picture = ImageOps.exif_transpose(file)
             if picture.mode.startswith("I;16"):  # `convert` would clip these instead of scaling.
                 picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-            return picture.convert(mode)
+            return picture if picture.mode == mode else picture.convert(mode)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"Cannot read the picture {where}: {error}. Fix or remove it.") from None
 

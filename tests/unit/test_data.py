@@ -15,6 +15,7 @@ from peerward.config.experiment import load
 from peerward.launch.assembly import load_workload
 from peerward.tasks.labels import Classes
 from peerward.tasks.partition import PartitionOptions, partition
+from peerward.tasks.pictures import open_picture
 from peerward.tasks.tables import read_table
 
 ROWS = [["one, two", "a"], ['say "hi"', "b"]]
@@ -112,6 +113,13 @@ def test_a_folder_and_parquet_give_the_same_samples(pictures, name):
         6,
         a.task.classes,
     )
+
+
+def test_a_photo_is_turned_upright(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (4, 2)).save(tmp_path / "p.jpg", exif=exif)
+    assert np.asarray(open_picture(tmp_path / "p.jpg", "RGB", "p.jpg")).shape == (4, 2, 3)
 
 
 def test_the_networks_are_the_papers(pictures):

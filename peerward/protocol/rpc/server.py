@@ -26,6 +26,10 @@ _OPTIONS = [
     *wire.SHARED_OPTIONS,
     ("grpc.max_receive_message_length", wire.MAX_FRAME),
     ("grpc.max_concurrent_streams", 8),
+    # A fixed window bounds what a stream can leave unread here. Left to grow, it passes 100 MB.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 8 << 20),
+    ("grpc.http2.max_frame_size", wire.CHUNK),
     ("grpc.server_handshake_timeout_ms", 20_000),
     ("grpc.so_reuseport", 0),  # Or a second node on this port would silently take half the calls.
 ]
