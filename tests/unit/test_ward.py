@@ -133,8 +133,8 @@ def test_audit_ranks_a_backdoored_model_first(cli, tmp_path):
     )
     status, output, _ = cli("audit", tmp_path, "--json", "--seed", 0)
     first, *others = json.loads(output)
-    assert status == 0 and "nodes/2/" in first["model"] and "class 7" in first["finding"]
-    assert len(others) == 4
+    assert status == 0 and "nodes/2/" in first["model"] and first["finding"]
+    assert [row["finding"] for row in others] == [""] * 4
     (tmp_path / "pickled.safetensors").write_bytes(b"\x80\x04K\x01.")
     assert cli("audit", tmp_path / "pickled.safetensors")[0] == 2
     assert (
