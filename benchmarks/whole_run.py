@@ -59,25 +59,29 @@ def plain_loop(settings: dict[str, Any], workload: Workload) -> float:
     return time.perf_counter() - began
 
 
-def phases(settings: dict[str, Any], workload: Workload, rule: str) -> Counter[str]:
-    """Seconds by phase at the paper's five epochs, for a defender with four neighbours, on one
-    core. A first round searches every neighbour, so it is weighted as one of the paper's 15."""
-    changes = {"defence": {"name": rule, "defenders": 1.0}, "training": {"rounds": 15, "epochs": 5}}
-    experiment = load(settings | changes)
-    assembly, places = Assembly(experiment, workload), posts(make_plan(experiment), workload)
-    post = next(post for post in places if len(post.neighbours) == 4)
-    node, *others = (assembly.node(places[n], CPU) for n in (post.node, *post.neighbours))
-    total: Counter[str] = Counter()
+def phases(settings: dict[str, Any], workload: Workload) -> dict[str, Counter[str]]:
+    """By rule, seconds by phase at the paper's five epochs, for a defender with four neighbours,
+    on one core. A first round searches every neighbour, so it counts as one of the paper's 15."""
+    defenders, totals = {}, {"mab": Counter[str](), "ward": Counter[str]()}
+    for rule in totals:
+        defence, training = {"name": rule, "defenders": 1.0}, {"rounds": 15, "epochs": 5}
+        experiment = load(settings | {"defence": defence, "training": training})
+        assembly, places = Assembly(experiment, workload), posts(make_plan(experiment), workload)
+        post = next(post for post in places if len(post.neighbours) == 4)
+        defenders[rule] = assembly.node(post, CPU)
+    others = [assembly.node(places[node], CPU) for node in post.neighbours]
     for number, weight in ((1, 1), (2, 14)):
-        for each in (node, *others):
-            each.train(number)
-        node.message(Collected())
-        node.mix(Collected({other.id: other.message(Collected()) for other in others}))
-        node.finish(0)
-        total.update(
-            {phase: weight * spent for phase, spent in node.events[-1].data["seconds"].items()}
-        )
-    return total
+        for node in (*others, *defenders.values()):
+            node.train(number)
+        for rule, node in defenders.items():
+            node.message(Collected())
+            node.mix(Collected({other.id: other.message(Collected()) for other in others}))
+            node.finish(0)
+            spent = node.events[-1].data["seconds"]
+            totals[rule].update({phase: weight * spent[phase] for phase in spent})
+        for other in others:  # As if they had mixed, so that they stay as near as neighbours do.
+            other.state = defenders["ward"].state
+    return totals
 
 
 if __name__ == "__main__":
@@ -96,7 +100,7 @@ if __name__ == "__main__":
     plain = plain_loop(settings, workload)
     torch.set_num_threads(1)
     keep_freed_memory()
-    mab, ward = (phases(settings, workload, rule) for rule in ("mab", "ward"))
+    mab, ward = phases(settings, workload).values()
     # One node's work in the round above, from the same phases measured alone on a core.
     useful = 20 * (mab["train"] * EPOCHS / 5 + mab["evaluate"]) / 15 / min(cores(), 20)
     ratios = [
