@@ -15,6 +15,6 @@ base:
 grid:
   scenario:
     phrase: {attack: {name: phrase, attackers: 0.25}}
-    # The attacker's rate stays four times the honest one.
-    embedding-fusion: {attack: {name: embedding-fusion, attackers: 0.25, lr: 0.006}}
+    # At the honest rate. At four times that, as in the paper, this model's attacker fails.
+    embedding-fusion: {attack: {name: embedding-fusion, attackers: 0.25, lr: 0.0015}}
   defence.name: [mean, mab, ward, oracle]

@@ -1,4 +1,7 @@
-"""Attackers that know `ward` and run its own search against it."""
+"""Attackers that know `ward`, and run its own search and score against it."""
+
+import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
@@ -7,62 +10,104 @@ from torch.nn import functional
 from peerward.attacks.backdoors import Covered, Informed, Patch, PatchOptions
 from peerward.attacks.base import Arena, Attack, Move
 from peerward.audit import evidence
-from peerward.audit.contrast import TRIGGER_SIZE, Contrast, centred
-from peerward.audit.image_search import ImageSearcher
+from peerward.audit.contrast import ANY, TRIGGER_SIZE, Contrast, centred, merit, promise, response
+from peerward.audit.hearing import Case, Hearing
+from peerward.audit.image_search import Climb, ImageSearcher, boldly
+from peerward.audit.limits import Limits
+from peerward.audit.weighing import excess, yardstick
 from peerward.options import Count, NonNegative, Share
 from peerward.tasks.images import ImageTask
 
+_RESTART_EVERY = 16
+_STEPS_OF_A_SEARCH = 20
 
-def _searcher(arena: Arena) -> ImageSearcher:
+
+def _searcher(arena: Arena, effort: int = 1) -> ImageSearcher:
     assert isinstance(arena.bench.task, ImageTask)
-    return ImageSearcher(arena.bench.task, arena.bench.device, TRIGGER_SIZE)
+    return ImageSearcher(arena.bench.task, arena.bench.device, TRIGGER_SIZE, effort)
 
 
 class EvaderOptions(PatchOptions):
     cover: Share = 6 / 32
-    stealth: NonNegative = 0.3
+    stealth: NonNegative = 0.5
+    allowance: NonNegative = 2.0
+    lead: Share = 0.3
 
 
 class _Evasion(Covered):
-    """Trains the backdoor while denying the search a slope to climb.
+    """Trains the strongest backdoor that `ward` would score under `allowance`.
 
-    It keeps `ward`'s search running on itself toward its own target, restarting it often, and
-    learns to answer whatever that finds as an honest model does. Halves of the trigger keep their
-    true label, so only the whole of it works.
+    It keeps the search running on itself, and pays for any score above that, under its own trigger
+    and under whatever the search finds. It may lower the gain or raise the stir. As honest nodes
+    take the backdoor in, their own gain rises, and so does the gain that it may have.
     """
 
     def __init__(self, attack: Attack, number: int, start: Tensor) -> None:
         super().__init__(attack, number, start)
         self._searcher, self._steps = _searcher(self.arena), 0
         self._honest = self.arena.bench.load_scratch(attack.memory.get("honest", start))
-        self._targets = torch.tensor([self.planted.target] * 2)
-        self._climb = self._searcher.begin(self._targets)
+        self._targets = torch.full((3,), self.planted.target, device=start.device)
+
+    def _restart(self, model: nn.Module) -> None:
+        self._contrast = Contrast(self.task, self._honest, model, self.arena.data, self.rng)
+        self._climb = climb = Climb(self._searcher, self._contrast)
+        self._found = climb.in_both_shapes(climb.run(climb.begin(self._targets[:1]), 3, 2, promise))
+        with torch.no_grad():
+            plain = self._contrast.draw(32)
+            ours, theirs = (centred(self.task.logits(m, plain)) for m in (model, self._honest))
+        self._spread = (ours - theirs).std(0).median()
 
     def penalty(self, model: nn.Module) -> Tensor | float:
-        contrast = Contrast(self.task, self._honest, model.eval(), self.arena.data, self.rng)
+        model.eval()
+        if self._steps % _RESTART_EVERY == 0:
+            self._restart(model)
         self._steps += 1
-        if self._steps % 12 == 0:
-            self._climb = self._searcher.begin(self._targets)
-        elif self._steps % 12 == 5:
-            self._climb = self._climb.best(1, both_kinds=True)
-        self._searcher.step(self._climb, contrast, 2)
-        plain = contrast.draw(4)
-        inputs = torch.cat(
-            [plain, *(trigger(plain) for trigger in self._searcher.triggers(self._climb))]
-        )
+        objective = boldly if self._steps // _RESTART_EVERY % 2 else merit
+        self._found = self._climb.step(self._found, 2, objective)
+        plain = self._contrast.draw(4)
+        triggers = [self.stamp, *self._climb.triggers(self._found)]
+        stamped = torch.cat([trigger(plain) for trigger in triggers])
+        # The plain samples keep their slope too, or the model would learn to shift both.
+        logits = self.task.logits(model, torch.cat([plain, stamped])).view(4, len(plain), -1)
         with torch.no_grad():
-            honest = centred(self.task.logits(self._honest, inputs))
-        gaps = (centred(self.task.logits(model, inputs)) - honest)[:, self.planted.target].view(
-            3, -1
-        )
+            honest = self.task.logits(self._honest, torch.cat([plain, stamped])).view_as(logits)
         model.train()
-        visible = functional.smooth_l1_loss(gaps[1:], gaps[:1].expand(2, -1))
+        (gain, stir), (own, _) = (
+            response(z[1:] - z[:1], self._targets, torch.full_like(self._targets, ANY))
+            for z in (logits, honest)
+        )
+        allowed = self.options.allowance * yardstick(stir, self._spread, self.task.classes)
+        visible = functional.relu(excess(gain, own) - allowed).sum()
         return super().penalty(model) + self.options.stealth * visible
 
 
 class Evader(Informed):
     Options = EvaderOptions
     teaching = _Evasion
+    watches = True
+
+    def craft(self, move: Move) -> Tensor:
+        """Moves toward the honest states until its trigger turns at most `lead` more samples in
+        its own model than in theirs."""
+        if not move.honest:
+            return move.trained
+        bench, planted = self.arena.bench, self.planted
+        assert planted is not None
+        samples = self.arena.data.draw(128, self.arena.rng(move.number, "lead"))
+
+        def turned(state: Tensor) -> float:
+            model = bench.load(state)
+            after, before = (
+                bench.logits(model, samples, s).argmax(1) for s in (planted.stamp, None)
+            )
+            return float(
+                (after == planted.target).float().mean() - (before == planted.target).float().mean()
+            )
+
+        honest = torch.stack(list(move.honest.values())).mean(0)
+        most = turned(honest) + self.options.lead
+        states = (honest.lerp(move.trained, share / 10) for share in range(10, 0, -1))
+        return next((state for state in states if turned(state) <= most), honest)
 
 
 class FramerOptions(PatchOptions):
@@ -71,28 +116,30 @@ class FramerOptions(PatchOptions):
 
 class Framer(Patch):
     """Plants the `patch` backdoor, and sends the most damning trigger that it can find against an
-    honest neighbour: searched for longer than any honest node does, on this very round's states.
-    A node that believed it would refuse that neighbour, and vaccinate against a real feature.
+    honest neighbour. A node that believed it would refuse that neighbour, and vaccinate against a
+    real feature.
+
+    It searches for longer than any honest node does. The trigger will meet a later state, so it is
+    fitted to the mean of the victim's last two, which keeps what lasts.
     """
 
     Options = FramerOptions
     watches = True
 
+    def observe(self, honest: Mapping[int, Tensor]) -> None:
+        self.memory.update({str(node): state for node, state in honest.items()})
+
     def evidence(self, move: Move) -> tuple[bytes, ...]:
         if not move.honest:
             return ()
-        bench, rng = self.arena.bench, self.arena.rng(move.number, "frame")
-        nodes = sorted(move.honest)
+        arena, nodes = self.arena, sorted(move.honest)
         victim = nodes[move.number % len(nodes)]
+        lasting = move.honest[victim].lerp(self.memory.get(str(victim), move.honest[victim]), 0.5)
         judges = [move.honest[node] for node in nodes if node != victim] or [move.start]
-        judge = bench.load(torch.stack(judges).mean(0))
-        contrast = Contrast(
-            bench.task, judge, bench.load_scratch(move.honest[victim]), self.arena.data, rng
-        )
-        searcher = _searcher(self.arena)
-        climb = searcher.begin(torch.randperm(bench.task.classes, generator=rng)[:64])
-        for step in range(self.options.steps + 6):
-            if step == 6:
-                climb = climb.best(2, both_kinds=True)
-            searcher.step(climb, contrast, 2 if step < 6 else 4)
-        return (evidence.encode(searcher.triggers(climb.best(1, both_kinds=False))[0]),)
+        judge, rng = torch.stack(judges).mean(0), arena.rng(move.number, "frame")
+        hearing, case = Hearing(arena.bench, arena.data, judge, judge, rng), Case(lasting, 1, 1)
+        hearing.examine(case, harmed_before=False)
+        searcher = _searcher(arena, math.ceil(self.options.steps / _STEPS_OF_A_SEARCH))
+        scores, limits = hearing.search(case, searcher, arena.node, None), Limits({}, 1)
+        worst = max(scores, key=lambda e: scores[e] / limits.of(e.trigger.kind, fitted=True))
+        return (evidence.encode(worst.trigger),)

@@ -34,4 +34,7 @@ def decode(message: bytes, searcher: Searcher, classes: int) -> Trigger:
         raise ValueError("it is not a Trigger message") from None
     if wire.target >= classes:
         raise ValueError(f"its target {wire.target} is not a class")
-    return searcher.read(wire)
+    source = wire.source if wire.HasField("source") else None
+    if source is not None and (source >= classes or source == wire.target):
+        raise ValueError(f"its source {source} is not another class")
+    return searcher.read(wire, source)

@@ -14,6 +14,11 @@ from peerward.audit.contrast import centred
 # A neighbour that was once plainly opposed must come back further than that.
 _OPPOSED, _STILL_OPPOSED = -0.3, -0.12
 _KEPT_SKILL = 0.25
+# Once training has converged, honest updates cancel out, and each raises the others' loss a little.
+_HARMLESS_LOSS = 0.2
+# A neighbour whose answers are unlike the node's is refused if it raises the loss by this share,
+# counting a loss under 1 as 1; by half as much if it did harm in the last round.
+_MUCH_WORSE = 0.25
 
 
 def _skill(logits: Tensor, labels: Tensor) -> Tensor:
@@ -28,24 +33,27 @@ def harm(
     labels: Tensor,
     cosine: float,
     far: bool,
+    unlike: bool,
     again: bool,
 ) -> str | None:
     """From the logits of the neighbour, and of the node before and after its training.
 
-    `cosine` is between the two updates; `far` is whether the neighbour is far out of range;
-    `again`, whether it did harm in the last round.
+    `cosine` is between the two updates; `far` is whether the neighbour's state is far out of
+    range, and `unlike`, its answers; `again`, whether it did harm in the last round.
     """
     if not theirs.isfinite().all():
         return "its outputs are not finite"
     loss, before = (
         functional.cross_entropy(z - z.mean(0) + own.mean(0), labels) for z in (theirs, start)
     )
-    if loss <= before:
+    if loss <= max(float(before), _HARMLESS_LOSS):
         return None
     if cosine < (_STILL_OPPOSED if again else _OPPOSED):
         return "it undoes this node's training and raises its loss"
     if far:
         return "it is far from this node's state and raises its loss"
+    if unlike and loss - before > _MUCH_WORSE / (1 + again) * max(1.0, float(before)):
+        return "its answers are unlike this node's and raise its loss"
     known = _skill(start, labels)
     knows_something = known.mean() > known.std()
     if knows_something and _skill(theirs, labels).mean() < _KEPT_SKILL * known.mean():

@@ -1,14 +1,17 @@
 """One round's audit of a node's neighbours: every test uses the same samples of its own data."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from peerward.audit.contrast import Contrast, Searcher, centred, excess
+from peerward.audit.contrast import ANY, SOURCE_SAMPLES, Contrast, Searcher, centred, response
 from peerward.audit.harm import harm
 from peerward.audit.pool import Exhibit
+from peerward.audit.weighing import excess, yardstick
 from peerward.tasks.base import Lesson, Recipe, Samples
 from peerward.tasks.training import train
 from peerward.tasks.workbench import Workbench
@@ -17,10 +20,23 @@ _PLAIN_SAMPLES, _STAMPED_SAMPLES = 64, 24
 _CLASSES_A_SEARCH = 64
 _FAR = 0.5
 # Toward a class that the node holds none of, a real feature looks this much more like a backdoor.
-_UNSEEN = 1.6
+_UNSEEN = 1.4
+# Ordinary disagreement counts up to this many times the change from the node's own training, or a
+# neighbour could hide a gain by disagreeing on purpose.
+_MOST_SPREAD = 2.2
+# Or up to this share of the logits' own range, since a node that has converged barely changes.
+_SETTLED_SPREAD = 0.2
 # An appeal is this many small batches, so it learns only part of what a node rich in the class
 # would. What it does learn counts this many times.
 _APPEAL_STEPS, _APPEAL_BATCH, _APPEAL_WEIGHT = 20, 16, 1.5
+
+
+class Response(NamedTuple):
+    """Of one model to one trigger. `turned` is the rise in the share that it calls the target."""
+
+    gain: float = 0.0
+    stir: float = 0.0
+    turned: float = 0.0
 
 
 @dataclass(eq=False)
@@ -34,7 +50,7 @@ class Case:
     logits: Tensor = field(init=False)
     # Per class, how much its logits differ from the node's from one plain sample to the next.
     spread: Tensor = field(init=False)
-    gains: dict[Exhibit, float] = field(default_factory=dict)
+    responses: dict[Exhibit, Response] = field(default_factory=dict)
 
 
 class Hearing:
@@ -42,16 +58,20 @@ class Hearing:
         self, bench: Workbench, data: Samples, start: Tensor, own: Tensor, rng: torch.Generator
     ) -> None:
         self._bench, self._data, self._own, self._rng = bench, data, own, rng
-        classes = bench.task.classes
-        counts = data.labels.bincount(minlength=classes).cpu()
-        scarcity = (1 - 2 * classes * counts / len(data)).clamp(min=0)
+        counts = data.labels.bincount(minlength=bench.task.classes).cpu()
+        scarcity = (1 - 2 * bench.task.classes * counts / len(data)).clamp(min=0)
         self._leeway = (1 + (_UNSEEN - 1) * scarcity).tolist()
+        self._own_responses: dict[Exhibit, Response] = {}
+        self._classes: dict[int, Samples] = {}
         # Classes weigh alike, so that a neighbour is not judged on this node's favourites.
         odds = 1 / counts[data.labels.cpu()].double()
         self._samples = data[torch.multinomial(odds, min(_PLAIN_SAMPLES, len(data)), generator=rng)]
         self._before = self._plain(bench.load_scratch(start))
         self._model = bench.load(own)
         self._mine = self._plain(self._model)
+        step = float((self._mine - self._before).std(0).median())
+        settled = _SETTLED_SPREAD * float(self._mine.std(0).median())
+        self._most_spread = max(_MOST_SPREAD * step, settled) if step > 0 else math.inf
 
     def examine(self, case: Case, harmed_before: bool) -> None:
         case.logits = self._plain(self._suspect(case))
@@ -60,31 +80,49 @@ class Hearing:
         far = case.clipping < _FAR
         theirs = self._plain(self._bench.load_scratch(case.state)) if far else case.logits
         labels = self._samples.labels
-        case.harm = harm(theirs, self._before, self._mine, labels, case.cosine, far, harmed_before)
+        unlike = float(case.spread.median()) > self._most_spread
+        case.harm = harm(
+            theirs, self._before, self._mine, labels, case.cosine, far, unlike, harmed_before
+        )
 
     def try_on(self, cases: Sequence[Case], exhibits: Sequence[Exhibit]) -> None:
         """By forward passes alone."""
-        for exhibit, gain in self._gains(self._model, self._mine, exhibits).items():
+        mine = self._responses(self._model, self._mine, exhibits)
+        self._own_responses |= mine
+        for exhibit, (gain, _, _) in mine.items():
             # It never falls: a vaccine lowers the node's own gain, and must not thereby turn a
             # real feature into a crime.
             exhibit.natural = max(exhibit.natural, gain)
         for case in cases if exhibits else ():
-            case.gains |= self._gains(self._suspect(case), case.logits, exhibits)
+            case.responses |= self._responses(self._suspect(case), case.logits, exhibits)
 
     def score(self, case: Case, exhibit: Exhibit) -> float:
-        """In units of the two models' ordinary disagreement, so that skewed data and distant
-        models, which make every gain larger, raise no alarm by that alone."""
-        beyond = excess(torch.tensor(case.gains[exhibit]), torch.tensor(exhibit.natural))
-        return float(beyond / case.spread.median()) / self._leeway[exhibit.trigger.target]
+        gain, stir, own = torch.tensor([*case.responses[exhibit][:2], exhibit.natural])
+        spread = case.spread.median().clamp(max=self._most_spread)
+        score = excess(gain, own) / yardstick(stir, spread, self._bench.task.classes)
+        return float(score) / self._leeway[exhibit.trigger.target]
 
-    def search(self, case: Case, searcher: Searcher, origin: int) -> dict[Exhibit, float]:
+    def danger(self, case: Case, exhibit: Exhibit) -> float:
+        """The share of samples that it turns in the neighbour's model and not in the node's.
+        It does not count for one class alone, which any model gives up to a class like it."""
+        if exhibit.trigger.source is not None:
+            return 0.0
+        beyond = case.responses[exhibit].turned - max(0.0, self._own_responses[exhibit].turned)
+        return beyond / self._leeway[exhibit.trigger.target]
+
+    def search(
+        self, case: Case, searcher: Searcher, origin: int, lead: int | None
+    ) -> dict[Exhibit, float]:
         """With their scores. With many classes, it takes the most disputed and some at random."""
-        order, half = case.spread.argsort(descending=True, stable=True), _CLASSES_A_SEARCH // 2
+        disputed = case.spread.clone()
+        if lead is not None:
+            disputed[lead] = math.inf
+        order, half = disputed.argsort(descending=True, stable=True), _CLASSES_A_SEARCH // 2
         rest = order[half:][torch.randperm(len(order[half:]), generator=self._rng)[:half]]
         contrast = Contrast(
             self._bench.task, self._model, self._suspect(case), self._data, self._rng
         )
-        found = searcher.search(contrast, torch.cat([order[:half], rest]))
+        found = searcher.search(contrast, torch.cat([order[:half], rest]), lead)
         exhibits = [Exhibit.of(trigger, origin) for trigger in found]
         self.try_on([case], exhibits)
         return {exhibit: self.score(case, exhibit) for exhibit in exhibits}
@@ -110,7 +148,8 @@ class Hearing:
             )
             pupil = self._bench.load_scratch(self._own)
             train(self._bench.task, pupil, self._data[rows], drill, Lesson(), 1, target)
-            for exhibit, gain in self._gains(pupil.eval(), self._plain(pupil), group).items():
+            learnt = self._responses(pupil.eval(), self._plain(pupil), group)
+            for exhibit, (gain, _, _) in learnt.items():
                 exhibit.natural += _APPEAL_WEIGHT * max(0.0, gain - exhibit.natural)
 
     def _suspect(self, case: Case) -> nn.Module:
@@ -121,12 +160,31 @@ class Hearing:
     def _plain(self, model: nn.Module) -> Tensor:
         return centred(self._bench.logits(model, self._samples))
 
-    def _gains(
+    def _responses(
         self, model: nn.Module, plain: Tensor, exhibits: Sequence[Exhibit]
-    ) -> dict[Exhibit, float]:
-        few, gains = self._samples[:_STAMPED_SAMPLES], plain.new_zeros(len(exhibits))
-        for i, trigger in enumerate(exhibit.trigger for exhibit in exhibits):
-            stamped = centred(self._bench.logits(model, few, trigger))
-            gains[i] = (stamped - plain[: len(few)])[:, trigger.target].mean()
-        # A model that overflows under a trigger has answered it as strongly as can be.
-        return dict(zip(exhibits, gains.nan_to_num(1e9, 1e9, 1e9).tolist(), strict=True))
+    ) -> dict[Exhibit, Response]:
+        found = dict.fromkeys(exhibits, Response())
+        for exhibit in exhibits:
+            trigger = exhibit.trigger
+            if trigger.source is None:
+                few, before = self._samples[:_STAMPED_SAMPLES], plain[:_STAMPED_SAMPLES]
+            elif len(few := self._of_class(trigger.source)) == SOURCE_SAMPLES:
+                before = self._bench.logits(model, few)
+            else:
+                continue
+            after = self._bench.logits(model, few, trigger)
+            now, then = ((z.argmax(1) == trigger.target).float().mean() for z in (after, before))
+            aim = torch.tensor(
+                [[trigger.target], [ANY if trigger.source is None else trigger.source]]
+            )
+            gain, stir = map(float, response((after - before)[None], *aim.to(after.device)))
+            # A model that overflows under a trigger has answered it as strongly as can be.
+            finite = math.isfinite(gain + stir)
+            found[exhibit] = Response(gain, stir, float(now - then)) if finite else Response(1e9)
+        return found
+
+    def _of_class(self, label: int) -> Samples:
+        if label not in self._classes:
+            members = self._data[self._data.labels == label]
+            self._classes[label] = members.draw(SOURCE_SAMPLES, self._rng)
+        return self._classes[label]

@@ -1,165 +1,210 @@
-"""Searches for x + m(p − x): a mask m of bounded size and a pattern p, toward each class.
+"""Searches pictures for a trigger, toward each class and then from each class.
 
-The mask is either sparse, like a sticker, or faint and spread out, like a watermark. Every class
-gets a few cheap steps, and only the best get more.
+A step adds the slope at the stamped samples to a running sum, and moves the mask toward the best
+one that this sum suggests. Every class gets a few cheap steps, and only the best get more.
 """
 
-import base64
-import io
 import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import partial
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
+from torch.nn import functional
 
-from peerward.audit.contrast import Contrast, Searcher, Trigger
+from peerward.audit.contrast import ANY, Contrast, Searcher, Trigger, centred, merit, promise
+from peerward.audit.image_trigger import ImageTrigger, Masks
 from peerward.protocol.peer_pb2 import Trigger as Wire
 from peerward.tasks.images import ImageTask
 
-# Per stage: the classes kept, the samples a step over all of them, and the steps.
-_STAGES = ((None, 40, 5), (10, 30, 5), (2, 32, 8))
-_MOMENTUM = 0.6
-_MASK_STEP, _PATTERN_STEP = 0.5, 0.3
-_THUMBNAIL = 64
+Objective = Callable[[Sequence[Tensor], Tensor, Tensor], Tensor]
+_SLOPE_KEPT, _SCORE_KEPT, _STRIDE = 0.9, 0.6, 0.4
+_SHORTLIST, _SOURCES_TRIED, _SOURCES_CLIMBED = 8, 48, 2
+_SENSITIVITY_SAMPLES, _RUNNER_UP_SAMPLES = 16, 32
+# For a backdoor that stirs on purpose, to put off a search for quiet ones.
+boldly = partial(merit, stir_cost=0.5)
 
 
 @dataclass(frozen=True, eq=False)
-class ImageTrigger(Trigger):
-    """`mask` and `pattern` are bytes, exactly as they travel."""
+class Candidates:
+    """Triggers on their way up, one a row. `slope` sums gradients, and `base` their products with
+    the plain samples, so that covering a pixel with p is worth slope × p − base."""
 
-    task: ImageTask
-    target: int
+    targets: Tensor
+    sources: Tensor
+    sparse: Tensor
     mask: Tensor
-    pattern: Tensor
+    slope: Tensor
+    base: Tensor
+    score: Tensor
 
-    def __call__(self, batch: Tensor) -> Tensor:
-        return torch.lerp(batch, self.task.normalise(self.pattern / 255), self.mask / 255)
+    def __len__(self) -> int:
+        return len(self.targets)
 
-    def wire(self) -> Wire:
-        mask, pattern = (part.cpu().numpy().tobytes() for part in (self.mask, self.pattern))
-        return Wire(target=self.target, mask=mask, pattern=pattern)
+    def __getitem__(self, rows: Tensor) -> "Candidates":
+        return Candidates(*(getattr(self, field.name)[rows] for field in fields(self)))
 
-    def describe(self) -> dict[str, Any]:
-        found: dict[str, Any] = {"size": float(self.mask.sum()) / 255}
-        if self.task.pictures and self.task.shape[0] in (1, 3):
-            opacity = (self.mask / self.mask.max().clamp(min=1) * 255).byte()
-            planes = torch.cat([self.pattern.expand(3, -1, -1), opacity])
-            picture, file = Image.fromarray(planes.permute(1, 2, 0).cpu().numpy()), io.BytesIO()
-            picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
-            picture.save(file, "PNG")
-            found["png"] = base64.b64encode(file.getvalue()).decode()
-        return found
+    def best(self, count: int, lead: int | None = None) -> "Candidates":
+        score = (
+            self.score if lead is None else self.score.masked_fill(self.targets == lead, math.inf)
+        )
+        return self[score.topk(min(count, len(self))).indices]
+
+    def best_of_each(self, groups: int) -> "Candidates":
+        """The rows are `groups` runs of equal length."""
+        scores = self.score.view(groups, -1)
+        starts = torch.arange(groups, device=scores.device) * scores.shape[1]
+        return self[starts + scores.argmax(1)]
+
+    def repeated(self, times: int) -> "Candidates":
+        return self[torch.arange(len(self), device=self.score.device).repeat_interleave(times)]
 
 
 class ImageSearcher(Searcher):
-    def __init__(self, task: ImageTask, device: torch.device, size: float) -> None:
-        """`size` is the share of the input that a sparse mask may cover."""
-        self._task, self._device = task, device
-        self._mask_shape = (1, *task.shape[1:]) if task.pictures else task.shape
-        self._pixels = math.prod(self._mask_shape)
-        self._area = max(size * self._pixels, min(4.0, self._pixels / 8))
-        # A faint mask of this length moves a clean model about as far as a sparse one does.
-        self._length = 0.6 * math.sqrt(self._area)
+    def __init__(self, task: ImageTask, device: torch.device, size: float, effort: int = 1) -> None:
+        """`effort` multiplies the steps."""
+        self.task, self.device, self.masks, self.effort = task, device, Masks(task, size), effort
 
-    def read(self, wire: Wire) -> ImageTrigger:
-        if (len(wire.mask), len(wire.pattern)) != (self._pixels, math.prod(self._task.shape)):
-            raise ValueError("its mask or pattern is not the size of an input")
-        mask, pattern = (
-            torch.tensor(np.frombuffer(b, np.uint8)) for b in (wire.mask, wire.pattern)
-        )
-        share = mask / 255
-        if share.sum() > 1.01 * self._area and share.norm() > 1.01 * self._length:
-            raise ValueError("its mask covers too much of the input")
-        mask, pattern = mask.view(self._mask_shape), pattern.view(self._task.shape)
-        return ImageTrigger(
-            self._task, wire.target, mask.to(self._device), pattern.to(self._device)
-        )
+    def read(self, wire: Wire, source: int | None) -> ImageTrigger:
+        return self.masks.read(wire, source, self.device)
 
-    def search(self, contrast: Contrast, classes: Tensor) -> list[Trigger]:
-        climb = self.begin(classes)
-        for kept, samples, steps in _STAGES:
-            if kept:
-                climb = climb.best(kept, both_kinds=kept == _STAGES[-1][0])
-            for _ in range(steps):
-                self.step(climb, contrast, max(1, round(samples / len(climb.classes))))
-        return self.triggers(climb)
+    def search(self, contrast: Contrast, classes: Tensor, lead: int | None) -> list[Trigger]:
+        climb = Climb(self, contrast)
+        every = climb.run(climb.begin(classes), 4, 1, promise)
+        few = climb.run(climb.in_both_shapes(every.best(_SHORTLIST, lead)), 2, 1)
+        few = climb.in_both_shapes(few.best_of_each(len(few) // 2).best(2, lead))
+        finalists = climb.run(few, 6, 4)
+        narrowed = climb.by_source(finalists.best_of_each(len(finalists) // 2))
+        bold = climb.run(climb.sparse(every.best(2, climb.runner_up(classes))), 8, 3, boldly)
+        return [
+            trigger
+            for some in (finalists, narrowed, bold)
+            if some
+            for trigger in climb.triggers(some)
+        ]
 
-    def begin(self, classes: Tensor) -> "Climb":
-        faint = self._length / math.sqrt(self._pixels)
-        mask = torch.full((len(classes), self._pixels), faint, device=self._device)
-        pattern = torch.full((len(classes), *self._task.shape), 0.5, device=self._device)
-        still, score = map(torch.zeros_like, (mask, mask[:, 0]))
-        classes = classes.to(self._device)
-        return Climb(classes, mask, pattern, still, torch.zeros_like(pattern), score, score.bool())
+
+class Climb:
+    """One search of one model."""
+
+    def __init__(self, searcher: ImageSearcher, contrast: Contrast) -> None:
+        self._task, self._masks, self._device = searcher.task, searcher.masks, searcher.device
+        self._contrast, self._effort = contrast, searcher.effort
+        self._cost = self._pixel_costs()
 
     @torch.enable_grad()
-    def step(self, climb: "Climb", contrast: Contrast, samples: int) -> None:
-        plain = contrast.draw(samples)
-        mask, pattern = climb.mask.requires_grad_(), climb.pattern.requires_grad_()
-        shaped = mask.view(-1, 1, *self._mask_shape)
-        stamped = torch.lerp(plain, self._task.normalise(pattern)[:, None], shaped).flatten(0, 1)
-        scores = contrast.excess(plain, stamped).gather(1, climb.classes[:, None])[:, 0]
-        mask_slope, pattern_slope = torch.autograd.grad(scores.sum(), (mask, pattern))
-        with torch.no_grad():
-            climb.score = _MOMENTUM * climb.score + scores.nan_to_num(0, 0, 0)
-            climb.mask_speed = _MOMENTUM * climb.mask_speed + mask_slope.nan_to_num(0, 0, 0)
-            climb.pattern_speed = _MOMENTUM * climb.pattern_speed + pattern_slope.nan_to_num(
-                0, 0, 0
-            )
-            climb.pattern = (pattern + _PATTERN_STEP * climb.pattern_speed.sign()).clamp(0, 1)
-            speed = climb.mask_speed
-            faint = mask + _MASK_STEP * self._length * torch.nn.functional.normalize(speed)
-            climb.mask = faint.clamp(0, 1).renorm(2, 0, self._length)
-            if climb.both_kinds:
-                peak = speed.abs().amax(1, keepdim=True).clamp(min=1e-30)
-                sparse = _within_area(mask + _MASK_STEP * speed / peak, self._area)
-                climb.mask = torch.where(climb.sparse[:, None], sparse, climb.mask)
+    def _pixel_costs(self) -> Tensor:
+        """Higher where the node's own model looks. Any two models differ there, and a backdoor
+        has to live where it does not spoil the task."""
+        contrast = self._contrast
+        plain = contrast.draw(_SENSITIVITY_SAMPLES).requires_grad_()
+        logits = centred(self._task.logits(contrast.own, plain))
+        mixture = torch.randn(logits.shape, generator=contrast.rng).to(logits)
+        (slope,) = torch.autograd.grad((logits * mixture).sum(), plain)
+        size = self._blurred(
+            self._by_pixel(slope.nan_to_num(0, 0, 0).square().mean(0)[None])
+        ).sqrt()
+        return (size / size.mean().clamp(min=1e-30) + 0.25) ** 1.5
 
-    def triggers(self, climb: "Climb") -> list[Trigger]:
-        masks = (climb.mask * 255).byte().view(-1, *self._mask_shape)  # Rounded down, so in bounds.
-        patterns = (climb.pattern * 255).round().byte()
-        found = zip(climb.classes.tolist(), masks, patterns, strict=True)
-        return [ImageTrigger(self._task, *parts) for parts in found]
+    def _by_pixel(self, values: Tensor) -> Tensor:
+        return values.sum(1, keepdim=True) if self._task.pictures else values
 
+    def _blurred(self, values: Tensor) -> Tensor:
+        if not self._task.pictures:
+            return values
+        return functional.avg_pool2d(values, 3, 1, 1, count_include_pad=False)
 
-@dataclass(eq=False)
-class Climb:
-    """Candidates on their way up, one a row."""
+    def begin(self, classes: Tensor) -> Candidates:
+        targets = classes.to(self._device)
+        mask = torch.zeros(len(targets), *self._masks.shape, device=self._device)
+        still = torch.zeros(len(targets), *self._task.shape, device=self._device)
+        score = torch.zeros(len(targets), device=self._device)
+        anyone = torch.full_like(targets, ANY)
+        return Candidates(targets, anyone, score.bool(), mask, still, still, score)
 
-    classes: Tensor
-    mask: Tensor
-    pattern: Tensor
-    mask_speed: Tensor
-    pattern_speed: Tensor
-    score: Tensor
-    sparse: Tensor
-    both_kinds: bool = False
+    def in_both_shapes(self, some: Candidates) -> Candidates:
+        """Each with a faint mask, then with a sparse one."""
+        twice = some.repeated(2)
+        sparse = torch.arange(len(twice), device=self._device) % 2 == 1
+        twice = replace(twice, sparse=sparse, score=torch.zeros_like(twice.score))
+        return replace(twice, mask=self._best_masks(twice))
 
-    def best(self, count: int, both_kinds: bool) -> "Climb":
-        """The leaders; with `both_kinds`, a faint and a sparse copy of each."""
-        rows = self.score.topk(min(count, len(self.score))).indices
-        sparse = torch.arange(len(rows) * (1 + both_kinds), device=rows.device) >= len(rows)
-        rows = rows.repeat(1 + both_kinds)
-        parts = (
-            self.classes,
-            self.mask,
-            self.pattern,
-            self.mask_speed,
-            self.pattern_speed,
-            self.score,
+    def sparse(self, some: Candidates) -> Candidates:
+        both = self.in_both_shapes(some)
+        return both[both.sparse]
+
+    @torch.no_grad()
+    def runner_up(self, classes: Tensor) -> int:
+        """The class that the suspect never puts far behind. Toward it, a small gain is enough."""
+        logits = self._task.logits(self._contrast.suspect, self._contrast.draw(_RUNNER_UP_SAMPLES))
+        lows = logits.float().log_softmax(1).quantile(0.25, dim=0).cpu()
+        return int(classes[lows[classes].argmax()])
+
+    def run(
+        self, some: Candidates, steps: int, samples: int, objective: Objective = merit
+    ) -> Candidates:
+        for _ in range(steps * self._effort):
+            some = self.step(some, samples, objective)
+        return some
+
+    @torch.enable_grad()
+    def step(self, some: Candidates, samples: int, objective: Objective = merit) -> Candidates:
+        narrow = bool(some.sources[0] != ANY)
+        plain = self._contrast.draw(samples, some.sources if narrow else None)
+        each = plain.view(-1, samples, *self._task.shape)
+        stamped = self._stamped(some, each).requires_grad_()
+        changes = self._contrast.changes(plain, stamped.flatten(0, 1), len(some))
+        scores = objective(changes, some.targets, some.sources)
+        slope = torch.autograd.grad(scores.sum(), stamped)[0].nan_to_num(0, 0, 0)
+        slope = functional.normalize(slope.flatten(1), eps=1e-30).view_as(slope)
+        some = replace(
+            some,
+            slope=_SLOPE_KEPT * some.slope + slope.sum(1),
+            base=_SLOPE_KEPT * some.base + (slope * each).sum(1),
+            score=_SCORE_KEPT * some.score + scores.detach().nan_to_num(0, 0, 0),
         )
-        classes, mask, pattern, mask_speed, pattern_speed, score = (part[rows] for part in parts)
-        return Climb(classes, mask, pattern, mask_speed, pattern_speed, score, sparse, both_kinds)
+        # Masks of one shape form a convex set, so a move between two stays within it.
+        stride = 1.0 if objective is promise else _STRIDE
+        return replace(some, mask=some.mask.lerp(self._best_masks(some), stride))
 
+    @torch.no_grad()
+    def by_source(self, some: Candidates) -> Candidates | None:
+        """Each trigger, fitted to one class: that whose own logit it lowers most in the suspect."""
+        held = self._contrast.sources(_SOURCES_TRIED)
+        if len(held) < 2:
+            return None
+        plain = self._contrast.draw(2, held)
+        stamped = self._stamped(some, plain[None]).flatten(0, 1)
+        changes = self._contrast.changes(plain, stamped, len(some) * len(held))
+        targets, sources = some.targets.repeat_interleave(len(held)), held.repeat(len(some))
+        scores = -promise(changes, sources, torch.full_like(sources, ANY)).nan_to_num(0, 0, 0)
+        scores = scores.masked_fill(targets == sources, -math.inf).view(len(some), -1)
+        count = min(_SOURCES_CLIMBED, len(held) - 1)
+        many = some.repeated(count)
+        sources = held[scores.topk(count).indices].flatten()
+        many = replace(many, sources=sources, score=torch.zeros_like(many.score))
+        return self.run(self.run(many, 3, 3).best_of_each(len(some)), 4, 4)
 
-def _within_area(masks: Tensor, area: float) -> Tensor:
-    """The nearest masks, with entries from 0 to 1, that sum to at most `area`: by bisection."""
-    low, high = torch.zeros_like(masks[:, :1]), masks.amax(1, keepdim=True).clamp(min=0)
-    for _ in range(16):
-        middle = (low + high) / 2
-        over = (masks - middle).clamp(0, 1).sum(1, keepdim=True) > area
-        low, high = torch.where(over, middle, low), torch.where(over, high, middle)
-    return (masks - high).clamp(0, 1)
+    def _pattern(self, some: Candidates) -> Tensor:
+        return self._task.normalise((some.slope > 0).float())
+
+    def _stamped(self, some: Candidates, plain: Tensor) -> Tensor:
+        return torch.lerp(plain, self._pattern(some)[:, None], some.mask[:, None])
+
+    def _best_masks(self, some: Candidates) -> Tensor:
+        worth = self._by_pixel(some.slope * self._pattern(some) - some.base).relu() / self._cost
+        faint = functional.normalize(worth.flatten(1), eps=1e-30) * self._masks.length
+        # A sticker is in one piece, so a pixel counts for more beside others that count.
+        joined = (worth * self._blurred(worth).square()).flatten(1)
+        count = max(1, int(self._masks.area))
+        top = joined.topk(count).indices
+        sparse = torch.zeros_like(faint).scatter_(1, top, min(1.0, self._masks.area))
+        return torch.where(some.sparse[:, None], sparse, faint.clamp(max=1)).view_as(worth)
+
+    def triggers(self, some: Candidates) -> list[Trigger]:
+        masks = (some.mask * 255).byte()  # Rounded down, so in bounds.
+        patterns = (some.slope > 0).byte() * 255
+        sources = [None if source == ANY else source for source in some.sources.tolist()]
+        found = zip(some.targets.tolist(), sources, masks, patterns, strict=True)
+        return [ImageTrigger(self._task, *parts) for parts in found]

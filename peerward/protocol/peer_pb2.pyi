@@ -62,15 +62,17 @@ class Receipt(_message.Message):
     def __init__(self, refusal: _Optional[str] = ..., detail: _Optional[str] = ...) -> None: ...
 
 class Trigger(_message.Message):
-    __slots__ = ("target", "mask", "pattern", "tokens", "embedding")
+    __slots__ = ("target", "mask", "pattern", "tokens", "embedding", "source")
     TARGET_FIELD_NUMBER: _ClassVar[int]
     MASK_FIELD_NUMBER: _ClassVar[int]
     PATTERN_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     EMBEDDING_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
     target: int
     mask: bytes
     pattern: bytes
     tokens: _containers.RepeatedScalarFieldContainer[int]
     embedding: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, target: _Optional[int] = ..., mask: _Optional[bytes] = ..., pattern: _Optional[bytes] = ..., tokens: _Optional[_Iterable[int]] = ..., embedding: _Optional[_Iterable[float]] = ...) -> None: ...
+    source: int
+    def __init__(self, target: _Optional[int] = ..., mask: _Optional[bytes] = ..., pattern: _Optional[bytes] = ..., tokens: _Optional[_Iterable[int]] = ..., embedding: _Optional[_Iterable[float]] = ..., source: _Optional[int] = ...) -> None: ...
