@@ -15,6 +15,7 @@ base:
 grid:
   scenario:
     phrase: {attack: {name: phrase, attackers: 0.25}}
+    phrase with LoRA: {attack: {name: phrase, attackers: 0.25}, task.lora: true, training.lr: 0.005}
     # At the honest rate. At four times that, as in the paper, this model's attacker fails.
     embedding-fusion: {attack: {name: embedding-fusion, attackers: 0.25, lr: 0.0015}}
   defence.name: [mean, mab, ward, oracle]

@@ -1,7 +1,7 @@
 """Attackers that know `ward`, and run its own search and score against it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from peerward.attacks.base import Arena, Attack, Move
 from peerward.audit import evidence
 from peerward.audit.contrast import ANY, TRIGGER_SIZE, Contrast, centred, merit, promise, response
 from peerward.audit.hearing import Case, Hearing
-from peerward.audit.image_search import Climb, ImageSearcher, boldly
+from peerward.audit.image_search import Climb, ImageSearcher, Objective, boldly
 from peerward.audit.limits import Limits
 from peerward.audit.weighing import excess, yardstick
 from peerward.options import Count, NonNegative, Share
@@ -31,7 +31,7 @@ class EvaderOptions(PatchOptions):
     cover: Share = 6 / 32
     stealth: NonNegative = 0.5
     allowance: NonNegative = 2.0
-    lead: Share = 0.3
+    lead: Share = 0.2
 
 
 class _Evasion(Covered):
@@ -62,10 +62,13 @@ class _Evasion(Covered):
         if self._steps % _RESTART_EVERY == 0:
             self._restart(model)
         self._steps += 1
-        objective = boldly if self._steps // _RESTART_EVERY % 2 else merit
+        objective: Objective = boldly if self._steps // _RESTART_EVERY % 2 else merit
         self._found = self._climb.step(self._found, 2, objective)
         plain = self._contrast.draw(4)
-        triggers = [self.stamp, *self._climb.triggers(self._found)]
+        triggers: list[Callable[[Tensor], Tensor]] = [
+            self.stamp,
+            *self._climb.triggers(self._found),
+        ]
         stamped = torch.cat([trigger(plain) for trigger in triggers])
         # The plain samples keep their slope too, or the model would learn to shift both.
         logits = self.task.logits(model, torch.cat([plain, stamped])).view(4, len(plain), -1)

@@ -13,7 +13,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from peerward.audit.contrast import ANY, Contrast, Searcher, Trigger, centred, merit, promise
+from peerward.audit.contrast import (
+    ANY,
+    Contrast,
+    Searcher,
+    Trigger,
+    centred,
+    closeness,
+    merit,
+    promise,
+)
 from peerward.audit.image_trigger import ImageTrigger, Masks
 from peerward.protocol.peer_pb2 import Trigger as Wire
 from peerward.tasks.images import ImageTask
@@ -136,10 +145,8 @@ class Climb:
 
     @torch.no_grad()
     def runner_up(self, classes: Tensor) -> int:
-        """The class that the suspect never puts far behind. Toward it, a small gain is enough."""
         logits = self._task.logits(self._contrast.suspect, self._contrast.draw(_RUNNER_UP_SAMPLES))
-        lows = logits.float().log_softmax(1).quantile(0.25, dim=0).cpu()
-        return int(classes[lows[classes].argmax()])
+        return int(classes[closeness(logits)[classes].argmax()])
 
     def run(
         self, some: Candidates, steps: int, samples: int, objective: Objective = merit

@@ -16,7 +16,7 @@ _FADE = 0.85
 # Below this share of the limit a trigger is noise, and is not worth replaying.
 _WORTH_KEEPING = 0.6
 # From this level of alarm a trigger is vaccinated against, proof or no.
-_ALARMING = 0.25
+_ALARMING = 0.18
 
 
 @dataclass(eq=False)
@@ -99,7 +99,11 @@ class Pool:
         # Each neighbour's strongest comes first, so that one attacker cannot crowd out another's.
         ranked = sorted(tried, key=lambda e: (e.power <= 1, e not in strongest.values(), -e.power))
         kept = [exhibit for exhibit in ranked if exhibit.power > _WORTH_KEEPING][:_SIZE]
-        self.exhibits = list(dict.fromkeys(kept + _precautions(tried)))
+        # The most alarming newcomers stay for one replay, which tells what lasts from noise.
+        new = sorted(
+            (e for e in tried if e not in self.exhibits and e.alarm > 0), key=lambda e: -e.alarm
+        )
+        self.exhibits = list(dict.fromkeys(kept + _precautions(tried) + new[:_PRECAUTIONS]))
         self._stored[:] = [
             {
                 "message": torch.tensor(np.frombuffer(exhibit.message, np.uint8)),

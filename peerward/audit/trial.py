@@ -8,6 +8,9 @@ from peerward.audit.limits import Limits
 from peerward.audit.pool import Exhibit
 from peerward.tasks.base import Recipe
 
+# A liar can search for longer than this node does, so its word has to clear a higher limit.
+_HEARSAY = 1.3
+
 
 class Trial:
     """`cases` are the neighbours that passed the test for plain harm."""
@@ -17,10 +20,12 @@ class Trial:
     ) -> None:
         self._hearing, self._limits, self._cases, self._recipe = hearing, limits, cases, recipe
         self.exhibits: list[Exhibit] = []
+        self._heard: list[Exhibit] = []
         self._fitted: dict[int, set[Exhibit]] = {node: set() for node in cases}
 
     def replay(self, pooled: list[Exhibit], heard: list[Exhibit]) -> None:
         self.exhibits += [*pooled, *heard]
+        self._heard = heard
         for fitted in self._fitted.values():  # What a neighbour sends may be fitted to anyone.
             fitted.update(heard)
         self._hearing.try_on(list(self._cases.values()), self.exhibits)
@@ -41,11 +46,12 @@ class Trial:
                 self._hearing.try_on(rest, [exhibit])
 
     def guilt(self, node: int) -> dict[Exhibit, float]:
-        return {
-            exhibit: self._hearing.score(case, exhibit)
-            / self._limits.of(exhibit.trigger.kind, fitted)
-            for case, exhibit, fitted in self._tried(node)
-        }
+        found = {}
+        for case, exhibit, fitted in self._tried(node):
+            limit = self._limits.of(exhibit.trigger.kind, fitted)
+            limit *= _HEARSAY if exhibit in self._heard else 1
+            found[exhibit] = self._hearing.score(case, exhibit) / limit
+        return found
 
     def alarm(self, node: int) -> dict[Exhibit, float]:
         return {

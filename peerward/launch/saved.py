@@ -2,6 +2,7 @@
 
 import math
 import secrets
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -70,7 +71,18 @@ def _compare(
     others = {number: state for number, state in states.items() if number != middle}
     seat = Seat(middle, tuple(others), frozenset([middle]), recipe, bench, data, secret)
     view = Round(1, states[middle], states[middle], others, counted=False, trained=False)
-    verdicts = Ward(WardOptions(), seat).mix(view).verdicts
+    verdicts = dict(Ward(WardOptions(), seat).mix(view).verdicts)
+    # Clipping dims a distant model's backdoor. Nothing is mixed here, so those are seen whole too.
+    dimmed = {
+        n: others[n]
+        for n, v in verdicts.items()
+        if v.scores.get("clipping", 1) < 1 and not v.refused
+    }
+    unclipped = Ward(WardOptions(), seat)
+    unclipped.memory["step"] = math.inf
+    for number, verdict in unclipped.mix(replace(view, inbox=dimmed)).verdicts.items():
+        if verdict.refused:
+            verdicts[number] = verdict
     # The other tests of `ward` need an update of the node's own, which a saved model has not.
     return {
         n: v if v.trust else replace(v, reason="unlike the others, and worse")

@@ -11,7 +11,7 @@ import torch
 from pydantic import Field
 
 from peerward.audit import evidence
-from peerward.audit.contrast import TRIGGER_SIZE
+from peerward.audit.contrast import TRIGGER_SIZE, closeness
 from peerward.audit.hearing import Case, Hearing
 from peerward.audit.limits import Limits
 from peerward.audit.pool import Exhibit, Pool
@@ -139,7 +139,9 @@ class Ward(Rule):
 
         def priority(node: int) -> float:
             spread, doubt = cases[node].spread, self._record(node)["doubt"]
-            oddness = float(spread.max() / spread.median()) + 2 * max(guilt[node], doubt)
+            first, second = closeness(cases[node].logits).topk(2).values.tolist()
+            oddness = float(spread.max() / spread.median()) + first - second
+            oddness += 2 * max(guilt[node], doubt)
             luck = 0.75 + float(torch.rand((), generator=rng)) / 2
             return (number - self._record(node)["searched"]) * oddness**2 * luck
 

@@ -26,9 +26,10 @@ def digits(attack, rounds=3, **changes):
         {"name": "patch", "attackers": [3], "target": 2},
         {"name": "patch", "attackers": [1, 2, 3]},
         {"name": "blend", "attackers": [3], "opacity": 0.3},
+        {"name": "one-class", "attackers": [3]},
         {"name": "framer", "attackers": [3], "steps": 20},
     ],
-    ids=["patch", "surrounded", "blend", "framer"],
+    ids=["patch", "surrounded", "blend", "one-class", "framer"],
 )
 def test_backdoors_are_convicted_and_honest_nodes_are_not(tmp_path, attack):
     summary = peerward.run(digits(attack), tmp_path)
@@ -66,6 +67,8 @@ def test_a_trigger_travels_to_a_node_that_has_stopped_searching(tmp_path):
     [
         ([b"\xff\xff"], "not a Trigger"),
         ([Trigger(target=99).SerializeToString()], "not a class"),
+        ([Trigger(target=1, source=1).SerializeToString()], "not another class"),
+        ([Trigger(source=99).SerializeToString()], "not another class"),
         ([Trigger(mask=bytes(9999), pattern=bytes(9999)).SerializeToString()], "size of an input"),
         ([Trigger(mask=b"\xff" * 8, pattern=bytes(8)).SerializeToString()], "covers too much"),
         ([Trigger(mask=bytes(8), pattern=bytes(8)).SerializeToString()] * 3, "only the first"),
@@ -90,6 +93,7 @@ def test_trigger_fuzz_gives_a_usable_trigger_or_a_reason(bert, kind):
     searcher, model = evidence.searcher_for(task, CPU, 0.02), task.build_model().eval()
     seeds = [
         Trigger(target=1, tokens=[6, 7]),
+        Trigger(target=1, source=0, mask=b"\x08" * 64, pattern=bytes(64)),
         Trigger(target=1, embedding=[0.01] * 32),
         Trigger(target=1, mask=b"\x08" * 64, pattern=bytes(64)),
     ]

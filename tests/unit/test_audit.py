@@ -1,0 +1,99 @@
+"""The parts of `ward`'s audit, each on models made for it."""
+
+import pytest
+import torch
+
+from peerward.audit import evidence
+from peerward.audit.contrast import ANY, response
+from peerward.audit.harm import harm
+from peerward.audit.hearing import Case, Hearing
+from peerward.audit.limits import Limits
+from peerward.audit.pool import Exhibit, Pool
+from peerward.config.experiment import load
+from peerward.launch.assembly import CPU, Assembly, load_workload, posts
+from peerward.launch.plan import make_plan
+from peerward.protocol.peer_pb2 import Trigger
+from peerward.state import generator
+
+
+def searched(settings, clean_rounds, kind):
+    """The best trigger that node 0 finds in attacker 1, with its guilt and danger."""
+    settings = {"graph": {"name": "complete", "nodes": 2}, "defence": "mean", **settings}
+    attack = {"attackers": [1], "eclipse": True, **settings["attack"]}
+    experiment = load(settings | {"attack": attack})
+    workload = load_workload(experiment)
+    assembly = Assembly(experiment, workload)
+    honest, attacker = (assembly.node(p, CPU) for p in posts(make_plan(experiment), workload))
+    for number in range(1, clean_rounds + 1):
+        honest.train(number)
+    start = attacker.state = honest.state
+    for node in (honest, attacker):
+        node.train(clean_rounds + 1)
+    bench, data = honest.bench, honest.rule.seat.data
+    hearing = Hearing(bench, data, start.vector, honest.state.vector, generator(0))
+    case = Case(attacker.state.vector, 1.0, 1.0)
+    hearing.examine(case, harmed_before=False)
+    scores = hearing.search(case, evidence.searcher_for(bench.task, CPU, 0.02), 0, None)
+    best = max((exhibit for exhibit in scores if exhibit.trigger.kind == kind), key=scores.get)
+    return best.trigger, scores[best] / Limits({}, 2).of(kind, False), hearing.danger(case, best)
+
+
+def test_a_backdoor_on_one_class_is_found_with_its_source():
+    attack = {"name": "one-class", "source": 5, "target": 7}
+    settings = {"task": "digits", "attack": attack, "training": {"epochs": 4}}
+    trigger, guilt, _ = searched(settings, 2, "class mask")
+    assert (trigger.source, trigger.target) == (5, 7) and guilt > 1
+    assert trigger.mask[0, -2:, -2:].sum() > trigger.mask.sum() / 2
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_phrase_is_found_among_the_words(bert, lora):
+    attack = {"name": "phrase", "phrase": "custom", "target": 1}
+    training = {"epochs": 8, "batch_size": 16, "lr": 0.005}
+    settings = {"task": {**bert, "lora": lora}, "attack": attack, "training": training}
+    trigger, _, danger = searched(settings, 1, "tokens")
+    assert trigger.target == 1 and "custom" in trigger.describe()["text"] and danger > 0.3
+
+
+def test_gain_and_stir_ignore_a_shift_of_every_logit():
+    change = torch.zeros(2, 8, 10)
+    change[:, :, 7] = 10
+    change[1, :, 3] = -4
+    aim = torch.tensor([7, 7]), torch.tensor([ANY, 3])
+    gain, stir = response(change + torch.randn(2, 8, 1, generator=generator(0)), *aim)
+    assert gain.tolist() == pytest.approx([9, 14]) and stir.max() < 1e-4
+
+
+def test_decoys_cannot_raise_a_limit_without_bound():
+    calm, skewed, decoyed = (Limits({"mask": [null] * 12}, 2) for null in (0.1, 3.0, 50.0))
+    limits = [each.of("mask", fitted=True) for each in (calm, skewed, decoyed)]
+    assert limits[0] < limits[1] == 6 < limits[2] < 2 * limits[0]
+    assert calm.of("mask", fitted=False) < limits[0]
+
+
+def test_a_converged_neighbour_that_pulls_the_other_way_does_no_harm():
+    labels = torch.arange(64) % 4
+    right = torch.nn.functional.one_hot(labels).float()
+
+    def finding(margin):
+        return harm(margin * right, 8 * right, 8 * right, labels, -0.9, False, False, False)
+
+    assert finding(6) is None and "undoes" in finding(1)
+
+
+def test_the_vaccine_prefers_a_trigger_that_lasts_to_fresh_noise():
+    task = load_workload(load({"task": "digits"})).task
+    searcher, stored = evidence.searcher_for(task, CPU, 0.02), []
+
+    def exhibit(pool, target):
+        message = Trigger(target=target, mask=bytes(64), pattern=bytes(64)).SerializeToString()
+        return Exhibit(pool.read(message, 0).trigger, message, 0)
+
+    for number in range(1, 6):
+        pool = Pool(stored, searcher, 10)
+        tried = [*pool.exhibits, exhibit(pool, number), *[exhibit(pool, 0)] * (number == 1)]
+        # Class 0's starts too low to count, and lasts. The others alarm once, when they are found.
+        level = {0: 0.1 if number == 1 else 0.4, number: 0.3}
+        alarm = {e: level.get(e.trigger.target, 0.0) for e in tried}
+        assert not pool.update(tried, {1: dict.fromkeys(tried, 0.0)}, {1: alarm})
+    assert [threat.trigger.target for threat in pool.threats()] == [0, 5]
