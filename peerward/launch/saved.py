@@ -2,7 +2,6 @@
 
 import math
 import secrets
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
