@@ -1,5 +1,6 @@
 """Start-up, cost per node as the cluster grows, and a node's memory over 200 rounds."""
 
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -27,11 +28,15 @@ def starting(data: Path, folder: Path) -> list[Ratio]:
 
 
 def per_node(nodes: int, transport: str, folder: Path) -> float:
-    """Seconds a node and round, after the first."""
-    rounds = max(2, 300 // nodes)
+    """Seconds a node and round, without the first round and the last, which also saves a model."""
+    rounds = max(2, 600 // nodes)
     task = {"name": "workloads:idle", "count": 32 * nodes, "width": 64 if nodes > 100 else 630}
-    run = launch(idle_experiment(nodes, rounds + 1, transport=transport, task=task), folder)
-    return (run.when("round", rounds + 1) - run.when("round", 1)) / rounds / nodes
+    run = launch(idle_experiment(nodes, rounds + 2, transport=transport, task=task), folder)
+    first, last = (
+        statistics.fmean(e.time for e in run.events if (e.kind, e.round) == ("round", number))
+        for number in (1, rounds + 1)
+    )
+    return (last - first) / rounds / nodes
 
 
 def over_rounds(folder: Path) -> Ratio:
@@ -53,10 +58,9 @@ if __name__ == "__main__":
     given = arguments(__doc__, data="GTSRB")
     with tempfile.TemporaryDirectory() as scratch:
         ratios = [*starting(given.data, Path(scratch, "start")), over_rounds(Path(scratch, "long"))]
-        cost = {n: per_node(n, "grpc", Path(scratch, str(n))) for n in (10, 100)}
-        ratios.append(
-            Ratio("cost per node, 100 / 10 processes", cost[100], cost[10], "s", at_most=1.25)
-        )
+        for transport, what in (("grpc", "processes"), ("memory", "simulated")):
+            few, many = (per_node(n, transport, Path(scratch, f"{what}{n}")) for n in (10, 100))
+            ratios.append(Ratio(f"cost per node, 100 / 10 {what}", many, few, "s", at_most=1.25))
         simulated = per_node(1000, "memory", Path(scratch, "simulated"))
     report(
         given.out,

@@ -24,6 +24,11 @@ class Run:
         """When the last node reached this event."""
         return max(e.time for e in self.events if (e.kind, e.round) == (kind, number))
 
+    def seconds(self, *phases: str) -> float:
+        """In these phases, over all nodes and rounds."""
+        rounds = (e.data["seconds"] for e in self.events if e.kind == "round")
+        return sum(spent.get(phase, 0) for spent in rounds for phase in phases)
+
 
 def idle_experiment(nodes: int, rounds: int, **changes: Any) -> dict[str, Any]:
     return {
@@ -36,16 +41,25 @@ def idle_experiment(nodes: int, rounds: int, **changes: Any) -> dict[str, Any]:
     } | changes
 
 
-def start(experiment: dict[str, Any], folder: Path) -> subprocess.Popen[bytes]:
+def start(
+    experiment: dict[str, Any], folder: Path, cpu_timed: bool = False
+) -> subprocess.Popen[bytes]:
     folder.mkdir()
     (folder / "e.yaml").write_text(dump_yaml(experiment))
-    command = [sys.executable, "-m", "peerward", "run", "e.yaml", "--out", "run", "--quiet"]
+    program = (
+        [str(Path(__file__).absolute().with_name("cpu_timed.py"))]
+        if cpu_timed
+        else ["-m", "peerward"]
+    )
+    command = [sys.executable, *program, "run", "e.yaml", "--out", "run", "--quiet"]
     return subprocess.Popen(command, cwd=folder)
 
 
-def launch(experiment: dict[str, Any], folder: Path, watch_memory: bool = False) -> Run:
+def launch(
+    experiment: dict[str, Any], folder: Path, watch_memory: bool = False, cpu_timed: bool = False
+) -> Run:
     began = time.time()
-    process = start(experiment, folder)
+    process = start(experiment, folder, cpu_timed)
     highest = peak(process, every=0.5) if watch_memory else 0
     if process.wait():
         raise SystemExit("The run failed.")

@@ -1,6 +1,7 @@
 """GTSRB as 20 processes over gRPC beside a plain PyTorch loop, and the share that audits take.
 
-Both sides do one round of the paper's setting at two epochs, with every core, on loaded data.
+Both sides do one round of the paper's setting, the first and so the slowest, with every core,
+on loaded data.
 """
 
 import copy
@@ -24,7 +25,7 @@ from peerward.launch.plan import make_plan
 from peerward.protocol.messages import Collected
 from peerward.tasks.base import Workload
 
-EPOCHS, TEST = 2, 1000
+EPOCHS, TEST = 5, 1000
 
 
 def plain_loop(settings: dict[str, Any], workload: Workload) -> float:
@@ -64,7 +65,7 @@ def phases(settings: dict[str, Any], workload: Workload) -> dict[str, Counter[st
     on one core. A first round searches every neighbour, so it counts as one of the paper's 15."""
     defenders, totals = {}, {"mab": Counter[str](), "ward": Counter[str]()}
     for rule in totals:
-        defence, training = {"name": rule, "defenders": 1.0}, {"rounds": 15, "epochs": 5}
+        defence, training = {"name": rule, "defenders": 1.0}, {"rounds": 15, "epochs": EPOCHS}
         experiment = load(settings | {"defence": defence, "training": training})
         assembly, places = Assembly(experiment, workload), posts(make_plan(experiment), workload)
         post = next(post for post in places if len(post.neighbours) == 4)
@@ -92,22 +93,23 @@ if __name__ == "__main__":
         "defence": "mean",
         "training": {"rounds": 1, "epochs": EPOCHS},
         "device": "cpu",
+        "threads": 1,
     }
     with tempfile.TemporaryDirectory() as scratch:
-        run = launch(settings, Path(scratch, "ours"))
+        run = launch(settings, Path(scratch, "ours"), cpu_timed=True)
     ours = run.when("round", 1) - statistics.median(e.time for e in run.events if e.kind == "start")
     workload = load_workload(load(settings))
     plain = plain_loop(settings, workload)
     torch.set_num_threads(1)
     keep_freed_memory()
     mab, ward = phases(settings, workload).values()
-    # One node's work in the round above, from the same phases measured alone on a core.
-    useful = 20 * (mab["train"] * EPOCHS / 5 + mab["evaluate"]) / 15 / min(cores(), 20)
+    # All else is outside: sending, mixing, checkpoints, the launcher, and cores that stand idle.
+    useful = run.seconds("train", "audit", "evaluate") / min(cores(), 20)
     ratios = [
         Ratio("plain loop / 20 processes", plain, ours, "s", at_least=1.5),
         Ratio(
             "outside training and evaluation / a round",
-            max(ours - useful, 1e-3),
+            ours - useful,
             ours,
             "s",
             at_most=0.1,

@@ -1,6 +1,7 @@
 """A model's state as one flat vector, and the schema that maps it to named tensors."""
 
 import hashlib
+import weakref
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from peerward.errors import InputError
+
+# Bytes, past any CPU's cache.
+_LARGE = 1 << 25
+_spare: dict[int, np.ndarray] = {}
 
 
 @dataclass(frozen=True)
@@ -124,10 +129,18 @@ def generator(seed: int) -> torch.Generator:
 
 
 def blank(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """An uninitialised vector. NumPy asks for huge pages, so a large one fills much faster."""
-    if device.type != "cpu" or size * dtype.itemsize < 1 << 25:
+    """An uninitialised vector. Fresh pages take longer to map than to fill, so a large one is
+    the last one that was let go of, if it fits; otherwise NumPy's, which asks for huge pages."""
+    length = size * dtype.itemsize
+    if device.type != "cpu" or length < _LARGE:
         return torch.empty(size, dtype=dtype, device=device)
-    return torch.from_numpy(np.empty(size * dtype.itemsize, np.uint8)).view(dtype)
+    memory = _spare.pop(length, None)
+    if memory is None:
+        _spare.clear()
+        memory = np.empty(length, np.uint8)
+    view = memory[:]
+    weakref.finalize(view, _spare.__setitem__, length, memory)
+    return torch.from_numpy(view).view(dtype)
 
 
 def blank_like(vector: Tensor) -> Tensor:

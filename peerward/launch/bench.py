@@ -5,7 +5,9 @@ import os
 import re
 import socket
 import tempfile
+import threading
 import time
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -95,11 +97,17 @@ class Exchange:
         self.codec = Codec(Schema(self.model), NetworkOptions(), device)
         self.mailbox = Mailbox(neighbours, _WARM_UP + case.repeats, NetworkOptions())
         self.mailbox.open(1)
+        self._unsent = threading.Semaphore()
 
     def swap(self, transport: Transport, number: int) -> None:
         schema = self.codec.schema
         transport.open(number)
-        transport.publish(Message(self.node, number, schema.read(self.model)))
+        # A swap includes the sending. A real node trains meanwhile; here states would pile up.
+        self._unsent.acquire(timeout=self.mailbox.options.patience)
+        state = schema.read(self.model)
+        weakref.finalize(state.vector.untyped_storage(), self._unsent.release)
+        transport.publish(Message(self.node, number, state))
+        del state
         collected = transport.collect(self.neighbours)
         if collected.missing:
             raise RunError(f"Node {self.node} lost its neighbours: {collected.missing}.")

@@ -27,6 +27,9 @@ from peerward.protocol.transport import Transport
 _HEARTBEAT, _GOODBYE = 0, -1
 # The mailbox keeps the time. A timeout within gloo would close the link for good.
 _FOREVER = timedelta(days=365)
+# Within a group, "ready to receive" queues behind whatever is being sent, so the two directions
+# take turns. From this size of state, each has a group of its own.
+_LARGE = 1 << 24
 
 
 class DistTransport(Transport):
@@ -92,9 +95,14 @@ class _Edge:
         rank, self._peer = int(node > other), int(node < other)
         name = f"edge-{min(node, other)}-{max(node, other)}"
         patience = timedelta(seconds=mailbox.options.startup)
-        self._control: Any = dist.ProcessGroupGloo(dist.PrefixStore(name, store), rank, 2, patience)
-        self._out: Any = self._control
-        self._in: Any = self._control
+
+        def gloo(name: str) -> Any:
+            return dist.ProcessGroupGloo(dist.PrefixStore(name, store), rank, 2, patience)
+
+        groups = [gloo(name)]
+        groups.append(gloo(f"{name}/back") if codec.size >= _LARGE and not nccl else groups[0])
+        self._headers_out = self._out = groups[rank]
+        self._headers_in = self._in = groups[self._peer]
         if nccl:
             kind = dist.ProcessGroupNCCL
             stores = (dist.PrefixStore(f"{name}/{sender}", store) for sender in (0, 1))
@@ -145,8 +153,8 @@ class _Edge:
                 len(header) if header is not None else _GOODBYE if self._leaving else _HEARTBEAT
             )
         for group, part in (
-            (self._control, torch.tensor([length])),
-            (self._control, header),
+            (self._headers_out, torch.tensor([length])),
+            (self._headers_out, header),
             (self._out, payload),
         ):
             if part is not None:
@@ -154,7 +162,7 @@ class _Edge:
         return length != _GOODBYE
 
     def _receiving(self) -> bool:
-        length = int(self._receive(self._control, torch.zeros(1, dtype=torch.int64)))
+        length = int(self._receive(self._headers_in, torch.zeros(1, dtype=torch.int64)))
         if length == _GOODBYE:
             self._mailbox.lost(self.other)
             self.leave()
@@ -162,7 +170,7 @@ class _Edge:
         self._mailbox.heard(self.other)
         if length == _HEARTBEAT:
             return True
-        frame = self._receive(self._control, torch.empty(length, dtype=torch.uint8))
+        frame = self._receive(self._headers_in, torch.empty(length, dtype=torch.uint8))
         header = Header.FromString(frame.numpy().tobytes())
         if header.round <= self._mailbox.rounds:
             self._mailbox.wait_for_round(self.other, header.round)

@@ -13,7 +13,7 @@ from torch import Tensor
 from peerward.errors import RunError
 from peerward.options import call_with
 from peerward.rules.base import Decision, Round, Rule, RuleOptions, Verdict
-from peerward.rules.blocks import blocks, weighted_sum
+from peerward.rules.blocks import blocks, in_parts, weighted_sum
 from peerward.rules.ordering import middle_mean
 from peerward.state import blank_like
 
@@ -44,8 +44,12 @@ class Mixed:
 def trimmed(rows: Sequence[Tensor], trim: int) -> Tensor:
     """The mean of each coordinate without its extremes. Trimming all it can, it is the median."""
     result = blank_like(rows[0])
-    for columns, matrix in blocks(rows):
-        result[columns] = middle_mean(matrix, min(trim, (len(rows) - 1) // 2))
+
+    def fill(part: Sequence[Tensor], span: slice) -> None:
+        for columns, matrix in blocks(part):
+            result[span][columns] = middle_mean(matrix, min(trim, (len(rows) - 1) // 2))
+
+    in_parts(rows, fill)
     return result
 
 

@@ -56,7 +56,7 @@ class Swb(MatrixRule):
         seeds = torch.randint(1 << 62, (options.passes,), generator=inputs.rng).tolist()
         streams = [np.random.default_rng(seed) for seed in seeds]
         result = blank_like(inputs.rows[0]).zero_()
-        for columns, matrix in blocks(inputs.rows, multiple=size):
+        for columns, matrix in blocks(inputs.rows, multiple=size, scale=2):
             width = matrix.shape[1]
             padded = functional.pad(matrix, (0, -width % size)) if width % size else matrix
             chunks = padded.view(n, -1, size)

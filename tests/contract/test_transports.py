@@ -85,15 +85,18 @@ def test_states_reach_neighbours_only_whatever_the_order(network):
     assert a.collect([1]).messages[1].evidence == (b"clue", b"")
 
 
-def test_a_large_state_of_mixed_dtypes_arrives_bit_for_bit(network):
-    model = nn.Sequential(nn.Linear(1500, 1000), nn.BatchNorm1d(7).bfloat16())
+@pytest.mark.parametrize("width", [1500, 4500])
+def test_a_large_state_of_mixed_dtypes_arrives_bit_for_bit(network, width):
+    model = nn.Sequential(nn.Linear(width, 1000), nn.BatchNorm1d(7).bfloat16())
     model[1].num_batches_tracked += 2**33
     a, b, _ = network(model=model)
     state = a.codec.schema.read(model)
     a.publish(Message(0, 1, state))
-    arrived = b.collect([0]).messages[0].state
-    assert a.codec.size > 6e6
-    assert torch.equal(arrived.vector, state.vector) and torch.equal(arrived.extras, state.extras)
+    b.publish(Message(1, 1, state))
+    assert a.codec.size > 4000 * width
+    for arrived in (b.collect([0]).messages[0].state, a.collect([1]).messages[1].state):
+        assert torch.equal(arrived.vector, state.vector)
+        assert torch.equal(arrived.extras, state.extras)
 
 
 def test_a_message_without_a_state_is_not_waited_for(network):

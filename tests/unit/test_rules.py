@@ -163,3 +163,15 @@ def test_other_kinds_of_matrix():
 def test_bad_calls(name, x, options, message):
     with pytest.raises(InputError, match=message):
         aggregate(name, x, **options)
+
+
+@pytest.mark.parametrize("name", ["trimmed-mean", "multi-krum"])
+def test_threads_share_a_rule_and_agree_with_one(monkeypatch, name):
+    monkeypatch.setattr(blocks, "_THREAD_SHARE", 1000)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    rows = torch.randn(40, 5001, generator=torch.Generator().manual_seed(0))
+    results = []
+    for threads in (1, 3):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        results.append(aggregate(name, rows))
+    torch.testing.assert_close(*results)

@@ -8,7 +8,7 @@ from peerward.protocol.codec import Codec, Landing
 from peerward.protocol.messages import NetworkOptions
 from peerward.protocol.refusal import Refused
 from peerward.rules.blocks import weighted_sum
-from peerward.state import Schema, State
+from peerward.state import Schema, State, blank
 
 CPU = torch.device("cpu")
 
@@ -105,3 +105,16 @@ def test_a_buffer_is_reused_only_once_nothing_refers_to_it():
     del second
     gc.collect()
     assert landing.take().ctypes.data == address
+
+
+def test_a_large_vector_is_used_again_only_once_nothing_refers_to_it():
+    def large():
+        return blank(1 << 23, torch.float32, CPU)
+
+    first = large().fill_(1)
+    place, part = first.data_ptr(), first[:4].numpy()
+    del first
+    second = large().fill_(2)
+    assert second.data_ptr() != place and part.tolist() == [1] * 4
+    del part
+    assert large().data_ptr() == place
