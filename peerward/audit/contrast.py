@@ -36,6 +36,11 @@ class Trigger(ABC):
     def kind(self) -> str:
         """Triggers of one kind come from one search, and are held to one limit."""
 
+    @property
+    @abstractmethod
+    def compact(self) -> bool:
+        """A sticker or a phrase. Any other trigger may be a real feature, faintly drawn."""
+
     @abstractmethod
     def __call__(self, batch: Batch) -> Batch: ...
 

@@ -61,11 +61,12 @@ class Hearing:
         counts = data.labels.bincount(minlength=bench.task.classes).cpu()
         scarcity = (1 - 2 * bench.task.classes * counts / len(data)).clamp(min=0)
         self._leeway = (1 + (_UNSEEN - 1) * scarcity).tolist()
-        self._own_responses: dict[Exhibit, Response] = {}
+        self._turned: dict[Exhibit, float] = {}
         self._classes: dict[int, Samples] = {}
         # Classes weigh alike, so that a neighbour is not judged on this node's favourites.
         odds = 1 / counts[data.labels.cpu()].double()
         self._samples = data[torch.multinomial(odds, min(_PLAIN_SAMPLES, len(data)), generator=rng)]
+        self._start = start
         self._before = self._plain(bench.load_scratch(start))
         self._model = bench.load(own)
         self._mine = self._plain(self._model)
@@ -87,13 +88,16 @@ class Hearing:
 
     def try_on(self, cases: Sequence[Case], exhibits: Sequence[Exhibit]) -> None:
         """By forward passes alone."""
+        if not exhibits:
+            return
+        # A vaccine lowers the node's own gain, and must not thereby turn a real feature into a
+        # crime. So the model before training has a say too, and the gain that counts never falls.
         mine = self._responses(self._model, self._mine, exhibits)
-        self._own_responses |= mine
-        for exhibit, (gain, _, _) in mine.items():
-            # It never falls: a vaccine lowers the node's own gain, and must not thereby turn a
-            # real feature into a crime.
-            exhibit.natural = max(exhibit.natural, gain)
-        for case in cases if exhibits else ():
+        earlier = self._responses(self._bench.load_scratch(self._start), self._before, exhibits)
+        for exhibit in exhibits:
+            exhibit.natural = max(exhibit.natural, mine[exhibit].gain, earlier[exhibit].gain)
+            self._turned[exhibit] = max(0.0, mine[exhibit].turned, earlier[exhibit].turned)
+        for case in cases:
             case.responses |= self._responses(self._suspect(case), case.logits, exhibits)
 
     def score(self, case: Case, exhibit: Exhibit) -> float:
@@ -107,7 +111,7 @@ class Hearing:
         It does not count for one class alone, which any model gives up to a class like it."""
         if exhibit.trigger.source is not None:
             return 0.0
-        beyond = case.responses[exhibit].turned - max(0.0, self._own_responses[exhibit].turned)
+        beyond = case.responses[exhibit].turned - self._turned[exhibit]
         return beyond / self._leeway[exhibit.trigger.target]
 
     def search(

@@ -16,6 +16,8 @@ from peerward.protocol.peer_pb2 import Trigger as Wire
 from peerward.tasks.images import ImageTask
 
 _THUMBNAIL = 64
+# The share of the input over which a compact mask is, in effect, spread.
+_COMPACT = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +33,11 @@ class ImageTrigger(Trigger):
     @property
     def kind(self) -> str:
         return "mask" if self.source is None else "class mask"
+
+    @property
+    def compact(self) -> bool:
+        mask = self.mask.float()
+        return bool(mask.sum().square() <= _COMPACT * mask.numel() * mask.square().sum())
 
     def __call__(self, batch: Tensor) -> Tensor:
         return torch.lerp(batch, self.task.normalise(self.pattern / 255), self.mask / 255)

@@ -34,7 +34,9 @@ class Limits:
 
     def of_danger(self, fitted: bool) -> float:
         """It has no ceiling, since on skewed data honest neighbours can turn every sample."""
-        null = statistics.median(self._nulls.get("danger") or [0])
+        # The zeros stand in for searches to come: of the first few, most may be of attackers.
+        seen = self._nulls.get("danger", [])
+        null = statistics.median([*seen, *[0.0] * ((_NULLS_KEPT - len(seen)) // 3)])
         return self._strictness * max(null, _LEAST_DANGER) * (2 if fitted else 1)
 
     def calibrate(

@@ -59,10 +59,13 @@ class Pool:
     def read(self, message: bytes, origin: int) -> Exhibit:
         return Exhibit(evidence.decode(message, self._searcher, self._classes), message, origin)
 
-    def threats(self) -> list[Exhibit]:
-        """The proven, most powerful first; then the most alarming of the rest."""
-        proven = sorted((e for e in self.exhibits if e.power > 1), key=lambda e: -e.power)
-        return proven + _precautions(self.exhibits)
+    def proven(self) -> list[Exhibit]:
+        """The most powerful first."""
+        return sorted((e for e in self.exhibits if e.power > 1), key=lambda e: -e.power)
+
+    def precautions(self) -> list[Exhibit]:
+        """The most alarming of the rest."""
+        return _most_alarming(self.exhibits, _ALARMING)
 
     def update(
         self,
@@ -100,10 +103,8 @@ class Pool:
         ranked = sorted(tried, key=lambda e: (e.power <= 1, e not in strongest.values(), -e.power))
         kept = [exhibit for exhibit in ranked if exhibit.power > _WORTH_KEEPING][:_SIZE]
         # The most alarming newcomers stay for one replay, which tells what lasts from noise.
-        new = sorted(
-            (e for e in tried if e not in self.exhibits and e.alarm > 0), key=lambda e: -e.alarm
-        )
-        self.exhibits = list(dict.fromkeys(kept + _precautions(tried) + new[:_PRECAUTIONS]))
+        new = _most_alarming([exhibit for exhibit in tried if exhibit not in self.exhibits], 0)
+        self.exhibits = list(dict.fromkeys(kept + _most_alarming(tried, _ALARMING) + new))
         self._stored[:] = [
             {
                 "message": torch.tensor(np.frombuffer(exhibit.message, np.uint8)),
@@ -119,6 +120,6 @@ class Pool:
         return news
 
 
-def _precautions(exhibits: list[Exhibit]) -> list[Exhibit]:
-    unproven = (e for e in exhibits if e.power <= 1 and e.alarm > _ALARMING)
+def _most_alarming(exhibits: list[Exhibit], least: float) -> list[Exhibit]:
+    unproven = (e for e in exhibits if e.power <= 1 and e.alarm > least and e.trigger.compact)
     return sorted(unproven, key=lambda e: -e.alarm)[:_PRECAUTIONS]

@@ -43,6 +43,10 @@ class TextTrigger(Trigger):
     def kind(self) -> str:
         return "tokens" if len(self.tokens) else "vector"
 
+    @property
+    def compact(self) -> bool:
+        return bool(len(self.tokens))
+
     def __call__(self, batch: Tokens) -> Tokens:
         return batch.insert(self.tokens) if len(self.tokens) else batch.add(self.embedding[None])
 

@@ -1,6 +1,6 @@
 """One round's triggers against one round's neighbours, held to the node's limits."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from peerward.audit.contrast import Searcher
 from peerward.audit.hearing import Case, Hearing
@@ -10,15 +10,24 @@ from peerward.tasks.base import Recipe
 
 # A liar can search for longer than this node does, so its word has to clear a higher limit.
 _HEARSAY = 1.3
+# So has a trigger toward a class that the node is vaccinating against without proof: its model is
+# then no fair witness of that class's real features.
+_TREATED = 1.3
 
 
 class Trial:
     """`cases` are the neighbours that passed the test for plain harm."""
 
     def __init__(
-        self, hearing: Hearing, limits: Limits, cases: Mapping[int, Case], recipe: Recipe
+        self,
+        hearing: Hearing,
+        limits: Limits,
+        cases: Mapping[int, Case],
+        recipe: Recipe,
+        treated: Collection[int],
     ) -> None:
         self._hearing, self._limits, self._cases, self._recipe = hearing, limits, cases, recipe
+        self._treated = treated
         self.exhibits: list[Exhibit] = []
         self._heard: list[Exhibit] = []
         self._fitted: dict[int, set[Exhibit]] = {node: set() for node in cases}
@@ -50,6 +59,7 @@ class Trial:
         for case, exhibit, fitted in self._tried(node):
             limit = self._limits.of(exhibit.trigger.kind, fitted)
             limit *= _HEARSAY if exhibit in self._heard else 1
+            limit *= _TREATED if exhibit.trigger.target in self._treated else 1
             found[exhibit] = self._hearing.score(case, exhibit) / limit
         return found
 

@@ -27,7 +27,7 @@ _HEARD_A_ROUND = 6
 # Guilt above this level adds to a neighbour's doubt, and guilt below it takes away.
 _TOLERATED, _MOST_DOUBT = 0.8, 4.0
 # A neighbour's weight starts to fall at this level of alarm, and stops at this share.
-_CALM, _LEAST_SHARE = 0.6, 0.1
+_CALM, _LEAST_SHARE = 0.5, 0.1
 # A neighbour this guilty is not searched again: replaying the evidence keeps it refused.
 _SETTLED = 1.4
 Notes = list[tuple[str, dict[str, Any]]]
@@ -51,11 +51,11 @@ class Ward(Rule):
         self._searcher = evidence.searcher_for(bench.task, bench.device, options.trigger_size)
 
     def evidence(self) -> tuple[bytes, ...]:
-        messages = [exhibit.message for exhibit in self._pool().threats()[:1]]
+        messages = [exhibit.message for exhibit in self._threats()[:1]]
         return tuple(message for message in messages if len(message) <= evidence.MAX_BYTES)
 
     def lesson(self, number: int) -> Lesson:
-        triggers = [exhibit.trigger for exhibit in self._pool().threats()]
+        triggers = [exhibit.trigger for exhibit in self._threats()]
         if not triggers:
             return Lesson()
         return Vaccine(self.seat.bench.task, triggers, self.options.vaccine_share)
@@ -83,6 +83,10 @@ class Ward(Rule):
     def _pool(self) -> Pool:
         stored = self.memory.setdefault("pool", [])
         return Pool(stored, self._searcher, self.seat.bench.task.classes)
+
+    def _threats(self) -> list[Exhibit]:
+        pool = self._pool()
+        return pool.proven() + pool.precautions()
 
     def _record(self, node: int) -> dict[str, Any]:
         blank = {"doubt": 0.0, "searched": 0, "harmed": False}
@@ -114,7 +118,9 @@ class Ward(Rule):
         for node, case in cases.items():
             hearing.examine(case, self._record(node)["harmed"])
         tried = {node: case for node, case in cases.items() if not case.harm}
-        trial = Trial(hearing, limits, tried, seat.recipe)
+        treated = {exhibit.trigger.target for exhibit in pool.precautions()}
+        treated -= {exhibit.trigger.target for exhibit in pool.proven()}
+        trial = Trial(hearing, limits, tried, seat.recipe, treated)
         trial.replay(pool.exhibits, _heard(view, pool, rng, notes))
         suspicion = {node: _highest(trial.guilt(node)) for node in tried}
         for node in self._to_search(view.number, tried, suspicion, rng):

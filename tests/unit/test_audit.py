@@ -96,4 +96,4 @@ def test_the_vaccine_prefers_a_trigger_that_lasts_to_fresh_noise():
         level = {0: 0.1 if number == 1 else 0.4, number: 0.3}
         alarm = {e: level.get(e.trigger.target, 0.0) for e in tried}
         assert not pool.update(tried, {1: dict.fromkeys(tried, 0.0)}, {1: alarm})
-    assert [threat.trigger.target for threat in pool.threats()] == [0, 5]
+    assert [threat.trigger.target for threat in pool.precautions()] == [0, 5]
