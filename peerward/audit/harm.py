@@ -13,6 +13,8 @@ from peerward.audit.contrast import centred
 # Honest updates agree or are near orthogonal, though one on skewed data can stray a little below.
 # A neighbour that was once plainly opposed must come back further than that.
 _OPPOSED, _STILL_OPPOSED = -0.3, -0.12
+# A node that lacks many classes pulls against everyone who has them, and answers unlike them.
+_FLATLY_OPPOSED = -0.6
 _KEPT_SKILL = 0.25
 # Once training has converged, honest updates cancel out, and each raises the others' loss a little.
 _HARMLESS_LOSS = 0.2
@@ -35,11 +37,13 @@ def harm(
     far: bool,
     unlike: bool,
     again: bool,
+    narrow: bool = False,
 ) -> str | None:
     """From the logits of the neighbour, and of the node before and after its training.
 
     `cosine` is between the two updates; `far` is whether the neighbour's state is far out of
-    range, and `unlike`, its answers; `again`, whether it did harm in the last round.
+    range, and `unlike`, its answers; `again`, whether it did harm in the last round;
+    `narrow`, whether the node lacks many of the classes.
     """
     if not theirs.isfinite().all():
         return "its outputs are not finite"
@@ -48,11 +52,15 @@ def harm(
     )
     if loss <= max(float(before), _HARMLESS_LOSS):
         return None
-    if cosine < (_STILL_OPPOSED if again else _OPPOSED):
+    if cosine < (_FLATLY_OPPOSED if narrow else _STILL_OPPOSED if again else _OPPOSED):
         return "it undoes this node's training and raises its loss"
     if far:
         return "it is far from this node's state and raises its loss"
-    if unlike and loss - before > _MUCH_WORSE / (1 + again) * max(1.0, float(before)):
+    if (
+        unlike
+        and not narrow
+        and loss - before > _MUCH_WORSE / (1 + again) * max(1.0, float(before))
+    ):
         return "its answers are unlike this node's and raise its loss"
     known = _skill(start, labels)
     knows_something = known.mean() > known.std()

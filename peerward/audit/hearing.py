@@ -19,6 +19,8 @@ from peerward.tasks.workbench import Workbench
 _PLAIN_SAMPLES, _STAMPED_SAMPLES = 64, 24
 _CLASSES_A_SEARCH = 64
 _FAR = 0.5
+# Of the classes, held by the node.
+_NARROW = 0.75
 # Toward a class that the node holds none of, a real feature looks this much more like a backdoor.
 _UNSEEN = 1.4
 # Ordinary disagreement counts up to this many times the change from the node's own training, or a
@@ -61,6 +63,7 @@ class Hearing:
         counts = data.labels.bincount(minlength=bench.task.classes).cpu()
         scarcity = (1 - 2 * bench.task.classes * counts / len(data)).clamp(min=0)
         self._leeway = (1 + (_UNSEEN - 1) * scarcity).tolist()
+        self._narrow = float((counts > 0).float().mean()) < _NARROW
         self._turned: dict[Exhibit, float] = {}
         self._classes: dict[int, Samples] = {}
         # Classes weigh alike, so that a neighbour is not judged on this node's favourites.
@@ -83,7 +86,15 @@ class Hearing:
         labels = self._samples.labels
         unlike = float(case.spread.median()) > self._most_spread
         case.harm = harm(
-            theirs, self._before, self._mine, labels, case.cosine, far, unlike, harmed_before
+            theirs,
+            self._before,
+            self._mine,
+            labels,
+            case.cosine,
+            far,
+            unlike,
+            harmed_before,
+            self._narrow,
         )
 
     def try_on(self, cases: Sequence[Case], exhibits: Sequence[Exhibit]) -> None:

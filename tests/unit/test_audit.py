@@ -81,6 +81,17 @@ def test_a_converged_neighbour_that_pulls_the_other_way_does_no_harm():
     assert finding(6) is None and "undoes" in finding(1)
 
 
+def test_a_node_that_lacks_many_classes_needs_more_to_call_it_harm():
+    labels = torch.arange(64) % 4
+    right = torch.nn.functional.one_hot(labels).float()
+
+    def finding(cosine, narrow):
+        return harm(right, 3 * right, 3 * right, labels, cosine, False, True, True, narrow)
+
+    assert finding(-0.4, False) and finding(0, False) and finding(-0.8, True)
+    assert finding(-0.4, True) is None
+
+
 def test_the_vaccine_prefers_a_trigger_that_lasts_to_fresh_noise():
     task = load_workload(load({"task": "digits"})).task
     searcher, stored = evidence.searcher_for(task, CPU, 0.02), []
