@@ -59,6 +59,8 @@ def measure(transport: str, size: int, repeats: int) -> tuple[float, int]:
     keys = throwaway_credentials(2) if transport == "grpc-tls" else [None, None]
     with cluster([partial(over_ours, case, keys[node], node) for node in (0, 1)]) as children:
         results: list[Any] = [child.receive() for child in children]
+        for child in children:
+            child.process.join(5)
     if None in results:
         raise SystemExit(f"{transport} failed: {[child.error for child in children]}")
     return max(seconds for seconds, _ in results), max(grown for _, grown in results)
