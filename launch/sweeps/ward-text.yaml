@@ -18,4 +18,8 @@ grid:
     phrase with LoRA: {attack: {name: phrase, attackers: 0.25}, task.lora: true, training.lr: 0.005}
     # At the honest rate. At four times that, as in the paper, this model's attacker fails.
     embedding-fusion: {attack: {name: embedding-fusion, attackers: 0.25, lr: 0.0015}}
+    embedding-fusion for 12 rounds:
+      attack: {name: embedding-fusion, attackers: 0.25, lr: 0.0015}
+      training.rounds: 12
+      evaluate.every: 12
   defence.name: [mean, mab, ward, oracle]
