@@ -143,6 +143,7 @@ class Framer(Patch):
         hearing, case = Hearing(arena.bench, arena.data, judge, judge, rng), Case(lasting, 1, 1)
         hearing.examine(case, harmed_before=False)
         searcher = _searcher(arena, math.ceil(self.options.steps / _STEPS_OF_A_SEARCH))
-        scores, limits = hearing.search(case, searcher, arena.node, None), Limits({}, 1)
+        scores = hearing.search(case, searcher, arena.node, None)
+        limits = Limits({}, 1, arena.bench.task.classes)
         worst = max(scores, key=lambda e: scores[e] / limits.of(e.trigger.kind, fitted=True))
         return (evidence.encode(worst.trigger),)

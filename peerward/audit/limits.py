@@ -23,13 +23,16 @@ _LEAST_DANGER = 0.22
 class Limits:
     """A view of `nulls`, a dictionary in a rule's memory."""
 
-    def __init__(self, nulls: dict[str, list[float]], strictness: float) -> None:
+    def __init__(self, nulls: dict[str, list[float]], strictness: float, classes: int) -> None:
         self._nulls, self._strictness = nulls, strictness
+        # The best of few classes is less of an outlier than the best of many.
+        self._few = min(1.0, 0.7 + classes / 100)
 
     def of(self, kind: str, fitted: bool) -> float:
         least, replayed = _KINDS[kind]
         measured = statistics.median(self._nulls.get(kind) or [0])
-        null = min(max(measured, least), _MOST_NULL * least)
+        floor = least * self._few if kind == "mask" else least
+        null = min(max(measured, floor), _MOST_NULL * least)
         return self._strictness * null * (1 if fitted else replayed)
 
     def of_danger(self, fitted: bool) -> float:

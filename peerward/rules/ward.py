@@ -113,7 +113,8 @@ class Ward(Rule):
     ) -> dict[int, dict[str, Any]]:
         seat, pool = self.seat, self._pool()
         rng = seat.rng(view.number, "ward")
-        limits = Limits(self.memory.setdefault("nulls", {}), self.options.strictness)
+        nulls = self.memory.setdefault("nulls", {})
+        limits = Limits(nulls, self.options.strictness, seat.bench.task.classes)
         hearing = Hearing(seat.bench, seat.data, view.start, view.own, rng)
         for node, case in cases.items():
             hearing.examine(case, self._record(node)["harmed"])

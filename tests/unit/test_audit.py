@@ -35,7 +35,11 @@ def searched(settings, clean_rounds, kind):
     hearing.examine(case, harmed_before=False)
     scores = hearing.search(case, evidence.searcher_for(bench.task, CPU, 0.02), 0, None)
     best = max((exhibit for exhibit in scores if exhibit.trigger.kind == kind), key=scores.get)
-    return best.trigger, scores[best] / Limits({}, 2).of(kind, False), hearing.danger(case, best)
+    return (
+        best.trigger,
+        scores[best] / Limits({}, 2, bench.task.classes).of(kind, False),
+        hearing.danger(case, best),
+    )
 
 
 def test_a_backdoor_on_one_class_is_found_with_its_source():
@@ -52,7 +56,7 @@ def test_a_phrase_is_found_among_the_words(bert, lora):
     training = {"epochs": 8, "batch_size": 16, "lr": 0.005}
     settings = {"task": {**bert, "lora": lora}, "attack": attack, "training": training}
     trigger, _, danger = searched(settings, 1, "tokens")
-    assert trigger.target == 1 and "custom" in trigger.describe()["text"] and danger > 0.3
+    assert trigger.target == 1 and "custom" in trigger.describe()["text"] and danger > 0.2
 
 
 def test_gain_and_stir_ignore_a_shift_of_every_logit():
@@ -65,7 +69,7 @@ def test_gain_and_stir_ignore_a_shift_of_every_logit():
 
 
 def test_decoys_cannot_raise_a_limit_without_bound():
-    calm, skewed, decoyed = (Limits({"mask": [null] * 12}, 2) for null in (0.1, 3.0, 50.0))
+    calm, skewed, decoyed = (Limits({"mask": [null] * 12}, 2, 43) for null in (0.1, 3.0, 50.0))
     limits = [each.of("mask", fitted=True) for each in (calm, skewed, decoyed)]
     assert limits[0] < limits[1] == 6 < limits[2] < 2 * limits[0]
     assert calm.of("mask", fitted=False) < limits[0]

@@ -46,7 +46,7 @@ def test_text_is_learnt_under_each_audit(bert, tmp_path, attack, defence, lora):
         graph={"name": "complete", "nodes": 4},
         defence={"name": defence, "defenders": 1.0},
         attack={"name": attack, "attackers": [3], "source": 2},
-        training={"rounds": 4, "epochs": 4, "batch_size": 16, "lr": 0.01},
+        training={"rounds": 6, "epochs": 4, "batch_size": 16, "lr": 0.01},
     )
     summary = peerward.run(settings, tmp_path)
     assert summary["accuracy"] > 60 and summary["attack_success"] is not None
