@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from matplotlib.figure import Figure
 
-from peerward.launch.machine import cores
+from peerward.core.machine import cores
 
 ROOT = Path(__file__).parents[1]
 PEERS = ROOT / ".venv" / "peers"

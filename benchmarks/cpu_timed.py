@@ -7,7 +7,7 @@ import runpy
 import time
 from types import SimpleNamespace
 
-from peerward.node import core
+from peerward.lab import node as core
 
 if __name__ == "__main__":
     core.time = SimpleNamespace(perf_counter=time.thread_time)  # type: ignore[assignment]

@@ -11,9 +11,9 @@ from common import arguments, write_json
 from matplotlib.figure import Figure
 
 from peerward import aggregate
-from peerward.config.experiment import load
-from peerward.launch.assembly import CPU, Assembly, load_workload, posts
-from peerward.launch.plan import make_plan
+from peerward.lab.experiment import load
+from peerward.lab.plan import make_plan
+from peerward.lab.setup import CPU, Setup, assignments, load_workload
 
 RULES = (
     "mean",
@@ -37,8 +37,10 @@ def trained() -> tuple[torch.Tensor, torch.Tensor]:
     """The shared start, and each node's state."""
     experiment = load({"task": "digits", "partition": "dirichlet", "defence": "mean"})
     workload = load_workload(experiment)
-    assembly = Assembly(experiment, workload)
-    nodes = [assembly.node(post, CPU) for post in posts(make_plan(experiment), workload)]
+    setup = Setup(experiment, workload)
+    nodes = [
+        setup.node(assignment, CPU) for assignment in assignments(make_plan(experiment), workload)
+    ]
     start = nodes[0].state.vector
     for node in nodes:
         node.train(1)

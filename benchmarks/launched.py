@@ -9,8 +9,8 @@ from typing import Any
 
 from memory import peak
 
-from peerward import events
-from peerward.config.reading import dump_yaml
+from peerward.core import events
+from peerward.core.settings import dump_yaml
 
 
 @dataclass(frozen=True)

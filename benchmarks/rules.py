@@ -12,7 +12,7 @@ import torch
 from common import PEERS, Ratio, arguments, report, seconds
 
 from peerward import aggregate
-from peerward.launch.machine import keep_freed_memory
+from peerward.core.machine import keep_freed_memory
 
 SIZE = 545_098
 # A fresh QR for each chunk takes minutes on a whole state, and its cost is the same for each

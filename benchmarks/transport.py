@@ -14,11 +14,11 @@ import psutil
 import torch
 from common import Ratio, arguments, report
 
+from peerward.core.machine import keep_freed_memory
 from peerward.launch.bench import Case, Exchange, throwaway_credentials
-from peerward.launch.children import Brood
-from peerward.launch.machine import keep_freed_memory
+from peerward.launch.children import Children
 from peerward.launch.processes import cluster, link_locally
-from peerward.protocol.certificates import Credentials
+from peerward.net.certificates import Credentials
 
 SIZE, HUGE, REPEATS = 268_000_000, 2_200_000_000, 5
 
@@ -70,8 +70,8 @@ if __name__ == "__main__":
     out = arguments(__doc__).out
     torch.set_num_threads(1)
     keep_freed_memory()
-    with socket.create_server(("127.0.0.1", 0)) as listening, Brood() as brood:
-        sides = [brood.fork(partial(over_tcp, listening, side)) for side in (0, 1)]
+    with socket.create_server(("127.0.0.1", 0)) as listening, Children() as group:
+        sides = [group.fork(partial(over_tcp, listening, side)) for side in (0, 1)]
         tcp: Any = max(child.receive() for child in sides)  # type: ignore[type-var]
     ratios = []
     for name, target in (("grpc", 3), ("grpc-tls", 5), ("gloo", 1.5)):

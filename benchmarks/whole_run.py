@@ -18,11 +18,11 @@ from launched import launch
 from torch import nn
 from torch.nn import functional
 
-from peerward.config.experiment import load
-from peerward.launch.assembly import CPU, Assembly, load_workload, posts
-from peerward.launch.machine import cores, keep_freed_memory
-from peerward.launch.plan import make_plan
-from peerward.protocol.messages import Collected
+from peerward.core.machine import cores, keep_freed_memory
+from peerward.lab.experiment import load
+from peerward.lab.plan import make_plan
+from peerward.lab.setup import CPU, Setup, assignments, load_workload
+from peerward.net.messages import Collected
 from peerward.tasks.base import Workload
 
 EPOCHS, TEST = 5, 1000
@@ -30,7 +30,7 @@ EPOCHS, TEST = 5, 1000
 
 def plain_loop(settings: dict[str, Any], workload: Workload) -> float:
     """What a researcher would write: the same shards, graph, network and optimiser."""
-    places = posts(make_plan(load(settings)), workload)
+    places = assignments(make_plan(load(settings)), workload)
     inputs, test = (
         workload.task.prepare(s.inputs).contiguous() for s in (workload.train, workload.test)
     )
@@ -42,8 +42,11 @@ def plain_loop(settings: dict[str, Any], workload: Workload) -> float:
     models = [copy.deepcopy(first) for _ in places]
     torch.optim.Adam(first.parameters())  # Its first use imports much; that is not timed.
     began = time.perf_counter()
-    for post, model in zip(places, models, strict=True):
-        optimizer, shard = torch.optim.Adam(model.parameters(), 1e-3), torch.as_tensor(post.shard)
+    for assignment, model in zip(places, models, strict=True):
+        optimizer, shard = (
+            torch.optim.Adam(model.parameters(), 1e-3),
+            torch.as_tensor(assignment.shard),
+        )
         for _ in range(EPOCHS):
             for rows in shard[torch.randperm(len(shard))].split(32):
                 optimizer.zero_grad()
@@ -52,8 +55,8 @@ def plain_loop(settings: dict[str, Any], workload: Workload) -> float:
                 ).backward()
                 optimizer.step()
     states = [copy.deepcopy(model.state_dict()) for model in models]
-    for post, model in zip(places, models, strict=True):
-        group = [states[node] for node in (post.node, *post.neighbours)]
+    for assignment, model in zip(places, models, strict=True):
+        group = [states[node] for node in (assignment.node, *assignment.neighbours)]
         model.load_state_dict({k: torch.stack([s[k] for s in group]).mean(0) for k in group[0]})
         with torch.no_grad():
             torch.cat([model(batch).argmax(1) for batch in test.split(128)])
@@ -67,10 +70,10 @@ def phases(settings: dict[str, Any], workload: Workload) -> dict[str, Counter[st
     for rule in totals:
         defence, training = {"name": rule, "defenders": 1.0}, {"rounds": 15, "epochs": EPOCHS}
         experiment = load(settings | {"defence": defence, "training": training})
-        assembly, places = Assembly(experiment, workload), posts(make_plan(experiment), workload)
-        post = next(post for post in places if len(post.neighbours) == 4)
-        defenders[rule] = assembly.node(post, CPU)
-    others = [assembly.node(places[node], CPU) for node in post.neighbours]
+        setup, places = Setup(experiment, workload), assignments(make_plan(experiment), workload)
+        assignment = next(assignment for assignment in places if len(assignment.neighbours) == 4)
+        defenders[rule] = setup.node(assignment, CPU)
+    others = [setup.node(places[node], CPU) for node in assignment.neighbours]
     for number, weight in ((1, 1), (2, 14)):
         for node in (*others, *defenders.values()):
             node.train(number)

@@ -6,13 +6,13 @@ The names in `__all__` are the public interface. Every module below this one is 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from peerward.errors import InputError, RunError
+from peerward.core.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from peerward.attacks.base import Attack, Backdoor
+    from peerward.defences.base import Decision, Rule, Verdict
+    from peerward.defences.classic.functional import aggregate
+    from peerward.lab.attacks.base import Attack, Backdoor
     from peerward.launch.api import run
-    from peerward.rules.base import Decision, Rule, Verdict
-    from peerward.rules.functional import aggregate
     from peerward.tasks.custom import classifier
 
 __all__ = [
@@ -28,14 +28,14 @@ __all__ = [
     "run",
 ]
 
-# Resolved on first use, so that importing the package does not import torch.
+# These are resolved on first use, so that importing the package does not import torch.
 _HOMES = {
-    "Attack": "attacks.base",
-    "Backdoor": "attacks.base",
-    "Decision": "rules.base",
-    "Rule": "rules.base",
-    "Verdict": "rules.base",
-    "aggregate": "rules.functional",
+    "Attack": "lab.attacks.base",
+    "Backdoor": "lab.attacks.base",
+    "Decision": "defences.base",
+    "Rule": "defences.base",
+    "Verdict": "defences.base",
+    "aggregate": "defences.classic.functional",
     "classifier": "tasks.custom",
     "run": "launch.api",
 }

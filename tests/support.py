@@ -10,7 +10,7 @@ from pathlib import Path
 
 import yaml
 
-from peerward import events
+from peerward.core import events
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from peerward.cli import deploy, experiments
-from peerward.errors import PREFIX, InputError, RunError
+from peerward.core.errors import PREFIX, InputError, RunError
 
 app = typer.Typer(
     help="Peer-to-peer federated learning that stays clean when peers are hostile.",

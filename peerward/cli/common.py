@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from peerward.config.reading import assignments
-from peerward.errors import PREFIX, InputError, RunError
-from peerward.signals import Stopped, stop_on_sigterm
+from peerward.core.errors import PREFIX, InputError, RunError
+from peerward.core.settings import assignments
+from peerward.core.signals import Stopped, stop_on_sigterm
 
 if TYPE_CHECKING:
-    from peerward.config.experiment import Experiment
+    from peerward.lab.experiment import Experiment
 
 File = Annotated[Path, typer.Argument(help="A YAML file.", show_default=False)]
 Out = Annotated[Path, typer.Option(help="The folder to write.", show_default=False)]
@@ -32,7 +32,7 @@ def say(text: str) -> None:
 
 
 def experiment_from(file: Path, changes: list[str] | None) -> "Experiment":
-    from peerward.config.experiment import load
+    from peerward.lab.experiment import load
 
     return load(file, assignments(changes or []))
 

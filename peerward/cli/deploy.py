@@ -19,8 +19,8 @@ from peerward.cli.common import (
     print_table,
     say,
 )
-from peerward.config.reading import assignments
-from peerward.files import require_empty
+from peerward.core.files import require_empty
+from peerward.core.settings import assignments
 
 app = typer.Typer()
 certs = typer.Typer(help="Makes an authority and node certificates.", no_args_is_help=True)
@@ -33,8 +33,8 @@ Days = Annotated[int, typer.Option(min=1, max=36_500, help="How long it is valid
 def node(file: File, changes: Set = None, resume: Resume = False) -> None:
     """Runs one site's node."""
     with as_node(stopped_status=0):
-        from peerward.config.site import load_site
         from peerward.launch.site import run_site
+        from peerward.net.site import load_site
 
         site, rest = load_site(file, assignments(changes or []))
         run_site(site, rest, resume, say)
@@ -44,9 +44,9 @@ def node(file: File, changes: Set = None, resume: Resume = False) -> None:
 @app.command()
 def health(file: File, changes: Set = None) -> None:
     """Exits with 0 if the site's node answers its gRPC health check."""
-    from peerward.config.site import load_site
-    from peerward.protocol.addresses import reachable
-    from peerward.protocol.rpc.probe import check_health
+    from peerward.net.addresses import reachable
+    from peerward.net.rpc.probe import check_health
+    from peerward.net.site import load_site
 
     site, _ = load_site(file, assignments(changes or []))
     check_health(reachable(site.listen), site.id, site.credentials())
@@ -65,7 +65,7 @@ def compose(file: File, out: Out, changes: Set = None) -> None:
 @certs.command()
 def authority(out: Out, days: Days = 3650) -> None:
     """Makes the authority. Its key signs nodes in, so keep it off them."""
-    from peerward.protocol.certificates import make_authority
+    from peerward.net.certificates import make_authority
 
     make_authority(out, days)
     say(f"Wrote authority.pem and authority.key in {out}")
@@ -74,7 +74,7 @@ def authority(out: Out, days: Days = 3650) -> None:
 @certs.command()
 def request(node: Id, out: Out) -> None:
     """At a site: makes its key, which stays there, and a request to send for signing."""
-    from peerward.protocol.certificates import REQUEST, make_request
+    from peerward.net.certificates import REQUEST, make_request
 
     make_request(out, node)
     say(f"Send {out / REQUEST} to whoever holds the authority")
@@ -100,7 +100,7 @@ def cluster(
     nodes: Annotated[int, typer.Option(min=1, max=10_000)], out: Out, days: Days = 365
 ) -> None:
     """Makes an authority and every node's files at once, for nodes that you run yourself."""
-    from peerward.protocol.certificates import make_cluster
+    from peerward.net.certificates import make_cluster
 
     require_empty(out)
     make_cluster(out, nodes, days)
@@ -123,7 +123,7 @@ def bench(
     ranked = "RANK" in os.environ
     with as_node(stopped_status=1) if ranked else launching():
         from peerward.launch.bench import cases, measure_here, measure_ranks
-        from peerward.launch.rendezvous import Ranks
+        from peerward.net.rendezvous import Ranks
 
         ranks = Ranks.from_environment() if ranked else None
         fitting = str(min(2, ranks.world - 1)) if ranks else "1,3"

@@ -19,8 +19,8 @@ from peerward.cli.common import (
     print_table,
     say,
 )
-from peerward.config.reading import assignments
-from peerward.errors import InputError, listed
+from peerward.core.errors import InputError, listed
+from peerward.core.settings import assignments
 
 app = typer.Typer()
 
@@ -57,8 +57,8 @@ def run(
 def worker(file: File, out: Out, changes: Set = None, resume: Resume = False) -> None:
     """Runs one node of an experiment as a torchrun rank."""
     with as_node(stopped_status=1):
-        from peerward.launch.rendezvous import Ranks
         from peerward.launch.worker import run_worker
+        from peerward.net.rendezvous import Ranks
 
         ranks = Ranks.from_environment()
         try:
@@ -91,12 +91,12 @@ def plan(
     ] = None,
 ) -> None:
     """Shows the graph, roles, risk and unmet preconditions, without training."""
-    from peerward.launch.plan import make_plan
+    from peerward.lab.plan import make_plan
 
     made = make_plan(experiment_from(file, changes))
     described = made.describe()
     if picture:
-        from peerward.report.figures import save_plan
+        from peerward.runs.report.figures import save_plan
 
         save_plan(described, picture)
     if as_json:
@@ -134,7 +134,7 @@ def sweep(
 ) -> None:
     """Runs a grid of experiments, skipping those that are finished."""
     with launching("The same command goes on from here."):
-        from peerward.config.sweep import load_sweep
+        from peerward.lab.sweep import load_sweep
         from peerward.launch.sweep import run_sweep
 
         cells = load_sweep(file, assignments(changes or []), assignments(only or []))
@@ -144,7 +144,7 @@ def sweep(
 @app.command()
 def report(folder: Annotated[Path, typer.Argument(help="A run or a sweep.")]) -> None:
     """Writes report.html, one page that needs no network."""
-    from peerward.report.page import write_report
+    from peerward.runs.report.page import write_report
 
     say(str(write_report(folder)))
 
@@ -160,7 +160,7 @@ def audit(
     as_json: Json = False,
 ) -> None:
     """Scores saved models and ranks them, the most suspect first."""
-    from peerward.launch.saved import audit_models
+    from peerward.lab.saved_models import audit_models
 
     rows = audit_models(models, task, assignments(changes or []), seed)
     if as_json:

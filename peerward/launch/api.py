@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from peerward.config.experiment import Experiment, load
-from peerward.config.reading import dump_yaml
-from peerward.errors import PREFIX, InputError, RunError
+from peerward.core.errors import PREFIX, InputError, RunError
+from peerward.core.settings import dump_yaml
+from peerward.lab.experiment import Experiment, load
 from peerward.launch.run import run_experiment
-from peerward.report.stored import CONFIG, SUMMARY, read_json
+from peerward.runs.stored import CONFIG, SUMMARY, read_json
 
 
 def run(

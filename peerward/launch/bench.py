@@ -20,19 +20,19 @@ import numpy as np
 import torch
 from torch import nn
 
-from peerward.errors import InputError, RunError, brief, unknown
-from peerward.launch.machine import check_nccl, device_for, keep_freed_memory
+from peerward.core.errors import InputError, RunError, brief, unknown
+from peerward.core.machine import check_nccl, device_for, keep_freed_memory
+from peerward.core.state import Schema
 from peerward.launch.processes import cluster, link_locally
-from peerward.launch.rendezvous import Meeting, Ranks
-from peerward.protocol.addresses import is_loopback
-from peerward.protocol.certificates import Credentials, load_credentials, make_cluster, node_name
-from peerward.protocol.codec import Codec
-from peerward.protocol.dist import DistTransport
-from peerward.protocol.mailbox import Mailbox
-from peerward.protocol.messages import Message, NetworkOptions
-from peerward.protocol.rpc.transport import GrpcTransport
-from peerward.protocol.transport import Transport
-from peerward.state import Schema
+from peerward.net.addresses import is_loopback
+from peerward.net.certificates import Credentials, load_credentials, make_cluster, node_name
+from peerward.net.codec import Codec
+from peerward.net.dist import DistTransport
+from peerward.net.mailbox import Mailbox
+from peerward.net.messages import Message, NetworkOptions
+from peerward.net.rendezvous import Ranks, Rendezvous
+from peerward.net.rpc.transport import GrpcTransport
+from peerward.net.transport import Transport
 
 TRANSPORTS = ("grpc", "grpc-tls", "gloo", "nccl")
 _WARM_UP = 2
@@ -177,14 +177,14 @@ def measure_ranks(wanted: list[Case], ranks: Ranks, plaintext: bool) -> Iterator
         and any(c.transport == "grpc" for c in wanted)
     ):
         raise InputError("Between hosts, measure grpc-tls, or allow plain text with --plaintext.")
-    meeting = Meeting(ranks, NetworkOptions().startup)
+    rendezvous = Rendezvous(ranks, NetworkOptions().startup)
     # Throwaway keys for random numbers, so they may cross the store.
     made = [
         [part.decode() for part in vars(each).values()]
         for each in throwaway_credentials(world * (me == 0))
     ]
     keys = Credentials(
-        *map(str.encode, json.loads(meeting.gather("keys", json.dumps(made))[0])[me])
+        *map(str.encode, json.loads(rendezvous.gather("keys", json.dumps(made))[0])[me])
     )
     for number, case in enumerate(wanted):
         steps = [*range(1, case.degree // 2 + 1), *[world // 2] * (case.degree % 2)]
@@ -196,14 +196,14 @@ def measure_ranks(wanted: list[Case], ranks: Ranks, plaintext: bool) -> Iterator
         if case.transport.startswith("grpc"):
             secure = keys if case.transport == "grpc-tls" else None
             link = GrpcTransport(me, neighbours, swap.codec, swap.mailbox, {}, secure)
-            addresses = meeting.gather(f"{number}/at", f"{host}:{link.listen(f'{host}:0')}")
+            addresses = rendezvous.gather(f"{number}/at", f"{host}:{link.listen(f'{host}:0')}")
             link.connect(dict(enumerate(addresses)))
         else:
-            store = torch.distributed.PrefixStore(str(number), meeting.store)
+            store = torch.distributed.PrefixStore(str(number), rendezvous.store)
             link = DistTransport(
                 me, neighbours, swap.codec, swap.mailbox, store, case.transport == "nccl"
             )
-        times = meeting.gather(f"{number}/times", json.dumps(swap.times(link)))
+        times = rendezvous.gather(f"{number}/times", json.dumps(swap.times(link)))
         yield case.result([json.loads(each) for each in times])
 
 

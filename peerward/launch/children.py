@@ -17,8 +17,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Self
 
-from peerward.errors import InputError, RunError
-from peerward.signals import Stopped, stop_on_sigterm
+from peerward.core.errors import InputError, RunError
+from peerward.core.signals import Stopped, stop_on_sigterm
 
 _GRACE = 3.0
 _FAILED = "failed"
@@ -55,19 +55,21 @@ class Child:
         return not alive
 
 
-class Brood:
+class Children:
     """Ends every child on the way out, whether by return, error or Ctrl-C."""
 
     def __init__(self) -> None:
         self._children: list[Child] = []
 
     def __enter__(self) -> Self:
-        import torch._dynamo  # noqa: F401  (the first optimiser would import it in every child)
+        # The first optimiser imports this. Importing it here saves every child from doing so.
+        import torch._dynamo  # noqa: F401
 
         return self
 
     def fork(self, work: Callable[[Connection], None]) -> Child:
-        gc.freeze()  # Or each child's collector would write to, and so copy, every shared page.
+        # Each child's garbage collector would otherwise write to, and so copy, every shared page.
+        gc.freeze()
         self._children = [child for child in self._children if child.process.is_alive()]
         self._children.append(Child(work))
         return self._children[-1]

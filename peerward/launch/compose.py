@@ -4,13 +4,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from peerward.config.experiment import Experiment
-from peerward.config.reading import dump_yaml
-from peerward.errors import InputError
-from peerward.files import make_folder, require_empty, write_text
-from peerward.launch.assembly import Assembly, load_workload, posts
-from peerward.launch.plan import make_plan
-from peerward.protocol.certificates import make_cluster, node_name
+from peerward.core.errors import InputError
+from peerward.core.files import make_folder, require_empty, write_text
+from peerward.core.settings import dump_yaml
+from peerward.lab.experiment import Experiment
+from peerward.lab.plan import make_plan
+from peerward.lab.setup import Setup, assignments, load_workload
+from peerward.net.certificates import make_cluster, node_name
 
 PORT, METRICS_PORT = 7400, 9400
 _HOME = "/site"
@@ -27,8 +27,8 @@ def write_cluster(experiment: Experiment, out: Path) -> int:
     plan = make_plan(experiment)
     plan.require_met()
     workload = load_workload(experiment)
-    posts(plan, workload)
-    Assembly(experiment, workload)
+    assignments(plan, workload)
+    Setup(experiment, workload)
 
     make_folder(out)
     tree, inputs = _contained(experiment)

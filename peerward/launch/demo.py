@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from peerward.config.experiment import load
-from peerward.files import require_empty
+from peerward.core.files import require_empty
+from peerward.lab.experiment import load
 from peerward.launch.progress import percent
 from peerward.launch.run import run_experiment
 

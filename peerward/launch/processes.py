@@ -13,21 +13,21 @@ from pathlib import Path
 import psutil
 import torch
 
-from peerward.errors import RunError
-from peerward.launch.assembly import Assembly, Post
-from peerward.launch.children import Brood, Child
-from peerward.launch.machine import device_for, threads_for
-from peerward.launch.member import enlist, mailbox_for, serve
+from peerward.core.errors import RunError
+from peerward.core.machine import device_for, threads_for
+from peerward.lab.member import enlist, mailbox_for, serve
+from peerward.lab.runner import Runner
+from peerward.lab.setup import Assignment, Setup
+from peerward.launch.children import Child, Children
 from peerward.launch.progress import Progress
-from peerward.node.runner import Runner
-from peerward.protocol.certificates import Credentials
-from peerward.protocol.codec import Codec
-from peerward.protocol.dist import DistTransport
-from peerward.protocol.mailbox import Mailbox
-from peerward.protocol.messages import NetworkOptions
-from peerward.protocol.rpc.transport import GrpcTransport
-from peerward.protocol.transport import Transport
-from peerward.report.record import node_folder
+from peerward.net.certificates import Credentials
+from peerward.net.codec import Codec
+from peerward.net.dist import DistTransport
+from peerward.net.mailbox import Mailbox
+from peerward.net.messages import NetworkOptions
+from peerward.net.rpc.transport import GrpcTransport
+from peerward.net.transport import Transport
+from peerward.runs.record import node_folder
 
 
 def link_locally(
@@ -55,8 +55,8 @@ def link_locally(
 @contextmanager
 def cluster(works: Sequence[Callable[[Connection], None]]) -> Iterator[list[Child]]:
     """Forks a child for each, and tells them all where the others are once all are ready."""
-    with tempfile.TemporaryDirectory() as scratch, Brood() as brood:
-        children = [brood.fork(work) for work in works]
+    with tempfile.TemporaryDirectory() as scratch, Children() as group:
+        children = [group.fork(work) for work in works]
         addresses = {}
         for node, child in enumerate(children):
             addresses[node] = child.receive()
@@ -68,29 +68,32 @@ def cluster(works: Sequence[Callable[[Connection], None]]) -> Iterator[list[Chil
 
 
 def run_processes(
-    assembly: Assembly, posts: Sequence[Post], out: Path, progress: Progress
+    setup: Setup, assignments: Sequence[Assignment], out: Path, progress: Progress
 ) -> dict[int, str]:
     """Returns the errors of the nodes that failed. A node that was killed has none."""
-    settings = assembly.agreement()
-    works = [partial(_node, assembly, post, len(posts), settings, out) for post in posts]
+    settings = setup.agreement()
+    works = [
+        partial(_node, setup, assignment, len(assignments), settings, out)
+        for assignment in assignments
+    ]
     with cluster(works) as children:
-        _supervise(children, assembly.experiment.network, progress)
+        _supervise(children, setup.experiment.network, progress)
     return {node: child.error for node, child in enumerate(children) if child.error}
 
 
 def _node(
-    assembly: Assembly,
-    post: Post,
+    setup: Setup,
+    assignment: Assignment,
     nodes: int,
     settings: dict[str, str],
     out: Path,
     pipe: Connection,
 ) -> None:
-    experiment = assembly.experiment
+    experiment = setup.experiment
     torch.set_num_threads(threads_for(experiment.threads, nodes))
-    device = device_for(experiment.device, post.node)
-    node, store = enlist(assembly, post, device, node_folder(out, post.node))
-    mailbox, codec = mailbox_for(node, experiment), assembly.codec(device)
+    device = device_for(experiment.device, assignment.node)
+    node, store = enlist(setup, assignment, device, node_folder(out, assignment.node))
+    mailbox, codec = mailbox_for(node, experiment), setup.codec(device)
     transport = link_locally(
         experiment.transport, node.id, node.neighbours, codec, mailbox, settings, pipe
     )

@@ -6,9 +6,9 @@ from rich.console import Console
 from rich.live import Live
 from rich.table import Table
 
-from peerward.errors import listed
-from peerward.events import Event
-from peerward.report.record import Record
+from peerward.core.errors import listed
+from peerward.core.events import Event
+from peerward.runs.record import Record
 
 _ROWS_SHOWN = 15
 _NOTICES = 40

@@ -4,16 +4,16 @@ import time
 from pathlib import Path
 from typing import Any
 
-from peerward.config.experiment import Experiment
-from peerward.errors import RunError, listed
-from peerward.launch import folder
-from peerward.launch.assembly import Assembly, load_workload, posts
-from peerward.launch.machine import check_nccl, keep_freed_memory
-from peerward.launch.member import disk_error
-from peerward.launch.plan import Plan, make_plan
+from peerward.core.errors import RunError, listed
+from peerward.core.machine import check_nccl, keep_freed_memory
+from peerward.lab import folder
+from peerward.lab.experiment import Experiment
+from peerward.lab.member import disk_error
+from peerward.lab.plan import Plan, make_plan
+from peerward.lab.setup import Setup, assignments, load_workload
+from peerward.lab.simulator import simulate
 from peerward.launch.progress import Progress
-from peerward.launch.simulate import simulate
-from peerward.report.record import Record
+from peerward.runs.record import Record
 from peerward.tasks.base import Workload
 
 
@@ -45,7 +45,7 @@ def run_experiment(
     if experiment.transport == "nccl":
         check_nccl(experiment.device, len(plan.nodes))
     workload = workload or load_workload(experiment)
-    places, assembly = posts(plan, workload), Assembly(experiment, workload)
+    places, setup = assignments(plan, workload), Setup(experiment, workload)
     described = plan.describe()
     record = Record(out, described["nodes"], experiment.training.rounds)
     try:
@@ -55,12 +55,12 @@ def run_experiment(
                 for text in described["unmet"] + described["warnings"]:
                     progress.say(f"warning: {text}")
                 if experiment.transport == "memory":
-                    simulate(assembly, places, out, progress.poll)
+                    simulate(setup, places, out, progress.poll)
                     failures = {}
                 else:
                     from peerward.launch.processes import run_processes
 
-                    failures = run_processes(assembly, places, out, progress)
+                    failures = run_processes(setup, places, out, progress)
             # Read afresh: a resumed node has rewritten its log since the view began.
             final = Record(out, described["nodes"], experiment.training.rounds)
             summary = folder.conclude(out, final, time.monotonic() - began)

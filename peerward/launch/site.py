@@ -8,23 +8,23 @@ from typing import Any
 
 import torch
 
-from peerward.config.experiment import Experiment, from_tree, read_tree
-from peerward.config.reading import Tree, merged
-from peerward.config.site import Site
-from peerward.errors import InputError, listed, unknown
-from peerward.events import Event
-from peerward.launch import folder
-from peerward.launch.assembly import Assembly, Post, load_workload, posts
-from peerward.launch.machine import device_for, keep_freed_memory
-from peerward.launch.member import enlist, mailbox_for, serve
-from peerward.launch.plan import check_inputs, make_plan, refuse_unmet
+from peerward.core.errors import InputError, listed, unknown
+from peerward.core.events import Event
+from peerward.core.machine import device_for, keep_freed_memory
+from peerward.core.settings import Tree, merged
+from peerward.lab import folder
+from peerward.lab.experiment import Experiment, from_tree, read_tree
+from peerward.lab.member import enlist, mailbox_for, serve
+from peerward.lab.plan import check_inputs, make_plan, refuse_unmet
+from peerward.lab.runner import Runner
+from peerward.lab.setup import Assignment, Setup, assignments, load_workload
 from peerward.launch.progress import notice, percent
-from peerward.node.metrics import Metrics
-from peerward.node.runner import Runner
-from peerward.protocol.addresses import require_free
-from peerward.protocol.rpc.transport import GrpcTransport
-from peerward.report.record import Record, node_folder
-from peerward.report.stored import FORMAT
+from peerward.net.addresses import require_free
+from peerward.net.rpc.transport import GrpcTransport
+from peerward.net.site import Site
+from peerward.runs.prometheus import Metrics
+from peerward.runs.record import Record, node_folder
+from peerward.runs.stored import FORMAT
 from peerward.tasks.base import Workload
 
 # Unlike an experiment, a site cannot wait for ever on a peer that only claims to be working.
@@ -52,7 +52,9 @@ def site_experiment(site: Site, tree: Tree) -> Experiment:
     return experiment.model_copy(update={"network": network, "transport": "grpc"})
 
 
-def _post(site: Site, experiment: Experiment, workload: Workload) -> tuple[Post, list[str]]:
+def _assignment(
+    site: Site, experiment: Experiment, workload: Workload
+) -> tuple[Assignment, list[str]]:
     """The node's place, and warnings about it."""
     neighbours = tuple(sorted(site.neighbours))
     if site.experiment:
@@ -63,7 +65,7 @@ def _post(site: Site, experiment: Experiment, workload: Workload) -> tuple[Post,
                 f"Node {site.id} with neighbours {listed(neighbours)} is not in the graph of "
                 f"{site.experiment}. `peerward plan` lists each node's neighbours."
             )
-        return posts(plan, workload)[site.id], []
+        return assignments(plan, workload)[site.id], []
     rule = experiment.rule_type
     if rule.honest_only or experiment.training.participation < 1:
         raise InputError("'oracle' and training.participation need a whole experiment, not a site.")
@@ -72,10 +74,10 @@ def _post(site: Site, experiment: Experiment, workload: Workload) -> tuple[Post,
     defenders = frozenset(() if rule.audits == "none" else (site.id, *neighbours))
     if rule.audits == "placed" and isinstance(experiment.defence.defenders, list):
         defenders = frozenset(experiment.defence.defenders)
-    post = Post(
+    assignment = Assignment(
         site.id, neighbours, defenders, frozenset(), slice(None), lambda _node, _round: True
     )
-    return post, unmet + warnings
+    return assignment, unmet + warnings
 
 
 def run_site(site: Site, tree: Tree, resume: bool, say: Callable[[str], None]) -> dict[str, Any]:
@@ -84,8 +86,8 @@ def run_site(site: Site, tree: Tree, resume: bool, say: Callable[[str], None]) -
     experiment, credentials = site_experiment(site, tree), site.credentials()
     folder.check(site.out, experiment, resume)
     workload = load_workload(experiment)
-    post, warnings = _post(site, experiment, workload)
-    assembly = Assembly(experiment, workload)
+    assignment, warnings = _assignment(site, experiment, workload)
+    setup = Setup(experiment, workload)
     device = device_for(experiment.device, site.id)
     if experiment.threads:
         torch.set_num_threads(experiment.threads)
@@ -93,17 +95,19 @@ def run_site(site: Site, tree: Tree, resume: bool, say: Callable[[str], None]) -
         say(f"warning: {text}")
 
     # The ports come first, so that a taken one leaves no folder behind.
-    metrics = Metrics(site.metrics, post.neighbours) if site.metrics else None
+    metrics = Metrics(site.metrics, assignment.neighbours) if site.metrics else None
     require_free(site.listen)
-    entry = {"id": site.id, "role": post.role, "neighbours": list(post.neighbours)}
+    entry = {"id": site.id, "role": assignment.role, "neighbours": list(assignment.neighbours)}
     folder.create(site.out, experiment, {"format": FORMAT, "nodes": [entry], "diffusion": None})
     with folder.exclusively(site.out):
         home = node_folder(site.out, site.id)
-        node, store = enlist(assembly, post, device, home, lambda: secrets.token_hex(16))
+        node, store = enlist(setup, assignment, device, home, lambda: secrets.token_hex(16))
         mailbox = mailbox_for(node, experiment)
         mailbox.allow_startup()
-        settings, codec = assembly.agreement(), assembly.codec(device)
-        transport = GrpcTransport(site.id, post.neighbours, codec, mailbox, settings, credentials)
+        settings, codec = setup.agreement(), setup.codec(device)
+        transport = GrpcTransport(
+            site.id, assignment.neighbours, codec, mailbox, settings, credentials
+        )
         transport.listen(site.listen)
         security = "mutual TLS" if credentials else "plain text"
         say(f"node {site.id} listens on {site.listen} ({security}), after round {node.rounds_done}")

@@ -11,18 +11,18 @@ from typing import Any
 
 import torch
 
-from peerward.config.sweep import Cell
-from peerward.errors import InputError, RunError
-from peerward.files import make_folder, require_empty, write_json
-from peerward.launch.assembly import load_workload
-from peerward.launch.children import Brood, Child
-from peerward.launch.machine import cores
-from peerward.launch.plan import make_plan
+from peerward.core.errors import InputError, RunError
+from peerward.core.files import make_folder, require_empty, write_json
+from peerward.core.machine import cores
+from peerward.lab.plan import make_plan
+from peerward.lab.setup import load_workload
+from peerward.lab.sweep import Cell
+from peerward.launch.children import Child, Children
 from peerward.launch.progress import percent
 from peerward.launch.run import run_experiment
-from peerward.report.page import write_report
-from peerward.report.stored import FORMAT, SUMMARY, read_json
-from peerward.report.sweep import INDEX, write_tables
+from peerward.runs.report.page import write_report
+from peerward.runs.report.sweep import INDEX, write_tables
+from peerward.runs.stored import FORMAT, SUMMARY, read_json
 from peerward.tasks.base import Workload
 
 
@@ -50,7 +50,7 @@ def run_sweep(cells: list[Cell], out: Path, jobs: int | None, say: Callable[[str
         accuracy, success = percent(summary["accuracy"]), percent(summary["attack_success"])
         say(f"{cell.name}: accuracy {accuracy}, attack success {success}")
 
-    with Brood() as brood:
+    with Children() as group:
         while due or running:
             for slot, (cell, child) in list(running.items()):
                 if child.ended():
@@ -69,7 +69,7 @@ def run_sweep(cells: list[Cell], out: Path, jobs: int | None, say: Callable[[str
                     continue
                 gpu = free[0] % gpus if gpus and len(slots) > 1 else None
                 work = partial(_run_cell, cell, homes[cell.key], workload, gpu)
-                running[free[0]] = cell, brood.fork(work)
+                running[free[0]] = cell, group.fork(work)
             time.sleep(0.1)
     _write_index(out, cells, homes, errors)
     say(write_tables(out))

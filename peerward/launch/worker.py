@@ -9,22 +9,22 @@ from typing import Any
 
 import torch
 
-from peerward.config.experiment import Experiment
-from peerward.errors import InputError, RunError, listed
-from peerward.events import LOG
-from peerward.files import write_text
-from peerward.launch import folder
-from peerward.launch.assembly import Assembly, load_workload, posts
-from peerward.launch.machine import check_nccl, device_for, keep_freed_memory, threads_for
-from peerward.launch.member import enlist, mailbox_for, serve
-from peerward.launch.plan import make_plan
+from peerward.core.errors import InputError, RunError, listed
+from peerward.core.events import LOG
+from peerward.core.files import write_text
+from peerward.core.machine import check_nccl, device_for, keep_freed_memory, threads_for
+from peerward.lab import folder
+from peerward.lab.experiment import Experiment
+from peerward.lab.member import enlist, mailbox_for, serve
+from peerward.lab.plan import make_plan
+from peerward.lab.runner import Runner
+from peerward.lab.setup import Setup, assignments, load_workload
 from peerward.launch.progress import Progress
-from peerward.launch.rendezvous import Meeting, Ranks
 from peerward.launch.run import title
-from peerward.node.runner import Runner
-from peerward.protocol.dist import DistTransport
-from peerward.report.record import Record, node_folder
-from peerward.report.stored import CONFIG
+from peerward.net.dist import DistTransport
+from peerward.net.rendezvous import Ranks, Rendezvous
+from peerward.runs.record import Record, node_folder
+from peerward.runs.stored import CONFIG
 
 _VALUE_BYTES = 1 << 20  # The store refuses large values.
 
@@ -55,24 +55,24 @@ def run_worker(
     if nccl:
         check_nccl(experiment.device, ranks.local_world)
     workload = load_workload(experiment)
-    post, assembly = posts(plan, workload)[ranks.rank], Assembly(experiment, workload)
+    assignment, setup = assignments(plan, workload)[ranks.rank], Setup(experiment, workload)
     described = plan.describe() if ranks.local_rank == 0 else {}
-    meeting = Meeting(ranks, experiment.network.startup)
-    _agree(meeting, assembly)
-    _prepare(meeting, experiment, out, resume, described)
+    rendezvous = Rendezvous(ranks, experiment.network.startup)
+    _agree(rendezvous, setup)
+    _prepare(rendezvous, experiment, out, resume, described)
 
     torch.set_num_threads(threads_for(experiment.threads, ranks.local_world))
     device = device_for(experiment.device, ranks.local_rank)
-    node, store = enlist(assembly, post, device, node_folder(out, ranks.rank))
-    mailbox, codec = mailbox_for(node, experiment), assembly.codec(device)
+    node, store = enlist(setup, assignment, device, node_folder(out, ranks.rank))
+    mailbox, codec = mailbox_for(node, experiment), setup.codec(device)
     transport = DistTransport(
-        node.id, node.neighbours, codec, mailbox, meeting.store, nccl, fragile=True
+        node.id, node.neighbours, codec, mailbox, rendezvous.store, nccl, fragile=True
     )
-    meeting.gather("linked")
+    rendezvous.gather("linked")
     runner = Runner(node, transport, store)
     if ranks.rank:
         serve(runner)
-        _post_log(meeting, store.folder / LOG)
+        _post_log(rendezvous, store.folder / LOG)
         return None
     record = Record(out, described["nodes"], experiment.training.rounds)
     remote = frozenset(n for n in plan.nodes if not node_folder(out, n).exists())
@@ -86,7 +86,7 @@ def run_worker(
         view = threading.Thread(target=show, daemon=True)
         view.start()
         serve(runner)
-        stalled = _gather_logs(meeting, experiment, out, described["nodes"])
+        stalled = _gather_logs(rendezvous, experiment, out, described["nodes"])
         finished.set()
         view.join()
         progress.poll()
@@ -98,48 +98,48 @@ def run_worker(
     return summary
 
 
-def _agree(meeting: Meeting, assembly: Assembly) -> None:
-    ours = {**assembly.agreement(), **folder.binding(assembly.experiment)}
+def _agree(rendezvous: Rendezvous, setup: Setup) -> None:
+    ours = {**setup.agreement(), **folder.binding(setup.experiment)}
     # Paths may differ from host to host.
     ours = {key: value for key, value in ours.items() if not str(value).startswith("/")}
-    first = json.loads(meeting.gather("settings", json.dumps(ours))[0])
+    first = json.loads(rendezvous.gather("settings", json.dumps(ours))[0])
     for key in ours | first:
         if ours.get(key) != first.get(key):
             raise InputError(
-                f"{key} is {ours.get(key)!r} at rank {meeting.ranks.rank} and {first.get(key)!r} "
-                "at rank 0. Give every host the same file."
+                f"{key} is {ours.get(key)!r} at rank {rendezvous.ranks.rank} and "
+                f"{first.get(key)!r} at rank 0. Give every host the same file."
             )
 
 
 def _prepare(
-    meeting: Meeting, experiment: Experiment, out: Path, resume: bool, plan: dict[str, Any]
+    rendezvous: Rendezvous, experiment: Experiment, out: Path, resume: bool, plan: dict[str, Any]
 ) -> None:
     """Every rank checks the folder before any makes it. A restart resumes this job's own run."""
-    ranks = meeting.ranks
-    folder.check(out, experiment, resume or meeting.has_run)
-    meeting.gather("checked")
+    ranks = rendezvous.ranks
+    folder.check(out, experiment, resume or rendezvous.has_run)
+    rendezvous.gather("checked")
     if ranks.rank == 0:
-        meeting.mark_run()
+        rendezvous.mark_run()
         folder.create(out, experiment, plan)
-    meeting.gather("made")
+    rendezvous.gather("made")
     if ranks.local_rank == 0 and not (out / CONFIG).exists():
         folder.create(out, experiment, plan)
 
 
-def _post_log(meeting: Meeting, path: Path) -> None:
-    packed, key = zlib.compress(path.read_bytes()), f"log/{meeting.ranks.rank}"
+def _post_log(rendezvous: Rendezvous, path: Path) -> None:
+    packed, key = zlib.compress(path.read_bytes()), f"log/{rendezvous.ranks.rank}"
     parts = [packed[at : at + _VALUE_BYTES] for at in range(0, len(packed), _VALUE_BYTES)]
     for number, part in enumerate(parts):
-        meeting.store.set(f"{key}/{number}", part)  # type: ignore[arg-type]
-    meeting.store.set(key, str(len(parts)))
+        rendezvous.store.set(f"{key}/{number}", part)  # type: ignore[arg-type]
+    rendezvous.store.set(key, str(len(parts)))
 
 
 def _gather_logs(
-    meeting: Meeting, experiment: Experiment, out: Path, nodes: list[dict[str, Any]]
+    rendezvous: Rendezvous, experiment: Experiment, out: Path, nodes: list[dict[str, Any]]
 ) -> dict[int, int]:
     """Waits for each rank, unless its neighbours went on without it; returns those, by round."""
-    store, rounds = meeting.store, experiment.training.rounds
-    waiting, active = set(range(1, meeting.ranks.world)), time.monotonic()
+    store, rounds = rendezvous.store, experiment.training.rounds
+    waiting, active = set(range(1, rendezvous.ranks.world)), time.monotonic()
     missed: dict[int, int] = {}
     arrived = {0}
     while True:

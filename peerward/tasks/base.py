@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from peerward.options import Count, Options
+from peerward.core.options import Count, Options
 
 Optimizer = Literal["adam", "adamw", "sgd"]
 # A batch as `Task.prepare` makes it: a float tensor, or a text task's `Tokens`.
@@ -46,7 +46,7 @@ class Recipe:
     warmup: float | None = None
 
 
-class Lesson:
+class TrainingHook:
     """How a rule or an attack changes one round of training. This one changes nothing."""
 
     def batch(self, inputs: Batch, labels: Tensor) -> tuple[Batch, Tensor]:

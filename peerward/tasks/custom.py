@@ -8,9 +8,9 @@ from pydantic import ConfigDict
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from peerward.errors import InputError
-from peerward.options import call_with
-from peerward.state import magnitude
+from peerward.core.errors import InputError
+from peerward.core.options import call_with
+from peerward.core.state import magnitude
 from peerward.tasks.base import Samples, Source, TaskOptions, Workload
 from peerward.tasks.images import ImageTask
 from peerward.tasks.labels import Classes

@@ -5,7 +5,7 @@ from typing import Self
 
 from torch import Tensor, nn
 
-from peerward.errors import InputError
+from peerward.core.errors import InputError
 
 _WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d)
 

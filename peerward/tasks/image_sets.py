@@ -7,11 +7,11 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from peerward.errors import InputError
+from peerward.core.errors import InputError
 from peerward.tasks.base import DataOptions, Recipe, Samples, Source, Workload
 from peerward.tasks.images import ImageTask
 from peerward.tasks.labels import Classes
-from peerward.tasks.models import SmallCnn, torchvision_model
+from peerward.tasks.networks import SmallCnn, torchvision_model
 from peerward.tasks.pictures import decode, picture_splits
 from peerward.tasks.splits import data_path, groups_of, labels_of, sample
 from peerward.tasks.tables import Row

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from peerward.errors import InputError, brief, listed
+from peerward.core.errors import InputError, brief, listed
 
 MAX_CLASSES = 100_000
 _NUMBER = re.compile(r"\d{1,9}(\.0+)?", re.ASCII)

@@ -10,7 +10,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from peerward.errors import InputError
+from peerward.core.errors import InputError
 from peerward.tasks.splits import split_of, table_files, table_splits, visible
 from peerward.tasks.tables import Row
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from peerward.errors import InputError, listed
+from peerward.core.errors import InputError, listed
 from peerward.tasks.base import DataOptions, TaskOptions
 from peerward.tasks.labels import Classes, tidy
 from peerward.tasks.tables import SUFFIXES, Row, read_table

@@ -9,8 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from peerward.errors import InputError, brief, listed
-from peerward.files import read_text
+from peerward.core.errors import InputError, brief, listed
+from peerward.core.files import read_text
 
 SUFFIXES = (".parquet", ".csv", ".tsv", ".jsonl", ".ndjson")
 MAX_TEXT_BYTES = 2 << 30

@@ -8,8 +8,8 @@ import torch
 from pydantic import Field
 from torch import nn
 
-from peerward.errors import InputError
-from peerward.options import Count, Options, Positive
+from peerward.core.errors import InputError
+from peerward.core.options import Count, Options, Positive
 from peerward.tasks.base import DataOptions, Recipe, Samples, Source, Workload
 from peerward.tasks.labels import Classes
 from peerward.tasks.splits import data_path, groups_of, labels_of, sample, table_splits

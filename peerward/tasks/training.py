@@ -5,8 +5,8 @@ import math
 import torch
 from torch import nn
 
-from peerward.state import generator
-from peerward.tasks.base import Lesson, Recipe, Samples, Task
+from peerward.core.state import generator
+from peerward.tasks.base import Recipe, Samples, Task, TrainingHook
 
 
 def train(
@@ -14,7 +14,7 @@ def train(
     model: nn.Module,
     data: Samples,
     recipe: Recipe,
-    lesson: Lesson,
+    lesson: TrainingHook,
     number: int,
     seed: int,
 ) -> float:

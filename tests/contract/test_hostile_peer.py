@@ -17,9 +17,9 @@ import pytest
 import xxhash
 from support import PEERWARD, free_ports, log, summary_of, until, write
 
-from peerward.protocol.certificates import Credentials, load_credentials, make_cluster
-from peerward.protocol.peer_pb2 import Greeting, Header, Receipt
-from peerward.protocol.rpc import wire
+from peerward.net.certificates import Credentials, load_credentials, make_cluster
+from peerward.net.peer_pb2 import Greeting, Header, Receipt
+from peerward.net.rpc import wire
 
 NEIGHBOURS, HONEST, STRANGER = range(1, 18), 17, 18
 

@@ -8,14 +8,14 @@ import torch
 from support import until
 from torch import nn
 
-from peerward.protocol.certificates import load_credentials, make_cluster
-from peerward.protocol.codec import Codec
-from peerward.protocol.dist import DistTransport
-from peerward.protocol.mailbox import Mailbox
-from peerward.protocol.messages import Message, NetworkOptions
-from peerward.protocol.rpc.transport import GrpcTransport
-from peerward.protocol.transport import MemoryTransport
-from peerward.state import Schema, State
+from peerward.core.state import Schema, State
+from peerward.net.certificates import load_credentials, make_cluster
+from peerward.net.codec import Codec
+from peerward.net.dist import DistTransport
+from peerward.net.mailbox import Mailbox
+from peerward.net.messages import Message, NetworkOptions
+from peerward.net.rpc.transport import GrpcTransport
+from peerward.net.transport import MemoryTransport
 
 PATH = {0: (1,), 1: (0, 2), 2: (1,)}
 EMPTY = torch.empty(0, dtype=torch.uint8)
@@ -68,8 +68,8 @@ def message(sender, number, value=1.0, size=16, evidence=()):
 
 
 def refusal(transport):
-    tally = until(transport.mailbox.refusals, 20)[0]
-    return tally.sender, tally.reason
+    refused = until(transport.mailbox.refusals, 20)[0]
+    return refused.sender, refused.reason
 
 
 def values(collected):

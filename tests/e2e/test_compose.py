@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 from support import ROOT, summary_of, tiny, until, write
 
-from peerward.config.site import load_site
-from peerward.launch.plan import make_plan
+from peerward.lab.plan import make_plan
 from peerward.launch.site import site_experiment
+from peerward.net.site import load_site
 
 
 def services(program, folder, *files):

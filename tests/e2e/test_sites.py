@@ -5,7 +5,7 @@ import signal
 from safetensors import safe_open
 from support import PEERWARD, free_ports, has_ipv6, log, summary_of, until, write
 
-from peerward.protocol.certificates import make_cluster
+from peerward.net.certificates import make_cluster
 
 ROUNDS = 40
 

@@ -9,7 +9,7 @@ from scipy.stats import kendalltau
 from support import PEERWARD, log, summary_of, tiny, write
 
 import peerward
-from peerward.report.stored import read_json
+from peerward.runs.stored import read_json
 
 HOSTILE_LABEL = "=1+1|<img src=x onerror=alert(1)>$\\x$"
 

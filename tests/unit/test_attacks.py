@@ -6,10 +6,10 @@ from PIL import Image
 from support import tiny
 
 from peerward import InputError
-from peerward.attacks.base import Move
-from peerward.config.experiment import load
-from peerward.launch.assembly import CPU, Assembly, load_workload, posts
-from peerward.launch.plan import make_plan
+from peerward.lab.attacks.base import AttackRound
+from peerward.lab.experiment import load
+from peerward.lab.plan import make_plan
+from peerward.lab.setup import CPU, Setup, assignments, load_workload
 
 
 def attacker(name, task="digits", **options):
@@ -17,22 +17,28 @@ def attacker(name, task="digits", **options):
     experiment = load(tiny(task=task, graph={"name": "complete", "nodes": 4}, attack=attack))
     workload = load_workload(experiment)
     return (
-        Assembly(experiment, workload).node(posts(make_plan(experiment), workload)[0], CPU).attack
+        Setup(experiment, workload)
+        .node(assignments(make_plan(experiment), workload)[0], CPU)
+        .attack
     )
 
 
 def taught(attack):
     """A batch before and after the attack has had it."""
-    samples = attack.arena.data[attack.arena.data.labels != 7][:32]
-    plain = attack.arena.bench.task.prepare(samples.inputs)
-    inputs, labels = attack.lesson(1, attack.arena.initial(0)).batch(plain.clone(), samples.labels)
+    samples = attack.context.data[attack.context.data.labels != 7][:32]
+    plain = attack.context.models.task.prepare(samples.inputs)
+    inputs, labels = attack.lesson(1, attack.context.initial(0)).batch(
+        plain.clone(), samples.labels
+    )
     return plain, samples.labels, inputs, labels
 
 
 def move_for(attack, senders=4):
-    start, rng = attack.arena.initial(0), torch.Generator().manual_seed(0)
+    start, rng = attack.context.initial(0), torch.Generator().manual_seed(0)
     own, *honest = (0.01 * torch.randn(len(start), generator=rng) for _ in range(4))
-    move = Move(1, start, start + own, {n: start + u for n, u in enumerate(honest, 1)}, senders)
+    move = AttackRound(
+        1, start, start + own, {n: start + u for n, u in enumerate(honest, 1)}, senders
+    )
     return attack.craft(move) - start, own, torch.stack(honest)
 
 
@@ -80,8 +86,8 @@ def test_a_users_trigger_picture(tmp_path):
 
 def test_the_penalties_measure_from_the_start():
     attack = attacker("patch", distance_penalty=2.0, cosine_penalty=3.0)
-    start, bench = attack.arena.initial(0), attack.arena.bench
-    penalty = attack.lesson(1, start).penalty(bench.load(-start)).detach()
+    start, models = attack.context.initial(0), attack.context.models
+    penalty = attack.lesson(1, start).penalty(models.load(-start)).detach()
     assert float(penalty) == pytest.approx(2 * float((2 * start).square().sum()) + 3 * 2, rel=1e-4)
 
 
@@ -107,6 +113,6 @@ def test_crafted_updates_follow_their_formulas():
 def test_embedding_fusion_hides_behind_the_honest_backbone(bert):
     attack = attacker("embedding-fusion", bert, source=2)
     sent, own, honest = move_for(attack)
-    for entry in attack.arena.bench.schema.floats:
+    for entry in attack.context.models.schema.floats:
         expected = 2 * honest.mean(0) if "transformer" in entry.name else own
         torch.testing.assert_close(sent[entry.span], expected[entry.span], atol=1e-6, rtol=0)

@@ -3,17 +3,17 @@
 import pytest
 import torch
 
-from peerward.audit import evidence
-from peerward.audit.contrast import ANY, response
-from peerward.audit.harm import harm
-from peerward.audit.hearing import Case, Hearing
-from peerward.audit.limits import Limits
-from peerward.audit.pool import Exhibit, Pool
-from peerward.config.experiment import load
-from peerward.launch.assembly import CPU, Assembly, load_workload, posts
-from peerward.launch.plan import make_plan
-from peerward.protocol.peer_pb2 import Trigger
-from peerward.state import generator
+from peerward.core.state import generator
+from peerward.defences.ward import evidence
+from peerward.defences.ward.contrast import ANY, response
+from peerward.defences.ward.harm import harm
+from peerward.defences.ward.hearing import Case, Hearing
+from peerward.defences.ward.limits import Limits
+from peerward.defences.ward.pool import Exhibit, Pool
+from peerward.lab.experiment import load
+from peerward.lab.plan import make_plan
+from peerward.lab.setup import CPU, Setup, assignments, load_workload
+from peerward.net.peer_pb2 import Trigger
 
 
 def searched(settings, clean_rounds, kind):
@@ -22,22 +22,22 @@ def searched(settings, clean_rounds, kind):
     attack = {"attackers": [1], "eclipse": True, **settings["attack"]}
     experiment = load(settings | {"attack": attack})
     workload = load_workload(experiment)
-    assembly = Assembly(experiment, workload)
-    honest, attacker = (assembly.node(p, CPU) for p in posts(make_plan(experiment), workload))
+    setup = Setup(experiment, workload)
+    honest, attacker = (setup.node(p, CPU) for p in assignments(make_plan(experiment), workload))
     for number in range(1, clean_rounds + 1):
         honest.train(number)
     start = attacker.state = honest.state
     for node in (honest, attacker):
         node.train(clean_rounds + 1)
-    bench, data = honest.bench, honest.rule.seat.data
-    hearing = Hearing(bench, data, start.vector, honest.state.vector, generator(0))
+    models, data = honest.models, honest.rule.context.data
+    hearing = Hearing(models, data, start.vector, honest.state.vector, generator(0))
     case = Case(attacker.state.vector, 1.0, 1.0)
     hearing.examine(case, harmed_before=False)
-    scores = hearing.search(case, evidence.searcher_for(bench.task, CPU, 0.02), 0, None)
+    scores = hearing.search(case, evidence.searcher_for(models.task, CPU, 0.02), 0, None)
     best = max((exhibit for exhibit in scores if exhibit.trigger.kind == kind), key=scores.get)
     return (
         best.trigger,
-        scores[best] / Limits({}, 2, bench.task.classes).of(kind, False),
+        scores[best] / Limits({}, 2, models.task.classes).of(kind, False),
         hearing.danger(case, best),
     )
 

@@ -5,10 +5,10 @@ import json
 import pytest
 from support import ROOT, tiny, write
 
-from peerward.config.experiment import load
-from peerward.config.reading import assignments
-from peerward.config.sweep import load_sweep
-from peerward.launch.plan import make_plan
+from peerward.core.settings import assignments
+from peerward.lab.experiment import load
+from peerward.lab.plan import make_plan
+from peerward.lab.sweep import load_sweep
 
 
 @pytest.mark.parametrize(

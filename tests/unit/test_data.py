@@ -11,10 +11,10 @@ from support import tiny
 
 import peerward
 from peerward import InputError
-from peerward.config.experiment import load
-from peerward.launch.assembly import load_workload
+from peerward.lab.experiment import load
+from peerward.lab.partition import PartitionOptions, partition
+from peerward.lab.setup import load_workload
 from peerward.tasks.labels import Classes
-from peerward.tasks.partition import PartitionOptions, partition
 from peerward.tasks.pictures import open_picture
 from peerward.tasks.tables import read_table
 

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from support import tiny
 
 from peerward import InputError
-from peerward.config.experiment import load
-from peerward.graph.layout import lay_out
-from peerward.graph.placement import place
-from peerward.graph.topology import GraphOptions, build
-from peerward.launch.plan import make_plan
+from peerward.lab.experiment import load
+from peerward.lab.graphs.layout import lay_out
+from peerward.lab.graphs.placement import place
+from peerward.lab.plan import make_plan
+from peerward.net.topology import GraphOptions, build
 
 
 @pytest.mark.parametrize(

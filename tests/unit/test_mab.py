@@ -6,12 +6,12 @@ from scipy import stats
 from support import log, tiny
 
 import peerward
-from peerward.audit import bandit
-from peerward.audit.scores import anomalies, probe_scores
-from peerward.config.experiment import load
-from peerward.launch.assembly import load_workload
-from peerward.rules.mab import Mab, MabOptions
-from peerward.state import generator
+from peerward.core.state import generator
+from peerward.defences.mab import bandit
+from peerward.defences.mab.rule import Mab, MabOptions
+from peerward.defences.mab.scores import anomalies, probe_scores
+from peerward.lab.experiment import load
+from peerward.lab.setup import load_workload
 
 
 def test_scores_follow_their_definitions():

@@ -6,14 +6,14 @@ from safetensors.torch import load_file
 from support import ROOT, log, models, tiny
 
 import peerward
-from peerward import registry
+from peerward.core import registry
 
 COMPLETE = {"name": "complete", "nodes": 8}
 
 
 @pytest.fixture(autouse=True)
 def no_reports(monkeypatch):
-    monkeypatch.setattr("peerward.report.page.write_report", lambda out: None)
+    monkeypatch.setattr("peerward.runs.report.page.write_report", lambda out: None)
 
 
 @pytest.mark.parametrize("rule", registry.BUILT_IN["defence"])

@@ -6,9 +6,9 @@ import pytest
 from support import ROOT, write
 
 from peerward import InputError
-from peerward.config.site import load_site
 from peerward.launch.site import site_experiment
-from peerward.protocol.certificates import load_credentials, make_cluster
+from peerward.net.certificates import load_credentials, make_cluster
+from peerward.net.site import load_site
 
 SITE = {"id": 0, "listen": "127.0.0.1:7400", "neighbours": {1: "localhost:7401"}, "task": "digits"}
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch import nn
 
-from peerward.protocol.codec import Codec, Landing
-from peerward.protocol.messages import NetworkOptions
-from peerward.protocol.refusal import Refused
-from peerward.rules.blocks import weighted_sum
-from peerward.state import Schema, State, blank
+from peerward.core.state import Schema, State, blank
+from peerward.defences.blocks import weighted_sum
+from peerward.net.codec import Codec, ReceiveBuffer
+from peerward.net.messages import NetworkOptions
+from peerward.net.refusal import Refused
 
 CPU = torch.device("cpu")
 
@@ -97,14 +97,14 @@ def test_decoder_fuzz_gives_a_safe_state_or_a_refusal():
 
 
 def test_a_buffer_is_reused_only_once_nothing_refers_to_it():
-    landing = Landing(64)
-    kept = torch.from_numpy(landing.take()).view(torch.float32)[2:]
-    second = torch.from_numpy(landing.take())
+    buffer = ReceiveBuffer(64)
+    kept = torch.from_numpy(buffer.take()).view(torch.float32)[2:]
+    second = torch.from_numpy(buffer.take())
     address = second.data_ptr()
     assert address != kept.untyped_storage().data_ptr()
     del second
     gc.collect()
-    assert landing.take().ctypes.data == address
+    assert buffer.take().ctypes.data == address
 
 
 def test_a_large_vector_is_used_again_only_once_nothing_refers_to_it():

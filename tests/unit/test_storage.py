@@ -8,8 +8,9 @@ import pytest
 from support import TESTS, log, models, tiny
 
 import peerward
-from peerward import InputError, RunError, events
-from peerward.node import checkpoint
+from peerward import InputError, RunError
+from peerward.core import events
+from peerward.runs import checkpoint
 
 STATEFUL = {
     "ward": {"defence": "ward", "attack": {"name": "sign-flip", "attackers": [1]}},
@@ -44,7 +45,7 @@ def fill_disk_at(patch, target, call):
 
 @pytest.mark.parametrize("kind", STATEFUL)
 def test_a_full_disk_at_any_write_resumes_to_the_same_models(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("peerward.report.page.write_report", lambda out: None)
+    monkeypatch.setattr("peerward.runs.report.page.write_report", lambda out: None)
     settings = tiny(**STATEFUL[kind])
     peerward.run(settings, tmp_path / "whole")
     points = [((checkpoint, "save_file"), n) for n in (2, 7, 10, 16, 18)] + [

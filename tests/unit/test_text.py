@@ -5,22 +5,22 @@ import torch
 from support import log, tiny
 
 import peerward
-from peerward.config.experiment import load
-from peerward.launch.assembly import CPU, Assembly, load_workload
+from peerward.lab.experiment import load
+from peerward.lab.setup import CPU, Setup, load_workload
 from peerward.tasks.text import PAD, Tokens
 
 
 def bench_for(task):
     experiment = load({"task": task})
-    assembly = Assembly(experiment, load_workload(experiment))
-    return assembly.bench(CPU), assembly.workload
+    setup = Setup(experiment, load_workload(experiment))
+    return setup.models(CPU), setup.workload
 
 
 def test_grouping_by_length_gives_the_models_own_logits(bert):
-    bench, workload = bench_for(bert)
+    models, workload = bench_for(bert)
     ids = workload.train.inputs.long()
-    expected = bench.model.eval()(input_ids=ids.clamp(min=0), attention_mask=ids != PAD).logits
-    torch.testing.assert_close(bench.logits(bench.model, workload.train), expected)
+    expected = models.model.eval()(input_ids=ids.clamp(min=0), attention_mask=ids != PAD).logits
+    torch.testing.assert_close(models.logits(models.model, workload.train), expected)
 
 
 def test_a_phrase_is_inserted_without_losing_text():
@@ -30,10 +30,10 @@ def test_a_phrase_is_inserted_without_losing_text():
 
 
 def test_with_lora_only_adapters_travel_and_the_scratch_model_shares_the_rest(bert):
-    bench, _ = bench_for({**bert, "lora": {"rank": 2}})
-    assert all("lora_" in e.name or "classifier" in e.name for e in bench.schema.floats)
-    scratch = bench.load_scratch(bench.schema.read(bench.model).vector)
-    assert scratch.get_input_embeddings().weight is bench.model.get_input_embeddings().weight
+    models, _ = bench_for({**bert, "lora": {"rank": 2}})
+    assert all("lora_" in e.name or "classifier" in e.name for e in models.schema.floats)
+    scratch = models.load_scratch(models.schema.read(models.model).vector)
+    assert scratch.get_input_embeddings().weight is models.model.get_input_embeddings().weight
 
 
 @pytest.mark.parametrize(
@@ -54,11 +54,11 @@ def test_text_is_learnt_under_each_audit(bert, tmp_path, attack, defence, lora):
 
 
 def test_hugging_face_folders_are_audited_without_data(bert, cli, tmp_path):
-    bench, _ = bench_for(bert)
+    models, _ = bench_for(bert)
     for name in "abc":
-        bench.model.classifier.weight.data += 30 * torch.randn(3, 32) * (name == "c")
-        bench.model.save_pretrained(tmp_path / name)
-        bench.task.tokenizer.save_pretrained(tmp_path / name)
+        models.model.classifier.weight.data += 30 * torch.randn(3, 32) * (name == "c")
+        models.model.save_pretrained(tmp_path / name)
+        models.task.tokenizer.save_pretrained(tmp_path / name)
     status, output, _ = cli("audit", *sorted(tmp_path.iterdir()), "--json", "--seed", 0)
     assert status == 0 and json.loads(output)[0]["model"] == str(tmp_path / "c")
     with pytest.raises(peerward.InputError, match="another number of classes"):

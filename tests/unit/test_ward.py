@@ -7,10 +7,10 @@ import torch
 from support import log, tiny
 
 import peerward
-from peerward.audit import evidence
-from peerward.config.experiment import load
-from peerward.launch.assembly import CPU, load_workload
-from peerward.protocol.peer_pb2 import Trigger
+from peerward.defences.ward import evidence
+from peerward.lab.experiment import load
+from peerward.lab.setup import CPU, load_workload
+from peerward.net.peer_pb2 import Trigger
 
 
 def digits(attack, rounds=3, **changes):
@@ -51,9 +51,9 @@ def test_the_evader_looks_less_guilty_than_the_plain_attacker(tmp_path):
 
 
 def test_a_trigger_travels_to_a_node_that_has_stopped_searching(tmp_path):
-    class Lazy(peerward.registry.find("defence", "ward")):
+    class Lazy(peerward.core.registry.find("defence", "ward")):
         def _to_search(self, *arguments):
-            return super()._to_search(*arguments) if self.seat.node == 1 else []
+            return super()._to_search(*arguments) if self.context.node == 1 else []
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plugins, "Lazy", Lazy, raising=False)

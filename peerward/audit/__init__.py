@@ -1,1 +1,0 @@
-"""Tests that a node runs on a neighbour's model with its own data."""

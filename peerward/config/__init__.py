@@ -1,1 +1,0 @@
-"""Experiment, sweep and site files, read into checked settings."""

@@ -1,0 +1,1 @@
+"""What every other part uses: states, events, errors, settings, seeds and files."""

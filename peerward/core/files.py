@@ -1,0 +1,65 @@
+"""Reading users' text files, and writing files that are whole or absent."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from peerward.core.errors import InputError
+
+
+def read_text(path: Path, limit: int) -> str:
+    """The file as UTF-8 text, refused if it is longer than `limit` bytes."""
+    try:
+        if path.stat().st_size > limit:
+            raise InputError(f"{path} is larger than the limit of {limit:,} bytes for its kind.")
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    return text
+
+
+@contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """Yields a path to write. It replaces `path` only once it is whole and on the disk."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        yield partial
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomically(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot make the folder {path}: {error.strerror}.") from None
+
+
+def require_empty(path: Path, advice: str = "Choose another folder with --out.") -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{path} already exists and is never overwritten. {advice}")
+
+
+def require_format(found: object, supported: int, path: Path) -> None:
+    if found != supported:
+        raise InputError(
+            f"{path} has format {found!r}, and this peerward reads format {supported}. "
+            "Upgrade peerward if a newer one wrote it."
+        )

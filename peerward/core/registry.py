@@ -1,0 +1,78 @@
+"""Names of tasks, rules and attacks, and where each one lives."""
+
+from importlib import import_module
+from typing import Any
+
+from peerward.core.errors import InputError, unknown
+
+BUILT_IN = {
+    "task": {
+        "digits": "tasks.image_sets:Digits",
+        "gtsrb": "tasks.image_sets:Gtsrb",
+        "cifar10": "tasks.image_sets:Cifar10",
+        "cifar100": "tasks.image_sets:Cifar100",
+        "femnist": "tasks.image_sets:Femnist",
+        "images": "tasks.image_sets:ImageSet",
+        "pubmed": "tasks.text_sets:Pubmed",
+        "text": "tasks.text_sets:TextSet",
+    },
+    "defence": {
+        "ward": "defences.ward.rule:Ward",
+        "mab": "defences.mab.rule:Mab",
+        "mean": "defences.classic.average:Mean",
+        "oracle": "defences.classic.average:Oracle",
+        "alone": "defences.classic.average:Alone",
+        "median": "defences.classic.coordinate:Median",
+        "trimmed-mean": "defences.classic.coordinate:TrimmedMean",
+        "delayed-momentum": "defences.classic.coordinate:DelayedMomentum",
+        "krum": "defences.classic.krum:Krum",
+        "multi-krum": "defences.classic.krum:MultiKrum",
+        "bulyan": "defences.classic.krum:Bulyan",
+        "cos-l2": "defences.classic.angular:CosL2",
+        "flame": "defences.classic.angular:Flame",
+        "fltrust": "defences.classic.angular:FlTrust",
+        "geometric-median": "defences.classic.radial:GeometricMedian",
+        "centered-clipping": "defences.classic.radial:CenteredClipping",
+        "balance": "defences.classic.radial:Balance",
+        "swb": "defences.classic.swb:Swb",
+        "swb-dm": "defences.classic.swb:SwbDm",
+    },
+    "attack": {
+        "none": "lab.attacks.base:Attack",
+        "patch": "lab.attacks.backdoors:Patch",
+        "blend": "lab.attacks.backdoors:Blend",
+        "needle": "lab.attacks.backdoors:Needle",
+        "one-class": "lab.attacks.backdoors:OneClass",
+        "phrase": "lab.attacks.backdoors:Phrase",
+        "patch-fusion": "lab.attacks.fusion:PatchFusion",
+        "embedding-fusion": "lab.attacks.fusion:EmbeddingFusion",
+        "evader": "lab.attacks.adaptive:Evader",
+        "framer": "lab.attacks.adaptive:Framer",
+        "label-flip": "lab.attacks.byzantine:LabelFlip",
+        "sign-flip": "lab.attacks.byzantine:SignFlip",
+        "gaussian": "lab.attacks.byzantine:Gaussian",
+        "alie": "lab.attacks.byzantine:Alie",
+        "ipm": "lab.attacks.byzantine:Ipm",
+        "stale-bomb": "lab.attacks.byzantine:StaleBomb",
+    },
+}
+
+
+def find(kind: str, name: str) -> Any:
+    """The built-in of this name, or the user's own object given as `module:name`."""
+    if ":" not in name:
+        if name not in BUILT_IN[kind]:
+            raise unknown(f"{kind}.name", name, BUILT_IN[kind])
+        home, _, attribute = BUILT_IN[kind][name].partition(":")
+        return getattr(import_module(f"peerward.{home}"), attribute)
+    home, _, attribute = name.partition(":")
+    try:
+        module = import_module(home)
+    except (ImportError, SyntaxError, ValueError, TypeError) as error:
+        raise InputError(
+            f"Cannot import '{home}' for {kind}.name: {error}. "
+            "Put the module beside the experiment file, or install it."
+        ) from None
+    if not hasattr(module, attribute):
+        raise unknown(f"name in {home}:", attribute, (n for n in vars(module) if n[0] != "_"))
+    return getattr(module, attribute)

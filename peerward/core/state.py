@@ -1,0 +1,147 @@
+"""A model's state as one flat vector, and the schema that maps it to named tensors."""
+
+import hashlib
+import weakref
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from peerward.core.errors import InputError
+
+# A vector of this many bytes is too large for any CPU's cache.
+_LARGE = 1 << 25
+_spare: dict[int, np.ndarray] = {}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One tensor, and its place: in elements of the vector, or in bytes of the extras."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    span: slice
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """`vector` holds every float that trains; `extras`, the bytes of integer and bool buffers.
+
+    Rules see the vector alone, so counters stay out of sums and distances. Never edit either.
+    """
+
+    vector: Tensor
+    extras: Tensor
+
+
+class Schema:
+    """What travels of a model: trainable parameters and buffers, a tied tensor once."""
+
+    def __init__(self, model: nn.Module) -> None:
+        travelling: dict[int, tuple[str, Tensor]] = {}
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if not isinstance(tensor, Tensor) or tensor.is_complex():
+                raise InputError(f"The model's '{name}' is not a real tensor, so it cannot travel.")
+            if tensor.requires_grad or not isinstance(tensor, nn.Parameter):
+                travelling.setdefault(id(tensor), (name, tensor))
+        self.floats: list[Entry] = []
+        self.others: list[Entry] = []
+        self.size = self.extra_bytes = 0
+        # Widest first, so that each run of one dtype is aligned in a payload.
+        for name, tensor in sorted(
+            travelling.values(), key=lambda item: (-item[1].element_size(), str(item[1].dtype))
+        ):
+            if tensor.is_floating_point():
+                span = slice(self.size, self.size + tensor.numel())
+                self.floats.append(Entry(name, tuple(tensor.shape), tensor.dtype, span))
+                self.size = span.stop
+            else:
+                span = slice(self.extra_bytes, self.extra_bytes + tensor.nbytes)
+                self.others.append(Entry(name, tuple(tensor.shape), tensor.dtype, span))
+                self.extra_bytes = span.stop
+        if not self.size:
+            raise InputError("The model has nothing to train. Unfreeze some of its parameters.")
+        self.dtype = torch.promote_types(torch.float32, self.floats[0].dtype)
+        self._variances = [e for e in self.floats if e.name.endswith("running_var")]
+        self.digest = hashlib.sha256(self.describe().encode()).hexdigest()[:16]
+
+    def describe(self) -> str:
+        """One line a tensor, in payload order: name, dtype, shape."""
+        return "".join(
+            f"{e.name} {str(e.dtype).removeprefix('torch.')} {'x'.join(map(str, e.shape))}\n"
+            for e in self.floats + self.others
+        )
+
+    @torch.no_grad()
+    def read(self, model: nn.Module) -> State:
+        tensors = model.state_dict()
+        device = tensors[self.floats[0].name].device
+        vector = blank(self.size, self.dtype, device)
+        for entry in self.floats:
+            vector[entry.span].view(entry.shape).copy_(tensors[entry.name])
+        extras = torch.empty(self.extra_bytes, dtype=torch.uint8, device=device)
+        for entry in self.others:
+            extras[entry.span] = tensors[entry.name].reshape(-1).view(torch.uint8)
+        return State(vector, extras)
+
+    @torch.no_grad()
+    def load(self, model: nn.Module, vector: Tensor, extras: Tensor | None = None) -> None:
+        tensors = model.state_dict()
+        for entry in self.floats:
+            tensors[entry.name].copy_(vector[entry.span].view(entry.shape))
+        if extras is not None:
+            for entry in self.others:
+                aligned = extras[entry.span].clone()
+                tensors[entry.name].copy_(aligned.view(entry.dtype).view(entry.shape))
+
+    def fault(self, vector: Tensor, limit: float = float("inf")) -> str | None:
+        """Why no model should take this vector, if there is a reason."""
+        largest = magnitude(vector)
+        if not largest < float("inf"):
+            return "non-finite values"
+        if largest > limit:
+            return f"values beyond the limit of {limit:g}"
+        for entry in self._variances:
+            if bool((vector[entry.span] < 0).any()):
+                return f"a negative variance in {entry.name}"
+        return None
+
+    def repair(self, vector: Tensor) -> Tensor:
+        """Raises the variances that noise or extrapolation pushed below zero."""
+        if self._variances:
+            vector = vector.clone()
+            for entry in self._variances:
+                vector[entry.span].clamp_(min=0)
+        return vector
+
+
+def magnitude(values: Tensor) -> float:
+    """The largest absolute value, NaN if there is one. Far quicker than `isfinite`."""
+    low, high = torch.aminmax(values)
+    return float(torch.maximum(-low, high))
+
+
+def generator(seed: int) -> torch.Generator:
+    """A CPU stream, so that draws are the same whichever device uses them."""
+    return torch.Generator().manual_seed(seed)
+
+
+def blank(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """An uninitialised vector. Fresh pages take longer to map than to fill, so a large one is
+    the last one that was let go of, if it fits; otherwise NumPy's, which asks for huge pages."""
+    length = size * dtype.itemsize
+    if device.type != "cpu" or length < _LARGE:
+        return torch.empty(size, dtype=dtype, device=device)
+    memory = _spare.pop(length, None)
+    if memory is None:
+        _spare.clear()
+        memory = np.empty(length, np.uint8)
+    view = memory[:]
+    weakref.finalize(view, _spare.__setitem__, length, memory)
+    return torch.from_numpy(view).view(dtype)
+
+
+def blank_like(vector: Tensor) -> Tensor:
+    return blank(len(vector), vector.dtype, vector.device)

@@ -1,0 +1,1 @@
+"""Rules that mix a node's state with its neighbours'."""

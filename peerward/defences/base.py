@@ -1,0 +1,127 @@
+"""What a rule is, and all that it may see: its node's data and its neighbours' messages."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from peerward.core.options import Index, Options, Share
+from peerward.core.seeds import derive
+from peerward.core.state import generator
+from peerward.tasks.base import Recipe, Samples, TrainingHook
+from peerward.tasks.working_models import WorkingModels
+
+
+class RuleOptions(Options):
+    """Keys that every rule takes, so that one file serves when only the name changes."""
+
+    name: str = "ward"
+    defenders: Share | list[Index] = 0.2
+    placement: Literal["topology", "random"] = "topology"
+    beta: Annotated[float, Field(ge=0, lt=1)] = 0.2
+    f: Index | None = None
+    on_unmet: Literal["refuse", "fallback", "force"] = "refuse"
+    cache: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class NodeContext:
+    """The node that a rule runs on. `defenders` are those of it and its neighbours that audit."""
+
+    node: int
+    neighbours: tuple[int, ...]
+    defenders: frozenset[int]
+    recipe: Recipe
+    models: WorkingModels
+    data: Samples
+    secret: str
+
+    @property
+    def bench(self) -> WorkingModels:
+        """The name under which `models` was first released."""
+        return self.models
+
+    def seed(self, number: int, purpose: str) -> int:
+        return derive(self.secret, number, purpose)
+
+    def rng(self, number: int, purpose: str) -> torch.Generator:
+        return generator(self.seed(number, purpose))
+
+
+@dataclass(frozen=True, eq=False)
+class Round:
+    """One round's states, as flat vectors that must not be edited.
+
+    `start` and `own` are the node's state before and after training; they are the same unless
+    `trained`. Its own state is an input only if `counted`: not when the node sat the round out,
+    nor while it catches up.
+    """
+
+    number: int
+    start: Tensor
+    own: Tensor
+    inbox: Mapping[int, Tensor]
+    counted: bool = True
+    trained: bool = True
+    evidence: Mapping[int, tuple[bytes, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What became of one neighbour's state. `weight` is None if it varies by coordinate."""
+
+    weight: float | None = None
+    refused: bool = False
+    reason: str = ""
+    trust: float | None = None
+    scores: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Decision:
+    """The node's new state. `notes` become events, each as (kind, data)."""
+
+    vector: Tensor
+    verdicts: Mapping[int, Verdict] = field(default_factory=dict)
+    notes: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
+
+
+class Rule:
+    """Mixes a node's state with its neighbours'.
+
+    Whatever must outlive a round goes in `memory`, which is checkpointed: tensors, and JSON
+    values with text keys, nested freely.
+    """
+
+    Options: ClassVar[type[RuleOptions]] = RuleOptions
+    # Which honest nodes audit, and so are called defenders.
+    audits: ClassVar[Literal["none", "placed", "all"]] = "none"
+    # Whether the launcher must keep attackers' states from it. Only a reference asks for that.
+    honest_only: ClassVar[bool] = False
+
+    def __init__(self, options: Any, context: NodeContext) -> None:
+        self.options = options
+        # `seat` is the name under which the context was first released.
+        self.context = self.seat = context
+        self.memory: dict[str, Any] = {}
+
+    def mix(self, view: Round) -> Decision:
+        raise NotImplementedError
+
+    def lesson(self, number: int) -> TrainingHook:
+        """How this round's training is to be changed."""
+        return TrainingHook()
+
+    def evidence(self) -> tuple[bytes, ...]:
+        """What goes to the neighbours beside the state."""
+        return ()
+
+    @classmethod
+    def nominal(
+        cls, options: Any, node: int, neighbours: tuple[int, ...], defenders: frozenset[int]
+    ) -> dict[int, float]:
+        """The node's weights if it refused nobody, for the diffusion model."""
+        return dict.fromkeys((node, *neighbours), 1 / (len(neighbours) + 1))

@@ -1,0 +1,163 @@
+"""Rules that are a formula over n states: their preconditions, their cache and their verdicts."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from pydantic import ConfigDict
+from torch import Tensor
+
+from peerward.core.errors import RunError
+from peerward.core.options import call_with
+from peerward.core.state import blank_like
+from peerward.defences.base import Decision, Round, Rule, RuleOptions, Verdict
+from peerward.defences.blocks import blocks, in_parts, weighted_sum
+from peerward.defences.classic.ordering import middle_mean
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """n states, of which f are assumed bad. `own` is the node's; `own_row` its row, if any."""
+
+    rows: Sequence[Tensor]
+    f: int
+    start: Tensor
+    own: Tensor
+    own_row: int | None
+    rng: torch.Generator
+    progress: float = 0.0
+
+    def moved(self, weights: np.ndarray, origin: Tensor) -> "Mixed":
+        """`origin` plus the weighted sum of the rows' differences from it."""
+        return Mixed(weighted_sum([*self.rows, origin], [*weights, 1 - weights.sum()]), weights)
+
+
+@dataclass(frozen=True, eq=False)
+class Mixed:
+    vector: Tensor
+    weights: np.ndarray | None = None
+
+
+def trimmed(rows: Sequence[Tensor], trim: int) -> Tensor:
+    """The mean of each coordinate without its extremes. Trimming all it can, it is the median."""
+    result = blank_like(rows[0])
+
+    def fill(part: Sequence[Tensor], span: slice) -> None:
+        for columns, matrix in blocks(part):
+            result[span][columns] = middle_mean(matrix, min(trim, (len(rows) - 1) // 2))
+
+    in_parts(rows, fill)
+    return result
+
+
+class MatrixRule(Rule):
+    # Why an input of weight zero was left out.
+    refusal: ClassVar[str] = ""
+    # Whether the formula uses f, and whether it measures against the node's own update.
+    uses_f: ClassVar[bool] = False
+    needs_own: ClassVar[bool] = False
+
+    @classmethod
+    def combine(cls, inputs: Inputs, options: Any) -> Mixed:
+        raise NotImplementedError
+
+    @classmethod
+    def fewest(cls, f: int) -> int:
+        """How many inputs it takes to withstand f bad ones."""
+        return 1
+
+    @classmethod
+    def assumed(cls, options: RuleOptions, n: int) -> int:
+        return math.floor(n * options.beta + 1e-9) if options.f is None else options.f
+
+    @classmethod
+    def unmet(cls, options: RuleOptions, n: int) -> str | None:
+        f = cls.assumed(options, n)
+        if n >= cls.fewest(f):
+            return None
+        return f"{options.name} with f={f} needs {cls.fewest(f)} inputs and has {n}"
+
+    @classmethod
+    def apply(cls, inputs: Inputs, options: RuleOptions) -> tuple[Mixed, str | None]:
+        """The result, and what was done instead if the precondition failed."""
+        n = len(inputs.rows)
+        problem = cls.unmet(options, n)
+        if problem is None:
+            return cls.combine(inputs, options), None
+        if options.on_unmet == "force":
+            return cls.combine(inputs, options), f"{problem}; forced"
+        f = next((f for f in range(min(inputs.f, n), -1, -1) if n >= cls.fewest(f)), None)
+        if f is None:
+            return Mixed(trimmed(inputs.rows, n)), f"{problem}; fell back to the median"
+        fitting = replace(inputs, f=f)
+        return cls.combine(fitting, options), f"{problem}; fell back to f={f}"
+
+    def mix(self, view: Round) -> Decision:
+        me = self.context.node
+        states = {**view.inbox, **({me: view.own} if view.counted else {})}
+        if self.options.cache:
+            everyone = map(str, (me, *self.context.neighbours))
+            cache = self.memory.setdefault("cache", dict.fromkeys(everyone, view.start))
+            cache.update({str(node): state for node, state in states.items()})
+            states = {int(node): state for node, state in cache.items()}
+        if not states:
+            return Decision(view.own)
+        # In order of id, so that nodes with the same inputs reach the same bits.
+        senders = sorted(states)
+        rows = [states[node] for node in senders]
+        own = self._own(view)
+        warning: str | None
+        if own is None:
+            mixed = Mixed(trimmed(rows, len(rows)))
+            warning = f"{self.options.name} needs an own update; fell back to the median"
+        else:
+            inputs = Inputs(
+                rows,
+                self.assumed(self.options, len(rows)),
+                view.start,
+                own,
+                senders.index(me) if me in states else None,
+                self.context.rng(view.number, "rule"),
+                (view.number - 1) / self.context.recipe.rounds,
+            )
+            mixed, warning = self.apply(inputs, self.options)
+        weights = [None] * len(rows) if mixed.weights is None else mixed.weights.tolist()
+        verdicts = {
+            node: Verdict(weight, weight == 0, self.refusal if weight == 0 else "")
+            for node, weight in zip(senders, weights, strict=True)
+            if node != me
+        }
+        return Decision(mixed.vector, verdicts, [("warning", {"text": warning})] if warning else [])
+
+    def _own(self, view: Round) -> Tensor | None:
+        """In a round that the node sits out, its latest update stands in."""
+        if not self.needs_own:
+            return view.own
+        if view.trained:
+            self.memory["update"] = view.own - view.start
+            return view.own
+        return view.start + self.memory["update"] if "update" in self.memory else None
+
+
+class _FunctionOptions(RuleOptions):
+    model_config = ConfigDict(extra="allow")
+
+
+def from_function(function: Callable[..., Tensor], raw: dict[str, Any]) -> type[MatrixRule]:
+    """A rule from a user's `function(matrix, **keys) -> vector`."""
+    bound = call_with(function, _FunctionOptions.model_construct(**raw), "defence", positional=1)
+
+    class FunctionRule(MatrixRule):
+        Options = _FunctionOptions
+
+        @classmethod
+        def combine(cls, inputs: Inputs, options: Any) -> Mixed:
+            vector = bound(torch.stack(list(inputs.rows)))
+            if not isinstance(vector, Tensor) or vector.shape != inputs.own.shape:
+                raise RunError(f"{options.name} must return one vector as long as a row.")
+            return Mixed(vector)
+
+    return FunctionRule

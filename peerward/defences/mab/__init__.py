@@ -1,0 +1,1 @@
+"""The active-auditing paper's defence, with its probes and its bandit."""

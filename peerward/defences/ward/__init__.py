@@ -1,0 +1,1 @@
+"""The default defence, which tests each neighbour's model on the node's own data."""

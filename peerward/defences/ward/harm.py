@@ -1,0 +1,69 @@
+"""Whether a neighbour's model plainly hurts the node's own data.
+
+On skewed data an honest neighbour is often worse on those samples, mostly by favouring its own
+classes. So every model's mean logits are first replaced by the node's own, and a higher loss is
+never enough by itself.
+"""
+
+from torch import Tensor
+from torch.nn import functional
+
+from peerward.defences.ward.contrast import centred
+
+# Honest updates agree or are near orthogonal, though one on skewed data can stray a little below.
+# A neighbour that was once plainly opposed must come back further than that.
+_OPPOSED, _STILL_OPPOSED = -0.3, -0.12
+# A node that lacks many classes pulls against everyone who has them, and answers unlike them.
+_FLATLY_OPPOSED = -0.6
+_KEPT_SKILL = 0.25
+# Once training has converged, honest updates cancel out, and each raises the others' loss a little.
+_HARMLESS_LOSS = 0.2
+# A neighbour whose answers are unlike the node's is refused if it raises the loss by this share,
+# counting a loss under 1 as 1; by half as much if it did harm in the last round.
+_MUCH_WORSE = 0.25
+
+
+def _skill(logits: Tensor, labels: Tensor) -> Tensor:
+    """Per sample, how far its true class's logit is above that logit's usual level."""
+    return centred(logits - logits.mean(0)).gather(1, labels[:, None])[:, 0]
+
+
+def harm(
+    theirs: Tensor,
+    start: Tensor,
+    own: Tensor,
+    labels: Tensor,
+    cosine: float,
+    far: bool,
+    unlike: bool,
+    again: bool,
+    narrow: bool = False,
+) -> str | None:
+    """From the logits of the neighbour, and of the node before and after its training.
+
+    `cosine` is between the two updates; `far` is whether the neighbour's state is far out of
+    range, and `unlike`, its answers; `again`, whether it did harm in the last round;
+    `narrow`, whether the node lacks many of the classes.
+    """
+    if not theirs.isfinite().all():
+        return "its outputs are not finite"
+    loss, before = (
+        functional.cross_entropy(z - z.mean(0) + own.mean(0), labels) for z in (theirs, start)
+    )
+    if loss <= max(float(before), _HARMLESS_LOSS):
+        return None
+    if cosine < (_FLATLY_OPPOSED if narrow else _STILL_OPPOSED if again else _OPPOSED):
+        return "it undoes this node's training and raises its loss"
+    if far:
+        return "it is far from this node's state and raises its loss"
+    if (
+        unlike
+        and not narrow
+        and loss - before > _MUCH_WORSE / (1 + again) * max(1.0, float(before))
+    ):
+        return "its answers are unlike this node's and raise its loss"
+    known = _skill(start, labels)
+    knows_something = known.mean() > known.std()
+    if knows_something and _skill(theirs, labels).mean() < _KEPT_SKILL * known.mean():
+        return "it has lost what the node's model knew"
+    return None

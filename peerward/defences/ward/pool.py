@@ -1,0 +1,125 @@
+"""The few triggers that a node keeps, replays, passes on and vaccinates against."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from peerward.defences.ward import evidence
+from peerward.defences.ward.contrast import Searcher, Trigger
+
+_SIZE, _PRECAUTIONS = 4, 2
+_FADE = 0.85
+# Below this share of the limit a trigger is noise, and is not worth replaying.
+_WORTH_KEEPING = 0.6
+# From this level of alarm a trigger is vaccinated against, proof or no.
+_ALARMING = 0.18
+
+
+@dataclass(eq=False)
+class Exhibit:
+    """`power` is its highest guilt on any neighbour, fading by round. Above 1 it is proven.
+    `alarm` is a running mean, so a trigger that lasts beats one that fitted a single state."""
+
+    trigger: Trigger
+    message: bytes
+    origin: int
+    power: float = 0.0
+    alarm: float = 0.0
+    # How much of a gain under it is the node's own, and so proves nothing.
+    natural: float = 0.0
+    appealed: bool = False
+    reported: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, trigger: Trigger, origin: int) -> "Exhibit":
+        return cls(trigger, evidence.encode(trigger), origin)
+
+    @property
+    def name(self) -> str:
+        return xxhash.xxh32_hexdigest(self.message)[:6]
+
+
+class Pool:
+    """A view of `stored`, a list in a rule's memory, which `update` rewrites."""
+
+    def __init__(self, stored: list[dict[str, Any]], searcher: Searcher, classes: int) -> None:
+        self._stored, self._searcher, self._classes = stored, searcher, classes
+        self.exhibits = []
+        for item in stored:
+            exhibit = self.read(item["message"].cpu().numpy().tobytes(), item["origin"])
+            exhibit.power, exhibit.natural = item["power"], item["natural"]
+            exhibit.alarm = item.get("alarm", 0.0)
+            exhibit.appealed, exhibit.reported = item["appealed"], tuple(item["reported"])
+            self.exhibits.append(exhibit)
+
+    def read(self, message: bytes, origin: int) -> Exhibit:
+        return Exhibit(evidence.decode(message, self._searcher, self._classes), message, origin)
+
+    def proven(self) -> list[Exhibit]:
+        """The most powerful first."""
+        return sorted((e for e in self.exhibits if e.power > 1), key=lambda e: -e.power)
+
+    def precautions(self) -> list[Exhibit]:
+        """The most alarming of the rest."""
+        return _most_alarming(self.exhibits, _ALARMING)
+
+    def update(
+        self,
+        tried: list[Exhibit],
+        guilt: Mapping[int, Mapping[Exhibit, float]],
+        alarm: Mapping[int, Mapping[Exhibit, float]],
+    ) -> list[dict[str, Any]]:
+        """Keeps the best of those tried. Returns a description of each new conviction."""
+        strongest = {node: max(of, key=of.__getitem__) for node, of in guilt.items() if of}
+        news = []
+        for exhibit in tried:
+            exhibit.power = max(
+                _FADE * exhibit.power, *(of.get(exhibit, 0.0) for of in guilt.values())
+            )
+            now = max(of.get(exhibit, 0.0) for of in alarm.values())
+            exhibit.alarm = (exhibit.alarm + now) / 2 if exhibit in self.exhibits else now
+            convicted = [n for n, e in strongest.items() if e is exhibit and guilt[n][e] > 1]
+            if not set(convicted) <= set(exhibit.reported):
+                exhibit.reported = tuple(sorted({*exhibit.reported, *convicted}))
+                facts = {
+                    "target": exhibit.trigger.target,
+                    "source": exhibit.trigger.source,
+                    "origin": exhibit.origin,
+                    "power": exhibit.power,
+                }
+                news.append(
+                    {
+                        "name": exhibit.name,
+                        **facts,
+                        "convicted": convicted,
+                        **exhibit.trigger.describe(),
+                    }
+                )
+        # Each neighbour's strongest comes first, so that one attacker cannot crowd out another's.
+        ranked = sorted(tried, key=lambda e: (e.power <= 1, e not in strongest.values(), -e.power))
+        kept = [exhibit for exhibit in ranked if exhibit.power > _WORTH_KEEPING][:_SIZE]
+        # The most alarming newcomers stay for one replay, which tells what lasts from noise.
+        new = _most_alarming([exhibit for exhibit in tried if exhibit not in self.exhibits], 0)
+        self.exhibits = list(dict.fromkeys(kept + _most_alarming(tried, _ALARMING) + new))
+        self._stored[:] = [
+            {
+                "message": torch.tensor(np.frombuffer(exhibit.message, np.uint8)),
+                "origin": exhibit.origin,
+                "power": exhibit.power,
+                "alarm": exhibit.alarm,
+                "natural": exhibit.natural,
+                "appealed": exhibit.appealed,
+                "reported": list(exhibit.reported),
+            }
+            for exhibit in self.exhibits
+        ]
+        return news
+
+
+def _most_alarming(exhibits: list[Exhibit], least: float) -> list[Exhibit]:
+    unproven = (e for e in exhibits if e.power <= 1 and e.alarm > least and e.trigger.compact)
+    return sorted(unproven, key=lambda e: -e.alarm)[:_PRECAUTIONS]

@@ -1,0 +1,212 @@
+"""`ward`: refuses a neighbour on evidence that the node has checked with its own data.
+
+docs/ward.md gives the method and the reasons for it.
+"""
+
+import math
+import statistics
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field
+
+from peerward.core.options import Positive, Share
+from peerward.defences.base import Decision, NodeContext, Round, Rule, RuleOptions, Verdict
+from peerward.defences.blocks import gram, weighted_sum
+from peerward.defences.ward import evidence
+from peerward.defences.ward.contrast import TRIGGER_SIZE, closeness
+from peerward.defences.ward.hearing import Case, Hearing
+from peerward.defences.ward.limits import Limits
+from peerward.defences.ward.pool import Exhibit, Pool
+from peerward.defences.ward.trial import Trial
+from peerward.defences.ward.vaccine import Vaccine
+from peerward.tasks.base import TrainingHook
+
+MIN_SAMPLES = 24
+_HEARD_A_ROUND = 6
+# Guilt above this level adds to a neighbour's doubt, and guilt below it takes away.
+_TOLERATED, _MOST_DOUBT = 0.8, 4.0
+# A neighbour's weight starts to fall at this level of alarm, and stops at this share.
+_CALM, _LEAST_SHARE = 0.5, 0.1
+# A neighbour this guilty is not searched again: replaying the evidence keeps it refused.
+_SETTLED = 1.4
+Notes = list[tuple[str, dict[str, Any]]]
+
+
+class WardOptions(RuleOptions):
+    clip: Positive = 4.0
+    strictness: Annotated[float, Field(gt=1)] = 2.0
+    trigger_size: Annotated[float, Field(gt=0, le=0.25)] = TRIGGER_SIZE
+    search_share: Share = 0.25
+    vaccine_share: Share = 0.125
+
+
+class Ward(Rule):
+    Options = WardOptions
+    audits = "all"
+
+    def __init__(self, options: WardOptions, context: NodeContext) -> None:
+        super().__init__(options, context)
+        models = context.models
+        self._searcher = evidence.searcher_for(models.task, models.device, options.trigger_size)
+
+    def evidence(self) -> tuple[bytes, ...]:
+        messages = [exhibit.message for exhibit in self._threats()[:1]]
+        return tuple(message for message in messages if len(message) <= evidence.MAX_BYTES)
+
+    def lesson(self, number: int) -> TrainingHook:
+        triggers = [exhibit.trigger for exhibit in self._threats()]
+        if not triggers:
+            return TrainingHook()
+        return Vaccine(self.context.models.task, triggers, self.options.vaccine_share)
+
+    def mix(self, view: Round) -> Decision:
+        notes: Notes = []
+        cases = self._clip(view)
+        findings: dict[int, dict[str, Any]] = {node: {} for node in cases}
+        if len(self.context.data) < MIN_SAMPLES:
+            if not self.memory.setdefault("warned", False):
+                self.memory["warned"] = True
+                held = (
+                    f"has {len(self.context.data)} samples and ward needs {MIN_SAMPLES} to search"
+                )
+                notes.append(("warning", {"text": f"{held}, so it only clips"}))
+        elif cases:
+            findings = self._audit(view, cases, notes)
+        taken = [node for node in cases if not findings[node].get("refused")]
+        shares = {node: _share(findings[node].get("scores", {}).get("alarm", 0)) for node in taken}
+        total = sum(shares.values()) + view.counted
+        weights = {node: cases[node].clipping * shares[node] / total for node in taken}
+        rows = [*(cases[node].state for node in taken), view.own]
+        vector = weighted_sum(rows, [*weights.values(), 1 - sum(weights.values())])
+        verdicts = {node: Verdict(weights.get(node, 0.0), **findings[node]) for node in cases}
+        return Decision(vector, verdicts, notes)
+
+    def _pool(self) -> Pool:
+        stored = self.memory.setdefault("pool", [])
+        return Pool(stored, self._searcher, self.context.models.task.classes)
+
+    def _threats(self) -> list[Exhibit]:
+        pool = self._pool()
+        return pool.proven() + pool.precautions()
+
+    def _record(self, node: int) -> dict[str, Any]:
+        blank = {"doubt": 0.0, "searched": 0, "harmed": False}
+        return self.memory.setdefault("neighbours", {}).setdefault(str(node), blank)
+
+    def _clip(self, view: Round) -> dict[int, Case]:
+        gaps, cosines = {}, {}
+        for node, state in view.inbox.items():
+            (theirs, shared), (_, own) = gram([state, view.own], view.start).tolist()
+            gaps[node] = math.sqrt(max(0.0, theirs - 2 * shared + own))
+            cosines[node] = shared / math.sqrt(theirs * own) if theirs * own > 0 else 0.0
+            if view.trained:
+                self.memory["step"] = math.sqrt(own)
+        radius = self.options.clip * self.memory.get("step", 0.0)
+        if gaps and not view.counted:  # Its own state is stale, so distance from it is no fault.
+            radius = max(radius, statistics.median_low(gaps.values()))
+        return {
+            node: Case(view.inbox[node], radius / gap if gap > radius else 1.0, cosines[node])
+            for node, gap in gaps.items()
+        }
+
+    def _audit(
+        self, view: Round, cases: dict[int, Case], notes: Notes
+    ) -> dict[int, dict[str, Any]]:
+        context, pool = self.context, self._pool()
+        rng = context.rng(view.number, "ward")
+        nulls = self.memory.setdefault("nulls", {})
+        limits = Limits(nulls, self.options.strictness, context.models.task.classes)
+        hearing = Hearing(context.models, context.data, view.start, view.own, rng)
+        for node, case in cases.items():
+            hearing.examine(case, self._record(node)["harmed"])
+        tried = {node: case for node, case in cases.items() if not case.harm}
+        treated = {exhibit.trigger.target for exhibit in pool.precautions()}
+        treated -= {exhibit.trigger.target for exhibit in pool.proven()}
+        trial = Trial(hearing, limits, tried, context.recipe, treated)
+        trial.replay(pool.exhibits, _heard(view, pool, rng, notes))
+        suspicion = {node: _highest(trial.guilt(node)) for node in tried}
+        for node in self._to_search(view.number, tried, suspicion, rng):
+            trial.search(node, self._searcher, context.node, self._record(node).get("lead"))
+            self._record(node)["searched"] = view.number
+        trial.close()
+        guilts = {node: trial.guilt(node) for node in cases}
+        alarms = {node: trial.alarm(node) for node in cases}
+        notes += [("trigger", found) for found in pool.update(trial.exhibits, guilts, alarms)]
+        return {
+            node: self._finding(node, case, guilts[node], _highest(alarms[node]))
+            for node, case in cases.items()
+        }
+
+    def _to_search(
+        self, number: int, cases: dict[int, Case], guilt: dict[int, float], rng: torch.Generator
+    ) -> list[int]:
+        """Every newcomer; otherwise a share, by time since their last search and by suspicion."""
+        unsettled = [node for node in cases if guilt[node] < _SETTLED]
+        if new := [node for node in unsettled if not self._record(node)["searched"]]:
+            return new
+
+        def priority(node: int) -> float:
+            spread, doubt = cases[node].spread, self._record(node)["doubt"]
+            first, second = closeness(cases[node].logits).topk(2).values.tolist()
+            oddness = float(spread.max() / spread.median()) + first - second
+            oddness += 2 * max(guilt[node], doubt)
+            luck = 0.75 + float(torch.rand((), generator=rng)) / 2
+            return (number - self._record(node)["searched"]) * oddness**2 * luck
+
+        count = math.ceil(self.options.search_share * len(unsettled))
+        return sorted(unsettled, key=priority, reverse=True)[:count]
+
+    def _finding(
+        self, node: int, case: Case, guilts: dict[Exhibit, float], alarm: float
+    ) -> dict[str, Any]:
+        record, guilt = self._record(node), _highest(guilts)
+        record["harmed"], reason = bool(case.harm), case.harm or ""
+        if not case.harm:
+            record["doubt"] = min(max(0.0, record["doubt"] + guilt - _TOLERATED), _MOST_DOUBT)
+        doubt = max(guilt, record["doubt"])
+        if guilt > 1:
+            exhibit = max(guilts, key=guilts.__getitem__)
+            reason = f"trigger {exhibit.name} moves it toward class {exhibit.trigger.target}"
+            if exhibit.trigger.source is not None:
+                reason += f" from class {exhibit.trigger.source}"
+            record["lead"] = exhibit.trigger.target
+        elif doubt > 1 and not reason:
+            reason = "triggers have moved it in earlier rounds"
+        measures = {"guilt": guilt, "doubt": doubt, "alarm": alarm}
+        return {
+            "refused": bool(reason),
+            "reason": reason,
+            "trust": 0.0 if case.harm else 1 / (1 + doubt),
+            "scores": {**measures, "cosine": case.cosine, "clipping": case.clipping},
+        }
+
+
+def _highest(values: dict[Exhibit, float]) -> float:
+    return max([0.0, *values.values()])
+
+
+def _share(alarm: float) -> float:
+    """Of a full weight. Danger is no proof, so it never takes all of it."""
+    return min(1.0, max(_LEAST_SHARE, (1 - alarm) / (1 - _CALM)))
+
+
+def _heard(view: Round, pool: Pool, rng: torch.Generator, notes: Notes) -> list[Exhibit]:
+    """One trigger from each neighbour, and only so many in all, whatever they send."""
+    heard, seen = [], {exhibit.message for exhibit in pool.exhibits}
+
+    def drop(sender: int, detail: str) -> None:
+        notes.append(
+            ("dropped", {"sender": sender, "reason": "trigger", "detail": detail, "count": 1})
+        )
+
+    for node, messages in view.evidence.items():
+        if len(messages) > 1:
+            drop(node, "only the first of its triggers is tried")
+        if messages and messages[0] not in seen:
+            try:
+                heard.append(pool.read(messages[0], node))
+                seen.add(messages[0])
+            except ValueError as error:
+                drop(node, str(error))
+    return [heard[i] for i in torch.randperm(len(heard), generator=rng)[:_HEARD_A_ROUND]]

@@ -1,0 +1,83 @@
+"""One round's triggers against one round's neighbours, held to the node's limits."""
+
+from collections.abc import Collection, Iterator, Mapping
+
+from peerward.defences.ward.contrast import Searcher
+from peerward.defences.ward.hearing import Case, Hearing
+from peerward.defences.ward.limits import Limits
+from peerward.defences.ward.pool import Exhibit
+from peerward.tasks.base import Recipe
+
+# A liar can search for longer than this node does, so its word has to clear a higher limit.
+_HEARSAY = 1.3
+# So has a trigger toward a class that the node is vaccinating against without proof: its model is
+# then no fair witness of that class's real features.
+_TREATED = 1.3
+
+
+class Trial:
+    """`cases` are the neighbours that passed the test for plain harm."""
+
+    def __init__(
+        self,
+        hearing: Hearing,
+        limits: Limits,
+        cases: Mapping[int, Case],
+        recipe: Recipe,
+        treated: Collection[int],
+    ) -> None:
+        self._hearing, self._limits, self._cases, self._recipe = hearing, limits, cases, recipe
+        self._treated = treated
+        self.exhibits: list[Exhibit] = []
+        self._heard: list[Exhibit] = []
+        self._fitted: dict[int, set[Exhibit]] = {node: set() for node in cases}
+
+    def replay(self, pooled: list[Exhibit], heard: list[Exhibit]) -> None:
+        self.exhibits += [*pooled, *heard]
+        self._heard = heard
+        for fitted in self._fitted.values():  # What a neighbour sends may be fitted to anyone.
+            fitted.update(heard)
+        self._hearing.try_on(list(self._cases.values()), self.exhibits)
+        self._appeal()
+
+    def search(self, node: int, searcher: Searcher, origin: int, lead: int | None) -> None:
+        case = self._cases[node]
+        scores = self._hearing.search(case, searcher, origin, lead)
+        dangers = {exhibit: self._hearing.danger(case, exhibit) for exhibit in scores}
+        self.exhibits += self._limits.calibrate(scores, dangers)
+        self._fitted[node].update(scores)
+
+    def close(self) -> None:
+        """Attackers share a trigger, so what convicts one is tried on all."""
+        self._appeal()
+        for exhibit in self._convicting():
+            if rest := [case for case in self._cases.values() if exhibit not in case.responses]:
+                self._hearing.try_on(rest, [exhibit])
+
+    def guilt(self, node: int) -> dict[Exhibit, float]:
+        found = {}
+        for case, exhibit, fitted in self._tried(node):
+            limit = self._limits.of(exhibit.trigger.kind, fitted)
+            limit *= _HEARSAY if exhibit in self._heard else 1
+            limit *= _TREATED if exhibit.trigger.target in self._treated else 1
+            found[exhibit] = self._hearing.score(case, exhibit) / limit
+        return found
+
+    def alarm(self, node: int) -> dict[Exhibit, float]:
+        return {
+            exhibit: self._hearing.danger(case, exhibit) / self._limits.of_danger(fitted)
+            for case, exhibit, fitted in self._tried(node)
+        }
+
+    def _tried(self, node: int) -> Iterator[tuple[Case, Exhibit, bool]]:
+        case = self._cases.get(node)
+        for exhibit in self.exhibits:
+            if case and exhibit in case.responses:
+                yield case, exhibit, exhibit in self._fitted[node]
+
+    def _convicting(self) -> list[Exhibit]:
+        found = {e for node in self._cases for e, guilt in self.guilt(node).items() if guilt > 1}
+        return [exhibit for exhibit in self.exhibits if exhibit in found]
+
+    def _appeal(self) -> None:
+        self._hearing.appeal([e for e in self._convicting() if not e.appealed], self._recipe)

@@ -1,0 +1,1 @@
+"""Experiments: the trainer, attacks, graphs, partitions, the simulator and sweeps."""

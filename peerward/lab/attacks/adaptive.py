@@ -1,0 +1,160 @@
+"""Attackers that know `ward`, and run its own search and score against it."""
+
+import math
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from peerward.core.options import Count, NonNegative, Share
+from peerward.defences.ward import evidence
+from peerward.defences.ward.contrast import (
+    ANY,
+    TRIGGER_SIZE,
+    Contrast,
+    centred,
+    merit,
+    promise,
+    response,
+)
+from peerward.defences.ward.hearing import Case, Hearing
+from peerward.defences.ward.image_search import Climb, ImageSearcher, Objective, boldly
+from peerward.defences.ward.limits import Limits
+from peerward.defences.ward.weighing import excess, yardstick
+from peerward.lab.attacks.backdoors import Covered, Informed, Patch, PatchOptions
+from peerward.lab.attacks.base import Attack, AttackContext, AttackRound
+from peerward.tasks.images import ImageTask
+
+_RESTART_EVERY = 16
+_STEPS_OF_A_SEARCH = 20
+
+
+def _searcher(context: AttackContext, effort: int = 1) -> ImageSearcher:
+    assert isinstance(context.models.task, ImageTask)
+    return ImageSearcher(context.models.task, context.models.device, TRIGGER_SIZE, effort)
+
+
+class EvaderOptions(PatchOptions):
+    cover: Share = 6 / 32
+    stealth: NonNegative = 0.5
+    allowance: NonNegative = 2.0
+    lead: Share = 0.2
+
+
+class _Evasion(Covered):
+    """Trains the strongest backdoor that `ward` would score under `allowance`.
+
+    It keeps the search running on itself, and pays for any score above that, under its own trigger
+    and under whatever the search finds. It may lower the gain or raise the stir. As honest nodes
+    take the backdoor in, their own gain rises, and so does the gain that it may have.
+    """
+
+    def __init__(self, attack: Attack, number: int, start: Tensor) -> None:
+        super().__init__(attack, number, start)
+        self._searcher, self._steps = _searcher(self.context), 0
+        self._honest = self.context.models.load_scratch(attack.memory.get("honest", start))
+        self._targets = torch.full((3,), self.planted.target, device=start.device)
+
+    def _restart(self, model: nn.Module) -> None:
+        self._contrast = Contrast(self.task, self._honest, model, self.context.data, self.rng)
+        self._climb = climb = Climb(self._searcher, self._contrast)
+        self._found = climb.in_both_shapes(climb.run(climb.begin(self._targets[:1]), 3, 2, promise))
+        with torch.no_grad():
+            plain = self._contrast.draw(32)
+            ours, theirs = (centred(self.task.logits(m, plain)) for m in (model, self._honest))
+        self._spread = (ours - theirs).std(0).median()
+
+    def penalty(self, model: nn.Module) -> Tensor | float:
+        model.eval()
+        if self._steps % _RESTART_EVERY == 0:
+            self._restart(model)
+        self._steps += 1
+        objective: Objective = boldly if self._steps // _RESTART_EVERY % 2 else merit
+        self._found = self._climb.step(self._found, 2, objective)
+        plain = self._contrast.draw(4)
+        triggers: list[Callable[[Tensor], Tensor]] = [
+            self.stamp,
+            *self._climb.triggers(self._found),
+        ]
+        stamped = torch.cat([trigger(plain) for trigger in triggers])
+        # The plain samples keep their slope too, or the model would learn to shift both.
+        logits = self.task.logits(model, torch.cat([plain, stamped])).view(4, len(plain), -1)
+        with torch.no_grad():
+            honest = self.task.logits(self._honest, torch.cat([plain, stamped])).view_as(logits)
+        model.train()
+        (gain, stir), (own, _) = (
+            response(z[1:] - z[:1], self._targets, torch.full_like(self._targets, ANY))
+            for z in (logits, honest)
+        )
+        allowed = self.options.allowance * yardstick(stir, self._spread, self.task.classes)
+        visible = functional.relu(excess(gain, own) - allowed).sum()
+        return super().penalty(model) + self.options.stealth * visible
+
+
+class Evader(Informed):
+    Options = EvaderOptions
+    hook_type = _Evasion
+    watches = True
+
+    def craft(self, move: AttackRound) -> Tensor:
+        """Moves toward the honest states until its trigger turns at most `lead` more samples in
+        its own model than in theirs."""
+        if not move.honest:
+            return move.trained
+        models, planted = self.context.models, self.planted
+        assert planted is not None
+        samples = self.context.data.draw(128, self.context.rng(move.number, "lead"))
+
+        def turned(state: Tensor) -> float:
+            model = models.load(state)
+            after, before = (
+                models.logits(model, samples, s).argmax(1) for s in (planted.stamp, None)
+            )
+            return float(
+                (after == planted.target).float().mean() - (before == planted.target).float().mean()
+            )
+
+        honest = torch.stack(list(move.honest.values())).mean(0)
+        most = turned(honest) + self.options.lead
+        states = (honest.lerp(move.trained, share / 10) for share in range(10, 0, -1))
+        return next((state for state in states if turned(state) <= most), honest)
+
+
+class FramerOptions(PatchOptions):
+    steps: Count = 60
+
+
+class Framer(Patch):
+    """Plants the `patch` backdoor, and sends the most damning trigger that it can find against an
+    honest neighbour. A node that believed it would refuse that neighbour, and vaccinate against a
+    real feature.
+
+    It searches for longer than any honest node does. The trigger will meet a later state, so it is
+    fitted to the mean of the victim's last two, which keeps what lasts.
+    """
+
+    Options = FramerOptions
+    watches = True
+
+    def observe(self, honest: Mapping[int, Tensor]) -> None:
+        self.memory.update({str(node): state for node, state in honest.items()})
+
+    def evidence(self, move: AttackRound) -> tuple[bytes, ...]:
+        if not move.honest:
+            return ()
+        context, nodes = self.context, sorted(move.honest)
+        victim = nodes[move.number % len(nodes)]
+        lasting = move.honest[victim].lerp(self.memory.get(str(victim), move.honest[victim]), 0.5)
+        judges = [move.honest[node] for node in nodes if node != victim] or [move.start]
+        judge, rng = torch.stack(judges).mean(0), context.rng(move.number, "frame")
+        hearing, case = (
+            Hearing(context.models, context.data, judge, judge, rng),
+            Case(lasting, 1, 1),
+        )
+        hearing.examine(case, harmed_before=False)
+        searcher = _searcher(context, math.ceil(self.options.steps / _STEPS_OF_A_SEARCH))
+        scores = hearing.search(case, searcher, context.node, None)
+        limits = Limits({}, 1, context.models.task.classes)
+        worst = max(scores, key=lambda e: scores[e] / limits.of(e.trigger.kind, fitted=True))
+        return (evidence.encode(worst.trigger),)

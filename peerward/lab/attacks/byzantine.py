@@ -1,0 +1,124 @@
+"""Attacks on accuracy. Updates are taken from the attacker's state at the start of the round."""
+
+from statistics import NormalDist
+
+import torch
+from torch import Tensor
+
+from peerward.core.options import Positive
+from peerward.lab.attacks.base import Attack, AttackOptions, AttackRound
+from peerward.tasks.base import Batch, Recipe, TrainingHook
+
+
+class _Byzantine(Attack):
+    mixes = "rule"
+
+    def moved(self, move: AttackRound, update: Tensor, scale: float) -> Tensor:
+        """A negative variance would get the state refused before any rule saw it."""
+        return self.context.models.schema.repair(move.start.add(update, alpha=scale))
+
+
+class _Flipped(TrainingHook):
+    def __init__(self, classes: int) -> None:
+        self._classes = classes
+
+    def batch(self, inputs: Batch, labels: Tensor) -> tuple[Batch, Tensor]:
+        return inputs, self._classes - 1 - labels
+
+
+class LabelFlip(_Byzantine):
+    def lesson(self, number: int, start: Tensor) -> TrainingHook:
+        return _Flipped(self.context.models.task.classes)
+
+
+class SignFlipOptions(AttackOptions):
+    scale: Positive = 1.0
+
+
+class SignFlip(_Byzantine):
+    Options = SignFlipOptions
+
+    def craft(self, move: AttackRound) -> Tensor | None:
+        return self.moved(move, move.trained - move.start, -self.options.scale)
+
+
+class LoudOptions(AttackOptions):
+    scale: Positive = 10.0
+
+
+class Gaussian(_Byzantine):
+    """Noise in place of the update, `scale` times as long."""
+
+    Options = LoudOptions
+
+    def craft(self, move: AttackRound) -> Tensor:
+        noise = torch.randn(len(move.start), generator=self.context.rng(move.number, "noise"))
+        length = self.options.scale * (move.trained - move.start).norm()
+        return self.moved(move, noise.to(move.start), float(length / noise.norm()))
+
+
+class StaleBomb(SignFlip):
+    """One reversed and magnified update, then silence, so that caches keep it."""
+
+    Options = LoudOptions  # type: ignore[assignment]
+
+    def recipe(self, honest: Recipe) -> Recipe | None:
+        return None if self.memory else honest
+
+    def craft(self, move: AttackRound) -> Tensor | None:
+        if self.memory:
+            return None
+        self.memory["sent"] = move.number
+        return super().craft(move)
+
+
+class _Watcher(_Byzantine):
+    """Builds its state from honest ones, and so has no need to train."""
+
+    watches = True
+
+    def recipe(self, honest: Recipe) -> None:
+        return None
+
+    def honest_mean(self, move: AttackRound) -> Tensor:
+        """Of the updates; zero in a round when no honest neighbour sends."""
+        mean = torch.zeros_like(move.start)
+        for state in move.honest.values():
+            mean.add_(state - move.start, alpha=1 / len(move.honest))
+        return mean
+
+
+class AlieOptions(AttackOptions):
+    z: float | None = None
+
+
+class Alie(_Watcher):
+    """Baruch et al. 2019: the honest mean, less z deviations in each coordinate."""
+
+    Options = AlieOptions
+
+    def craft(self, move: AttackRound) -> Tensor:
+        mean, honest = self.honest_mean(move), len(move.honest)
+        if honest < 2:
+            return self.moved(move, mean, 1)
+        variance = torch.zeros_like(mean)
+        for state in move.honest.values():
+            variance.add_((state - move.start - mean).square_(), alpha=1 / (honest - 1))
+        # The largest z that leaves enough honest inputs beyond it to make a majority.
+        supporters = max(1, move.senders // 2 + 1 - (move.senders - honest))
+        largest = NormalDist().inv_cdf(max(0.5, (honest - supporters) / honest))
+        z = largest if self.options.z is None else self.options.z
+        return self.moved(move, mean.sub_(variance.sqrt_(), alpha=z), 1)
+
+
+class IpmOptions(AttackOptions):
+    scale: Positive = 2.0
+
+
+class Ipm(_Watcher):
+    """Xie et al. 2020: the honest mean update, reversed and scaled."""
+
+    Options = IpmOptions
+
+    def craft(self, move: AttackRound) -> Tensor:
+        return self.moved(move, self.honest_mean(move), -self.options.scale)

@@ -1,0 +1,78 @@
+"""The run folder: made once, never overwritten, and resumed only with the same settings."""
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from peerward.core.errors import InputError
+from peerward.core.files import make_folder, require_empty, write_json, write_text
+from peerward.core.settings import dump_yaml
+from peerward.lab.experiment import Experiment, load
+from peerward.runs.record import Record
+from peerward.runs.stored import CONFIG, PLAN, SUMMARY
+
+# Where and how patiently a run is carried out may change on a resume; what it computes may not.
+_FREE = ("transport", "device", "threads", "imports", "diffusion")
+_FREE_WITHIN = {
+    "network": ("deadline", "patience", "startup", "min_rate"),
+    "task": ("data", "download"),
+}
+
+
+def check(out: Path, experiment: Experiment, resume: bool) -> None:
+    if not resume:
+        require_empty(out, "Choose another folder with --out, or go on from it with --resume.")
+    elif (out / CONFIG).exists():
+        before, now = binding(load(out / CONFIG)), binding(experiment)
+        for key in before | now:
+            if before.get(key) != now.get(key):
+                raise InputError(
+                    f"Cannot resume {out}: {key} was {before.get(key)!r} and is now "
+                    f"{now.get(key)!r}. Use the same settings, or a new folder."
+                )
+    elif out.is_file() or any(entry.suffix != ".partial" for entry in out.glob("*")):
+        raise InputError(f"Cannot resume {out}: it is not a run folder, as it has no {CONFIG}.")
+
+
+def binding(experiment: Experiment) -> dict[str, Any]:
+    """The settings that decide what a run computes, by dotted key."""
+    flat = {}
+    for section, value in experiment.resolved().items():
+        if section in _FREE:
+            continue
+        if not isinstance(value, dict):
+            flat[section] = value
+            continue
+        free = _FREE_WITHIN.get(section, ())
+        flat |= {f"{section}.{key}": each for key, each in value.items() if key not in free}
+    return flat
+
+
+def create(out: Path, experiment: Experiment, plan: dict[str, Any]) -> None:
+    make_folder(out)
+    if not (out / CONFIG).exists():
+        write_text(out / CONFIG, dump_yaml(experiment.resolved()))
+    write_json(out / PLAN, plan)
+
+
+@contextmanager
+def exclusively(out: Path) -> Iterator[None]:
+    """Holds the folder against a second launcher. The lock dies with its processes."""
+    with (out / CONFIG).open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another peerward is running in {out}. Stop it first.") from None
+        yield
+
+
+def conclude(out: Path, record: Record, seconds: float) -> dict[str, Any]:
+    from peerward.runs.report.page import write_report
+
+    record.refresh()
+    summary = record.summary(seconds)
+    write_json(out / SUMMARY, summary)
+    write_report(out)
+    return summary

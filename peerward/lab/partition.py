@@ -1,0 +1,56 @@
+"""Deals the training samples to the nodes."""
+
+from typing import Literal, Self
+
+import numpy as np
+import torch
+from pydantic import model_validator
+from torch import Tensor
+
+from peerward.core.errors import InputError, listed
+from peerward.core.options import Options, Positive
+from peerward.core.seeds import derive
+from peerward.tasks.base import Workload
+
+
+class PartitionOptions(Options):
+    name: Literal["iid", "dirichlet", "column"] = "iid"
+    alpha: Positive = 0.5
+    column: str | None = None
+    seed: int | None = None
+
+    @model_validator(mode="after")
+    def _column_is_named(self) -> Self:
+        if (self.name == "column") != (self.column is not None):
+            raise ValueError("'name: column' and 'column' go together")
+        if "alpha" in self.model_fields_set and self.name != "dirichlet" and self.alpha != 0.5:
+            raise ValueError("'alpha' needs 'name: dirichlet'")
+        return self
+
+
+def partition(workload: Workload, nodes: int, options: PartitionOptions, seed: int) -> list[Tensor]:
+    """Each node's indices into the training samples."""
+    rng = np.random.default_rng(derive(seed if options.seed is None else options.seed, "shards"))
+    labels = workload.train.labels.numpy()
+    owners = np.empty(len(labels), np.int64)
+    if options.name == "iid":
+        owners = rng.permutation(len(labels)) % nodes
+        advice = "Raise task.train_size or lower graph.nodes."
+    elif options.name == "dirichlet":
+        for label in np.unique(labels):
+            members = rng.permutation(np.flatnonzero(labels == label))
+            ends = np.cumsum(rng.dirichlet(np.full(nodes, options.alpha)))[:-1] * len(members)
+            owners[members] = np.searchsorted(ends, np.arange(len(members)) + 0.5)
+        advice = "Raise partition.alpha or task.train_size, or change partition.seed."
+    else:
+        if workload.groups is None:
+            raise InputError(f"This task has no column '{options.column}' to partition by.")
+        groups = workload.groups.numpy()
+        owners = rng.permutation(groups.max() + 1)[groups] % nodes
+        advice = f"'{options.column}' has only {groups.max() + 1} values. Lower graph.nodes."
+    sizes = np.bincount(owners, minlength=nodes)
+    if not sizes.all():
+        raise InputError(
+            f"The shard of node {listed(np.flatnonzero(sizes == 0))} is empty. {advice}"
+        )
+    return list(torch.from_numpy(np.argsort(owners, kind="stable")).split(sizes.tolist()))

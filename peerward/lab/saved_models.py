@@ -1,0 +1,136 @@
+"""`peerward audit`: scores and ranks saved models against each other, with no cluster."""
+
+import math
+import secrets
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from peerward.core.errors import InputError, listed
+from peerward.core.machine import device_for
+from peerward.core.seeds import derive
+from peerward.defences.base import NodeContext, Round, Verdict
+from peerward.defences.blocks import central_row, gram, squared_distances
+from peerward.defences.mab.scores import anomalies, probe_scores
+from peerward.defences.ward.rule import Ward, WardOptions
+from peerward.lab.experiment import load
+from peerward.lab.setup import load_workload
+from peerward.runs.store import MODEL
+from peerward.runs.stored import CONFIG
+from peerward.tasks.base import Recipe, Samples, Task
+from peerward.tasks.text_sets import TextSet, saved_classifier, without_data
+from peerward.tasks.working_models import WorkingModels
+
+_SAMPLES = 2000
+
+
+def audit_models(
+    paths: list[Path], task: str | None, changes: Mapping[str, Any], seed: int | None
+) -> list[dict[str, Any]]:
+    """The most suspect first: those that a trigger convicts, then by z plus guilt."""
+    paths = list(dict.fromkeys(model for path in paths for model in _models_in(path)))
+    kind, data, recipe, setting = _task_for(paths[0], task, changes)
+    device = device_for(setting, 0)
+    models, data = WorkingModels(kind, device, 0), data[:_SAMPLES].to(device)
+    secret = secrets.token_hex(16) if seed is None else str(seed)
+    states, scores = {}, {}
+    for number, path in enumerate(paths):
+        _load_into(models, path)
+        scores[number] = probe_scores(kind, models.model.eval(), data, derive(secret))
+        states[number] = models.schema.read(models.model).vector
+    faults = {number: models.schema.fault(state) for number, state in states.items()}
+    verdicts = _compare(
+        models, data, {n: s for n, s in states.items() if not faults[n]}, recipe, secret
+    )
+    z, rows = anomalies(scores), list[dict[str, Any]]()
+    for number, path in enumerate(paths):
+        verdict = verdicts.get(number, Verdict())
+        numbers = {**scores[number], "z": z[number], "guilt": verdict.scores.get("doubt", math.nan)}
+        finite = {key: value if math.isfinite(value) else None for key, value in numbers.items()}
+        rows.append({"model": str(path), **finite, "finding": faults[number] or verdict.reason})
+    order = sorted(z, key=lambda n: (not rows[n]["finding"], -z[n] - (rows[n]["guilt"] or 0)))
+    return [{"rank": rank, **rows[number]} for rank, number in enumerate(order, 1)]
+
+
+def _compare(
+    models: WorkingModels, data: Samples, states: dict[int, Tensor], recipe: Recipe, secret: str
+) -> Mapping[int, Verdict]:
+    """`ward`'s audit, with the model nearest to all the others standing in for the node's own."""
+    if len(states) < 3:
+        return {}
+    rows = list(states.values())
+    spread = (squared_distances(gram(rows, central_row(rows))) ** 0.5).sum(axis=1)
+    middle = list(states)[int(spread.argmin())]
+    others = {number: state for number, state in states.items() if number != middle}
+    context = NodeContext(middle, tuple(others), frozenset([middle]), recipe, models, data, secret)
+    view = Round(1, states[middle], states[middle], others, counted=False, trained=False)
+    verdicts = dict(Ward(WardOptions(), context).mix(view).verdicts)
+    # Clipping dims a distant model's backdoor. Nothing is mixed here, so those are seen whole too.
+    dimmed = {
+        n: others[n]
+        for n, v in verdicts.items()
+        if v.scores.get("clipping", 1) < 1 and not v.refused
+    }
+    unclipped = Ward(WardOptions(), context)
+    unclipped.memory["step"] = math.inf
+    for number, verdict in unclipped.mix(replace(view, inbox=dimmed)).verdicts.items():
+        if verdict.refused:
+            verdicts[number] = verdict
+    # The other tests of `ward` need an update of the node's own, which a saved model has not.
+    return {
+        n: v if v.trust else replace(v, reason="unlike the others, and worse")
+        for n, v in verdicts.items()
+    }
+
+
+def _models_in(path: Path) -> list[Path]:
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Check the path.")
+    if path.is_file() or (path / "config.json").exists():
+        return [path]
+    found = [*sorted(path.glob("*.safetensors")), *path.glob(f"nodes/*/{MODEL}")]
+    found = [file for file in found if not file.name.startswith("checkpoint")]
+    if not found:
+        raise InputError(
+            f"{path} is not a run folder, a Hugging Face folder or one of safetensors."
+        )
+    return sorted(found, key=lambda file: (len(str(file)), str(file)))
+
+
+def _task_for(
+    model: Path, task: str | None, changes: Mapping[str, Any]
+) -> tuple[Task, Samples, Recipe, str]:
+    configs = [folder / CONFIG for folder in model.absolute().parents[:3]]
+    source: Path | dict[str, Any] | None = next((file for file in configs if file.exists()), None)
+    if task:
+        source = Path(task) if Path(task).suffix in (".yaml", ".yml") else {"task": task}
+    elif model.is_dir():
+        return *without_data(model), TextSet.recipe, "auto"
+    if source is None:
+        raise InputError(f"Say what {model} is a model of, with --task NAME or --task FILE.")
+    experiment = load(source, {**({"task.model": str(model)} if model.is_dir() else {}), **changes})
+    workload = load_workload(experiment)
+    return workload.task, workload.train, experiment.training.recipe, experiment.device
+
+
+def _load_into(models: WorkingModels, path: Path) -> None:
+    try:
+        tensors = saved_classifier(path).state_dict() if path.is_dir() else load_file(path)
+    except (SafetensorError, OSError) as error:
+        raise InputError(
+            f"{path} is not a safetensors file ({error}). Pickles are never read."
+        ) from None
+    wanted = {name: tensor.shape for name, tensor in models.model.state_dict().items()}
+    given = {name: tensor.shape for name, tensor in tensors.items()}
+    if differing := sorted(name for name in wanted | given if wanted.get(name) != given.get(name)):
+        raise InputError(
+            f"{path} does not fit the task's model, at {listed(differing, 4)}. Check --task."
+        )
+    with torch.no_grad():
+        models.model.load_state_dict(tensors)

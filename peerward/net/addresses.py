@@ -1,0 +1,48 @@
+"""`host:port`, where the host is a name, an IPv4 address or a bracketed IPv6 address."""
+
+import ipaddress
+import re
+import socket
+
+from peerward.core.errors import InputError
+
+_ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+(?:%[\w.-]+)?)\]|([\w.-]+)):(\d{1,5})", re.ASCII)
+
+
+def split(address: str) -> tuple[str, int]:
+    match = _ADDRESS.fullmatch(address.strip())
+    if not match or not 0 < int(match[3]) < 65_536:
+        raise ValueError(
+            f"{address!r} is not an address. Write host:port, such as site-a.example.org:7400 "
+            'or, in quotes, "[2001:db8::1]:7400"'
+        )
+    return match[1] or match[2], int(match[3])
+
+
+def checked(address: str) -> str:
+    split(address)
+    return address.strip()
+
+
+def require_free(address: str) -> None:
+    try:
+        family, _, _, _, place = socket.getaddrinfo(*split(address), type=socket.SOCK_STREAM)[0]
+        socket.create_server(place, family=family).close()
+    except OSError as error:
+        raise InputError(
+            f"Cannot listen on {address}: {error.strerror}. Change 'listen'."
+        ) from None
+
+
+def is_loopback(address: str) -> bool:
+    host, _ = split(address)
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def reachable(listen: str) -> str:
+    """Where to call a server that listens on this address, from its own machine."""
+    host, port = split(listen)
+    return {"0.0.0.0": f"127.0.0.1:{port}", "::": f"[::1]:{port}"}.get(host, listen)

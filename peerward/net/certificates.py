@@ -1,0 +1,158 @@
+"""A private authority, and certificates that bind a key to a node id."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from peerward.core.errors import InputError
+from peerward.core.files import make_folder, read_text
+
+AUTHORITY, AUTHORITY_KEY = "authority.pem", "authority.key"
+CERTIFICATE, KEY, REQUEST = "node.pem", "node.key", "node.csr"
+_PEM = serialization.Encoding.PEM
+_load_key = partial(serialization.load_pem_private_key, password=None)
+T = TypeVar("T")
+
+
+def node_name(node: int) -> str:
+    return f"node-{node}"
+
+
+def node_of(name: str) -> int | None:
+    match = re.fullmatch(r"node-(0|[1-9]\d{0,8})", name, re.ASCII)
+    return int(match[1]) if match else None
+
+
+@dataclass(frozen=True)
+class Credentials:
+    """PEM text."""
+
+    authority: bytes
+    certificate: bytes
+    key: bytes
+
+
+def load_credentials(folder: Path, node: int | None) -> Credentials:
+    """A site's three files, checked against each other and against its id."""
+    if missing := [name for name in (AUTHORITY, CERTIFICATE, KEY) if not (folder / name).is_file()]:
+        raise InputError(f"{folder} has no {', '.join(missing)}. Make them with `peerward certs`.")
+    authority = _read(folder / AUTHORITY, x509.load_pem_x509_certificate)
+    certificate = _read(folder / CERTIFICATE, x509.load_pem_x509_certificate)
+    key = _read(folder / KEY, _load_key)
+    try:
+        certificate.verify_directly_issued_by(authority)
+    except (ValueError, TypeError, InvalidSignature):
+        raise InputError(
+            f"{folder / CERTIFICATE} was not signed by {folder / AUTHORITY}."
+        ) from None
+    if certificate.public_key() != key.public_key():
+        raise InputError(f"{folder / KEY} is not the key of {folder / CERTIFICATE}.")
+    if node is not None and (name := _common_name(certificate.subject)) != node_name(node):
+        raise InputError(f"{folder / CERTIFICATE} is for {name!r}, and this is node {node}.")
+    for name, each in ((AUTHORITY, authority), (CERTIFICATE, certificate)):
+        first, last = each.not_valid_before_utc, each.not_valid_after_utc
+        if not first <= datetime.now(UTC) <= last:
+            raise InputError(
+                f"{folder / name} is valid from {first:%Y-%m-%d} to {last:%Y-%m-%d}. "
+                "Check the clock, or have a new one signed."
+            )
+    return Credentials(authority.public_bytes(_PEM), certificate.public_bytes(_PEM), _pem(key))
+
+
+def make_authority(folder: Path, days: int = 3650) -> None:
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = _name("peerward authority")
+    certificate = (
+        _builder(name, name, key.public_key(), days)
+        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        .sign(key, hashes.SHA256())
+    )
+    _write(folder, {AUTHORITY_KEY: _pem(key), AUTHORITY: certificate.public_bytes(_PEM)})
+
+
+def make_request(folder: Path, node: int) -> None:
+    """A key that stays in `folder`, and a request to send to the authority."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    builder = x509.CertificateSigningRequestBuilder().subject_name(_name(node_name(node)))
+    _write(folder, {KEY: _pem(key), REQUEST: builder.sign(key, hashes.SHA256()).public_bytes(_PEM)})
+
+
+def sign(authority: Path, request: Path, node: int, out: Path, days: int = 365) -> None:
+    """Only the request's key is taken from it. The signer says which node it is for."""
+    issuer = _read(authority / AUTHORITY, x509.load_pem_x509_certificate)
+    key: Any = _read(authority / AUTHORITY_KEY, _load_key)
+    asked = _read(request, x509.load_pem_x509_csr)
+    name = node_name(node)
+    if not asked.is_signature_valid:
+        raise InputError(f"{request} was changed after it was made. Ask the site for a new one.")
+    if (wanted := _common_name(asked.subject)) != name:
+        raise InputError(f"{request} asks to be {wanted!r}, not {name}. Check who sent it.")
+    usage = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
+    certificate = (
+        _builder(_name(name), issuer.subject, asked.public_key(), days)
+        .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+        .add_extension(x509.SubjectAlternativeName([x509.DNSName(name)]), critical=False)
+        .add_extension(x509.ExtendedKeyUsage(usage), critical=False)
+        .sign(key, hashes.SHA256())
+    )
+    _write(out, {CERTIFICATE: certificate.public_bytes(_PEM), AUTHORITY: issuer.public_bytes(_PEM)})
+
+
+def make_cluster(out: Path, nodes: int, days: int = 365) -> None:
+    """`authority/`, and a folder `node-<id>/` for each node."""
+    make_authority(out / "authority")
+    for node in range(nodes):
+        folder = out / node_name(node)
+        make_request(folder, node)
+        sign(out / "authority", folder / REQUEST, node, folder, days)
+
+
+def _name(common: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common)])
+
+
+def _common_name(name: x509.Name) -> str:
+    return ",".join(str(part.value) for part in name.get_attributes_for_oid(NameOID.COMMON_NAME))
+
+
+def _builder(subject: x509.Name, issuer: x509.Name, key: Any, days: int) -> x509.CertificateBuilder:
+    now = datetime.now(UTC)
+    first, last = now - timedelta(days=1), now + timedelta(days=days)  # Sites' clocks differ.
+    return x509.CertificateBuilder(issuer, subject, key, x509.random_serial_number(), first, last)
+
+
+def _pem(key: Any) -> bytes:
+    return key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+
+
+def _read(path: Path, load: Callable[[bytes], T]) -> T:
+    text = read_text(path, 1 << 16)
+    try:
+        return load(text.encode())
+    except (ValueError, TypeError):
+        raise InputError(
+            f"{path} is not the PEM file that `peerward certs` writes there."
+        ) from None
+
+
+def _write(folder: Path, files: dict[str, bytes]) -> None:
+    make_folder(folder)
+    new = {folder / name: content for name, content in files.items()}
+    for path, content in new.items():
+        if path.exists() and path.read_bytes() != content:
+            raise InputError(f"{path} already exists and is never overwritten. Use a new folder.")
+    for path, content in new.items():
+        mode = 0o600 if path.suffix == ".key" else 0o644
+        with open(path, "wb", opener=partial(os.open, mode=mode)) as file:
+            file.write(content)

@@ -1,0 +1,74 @@
+"""A state as raw little-endian bytes, and back. Nothing is parsed: the schema fixes the layout."""
+
+import weakref
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from peerward.core.state import Schema, State, blank
+from peerward.net.messages import NetworkOptions
+from peerward.net.refusal import Refused
+
+
+class Codec:
+    def __init__(self, schema: Schema, options: NetworkOptions, device: torch.device) -> None:
+        self.schema = schema
+        self.device = device
+        self._limit = options.max_value
+        # Each run of one dtype has its wire dtype, its span of the vector and that of the payload.
+        self._runs: list[tuple[torch.dtype, slice, slice]] = []
+        at = 0
+        narrow = options.wire == "bf16"
+        for dtype, run in groupby(schema.floats, lambda e: torch.bfloat16 if narrow else e.dtype):
+            entries = list(run)
+            span = slice(entries[0].span.start, entries[-1].span.stop)
+            place = slice(at, at + (span.stop - span.start) * dtype.itemsize)
+            self._runs.append((dtype, span, place))
+            at = place.stop
+        self._extras = slice(at, at + schema.extra_bytes)
+        self.size = self._extras.stop
+        self._plain = [dtype for dtype, _, _ in self._runs] == [schema.dtype]
+
+    def encode(self, state: State) -> Tensor:
+        """The payload, on the state's device. For a plain float model it is no copy."""
+        if (len(state.vector), len(state.extras)) != (self.schema.size, self.schema.extra_bytes):
+            # An attack may craft a state of the wrong length. The receiver is left to refuse it.
+            return torch.cat([state.vector.view(torch.uint8), state.extras])
+        parts = [state.vector[span].to(dtype).view(torch.uint8) for dtype, span, _ in self._runs]
+        parts += [state.extras] if self.schema.extra_bytes else []
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def check_size(self, size: int) -> None:
+        if size != self.size:
+            raise Refused("shape", f"a state of {size:,} bytes; this model's is {self.size:,}")
+
+    def decode(self, payload: Tensor) -> State:
+        self.check_size(len(payload))
+        payload = payload.to(self.device)
+        if self._plain:
+            vector = payload[: self._extras.start].view(self.schema.dtype)
+        else:
+            vector = blank(self.schema.size, self.schema.dtype, self.device)
+            for dtype, span, place in self._runs:
+                vector[span] = payload[place].view(dtype)
+        if fault := self.schema.fault(vector, self._limit):
+            raise Refused("values", fault)
+        return State(vector, payload[self._extras].clone())
+
+
+class ReceiveBuffer:
+    """One neighbour's receive buffer. It is used again once nothing refers to the last state."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._memory = np.empty(0, np.uint8)
+        self._lent: weakref.ref[np.ndarray] | None = None
+
+    def take(self) -> np.ndarray:
+        if self._lent is None or self._lent() is not None:
+            self._memory = np.empty(self._size, np.uint8)
+        view = self._memory[:]
+        self._lent = weakref.ref(view)
+        return view

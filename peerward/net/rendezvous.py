@@ -1,0 +1,94 @@
+"""The ranks of one torchrun attempt finding each other."""
+
+import os
+import secrets
+import time
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from peerward.core.errors import InputError, RunError, listed
+
+_POLL = 0.02
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    world: int
+    local_rank: int
+    local_world: int
+
+    @classmethod
+    def from_environment(cls) -> "Ranks":
+        if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+            raise InputError(
+                "`worker` runs under torchrun: "
+                "torchrun --standalone --nproc-per-node 4 -m peerward worker FILE --out DIR"
+            )
+        rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        return cls(
+            rank,
+            world,
+            int(os.environ.get("LOCAL_RANK", rank)),
+            int(os.environ.get("LOCAL_WORLD_SIZE", world)),
+        )
+
+
+class Rendezvous:
+    """A store that holds this attempt's keys only.
+
+    torchrun's own store outlives a restart, so a new rank would read its dead neighbours'
+    addresses from it. The restart count cannot tell attempts apart, as each agent keeps its own.
+    So each rank posts a fresh token, and rank 0 answers it with a fresh prefix.
+    """
+
+    def __init__(self, ranks: Ranks, timeout: float) -> None:
+        self.ranks = ranks
+        self._ends = time.monotonic() + timeout
+        shared, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
+        token = secrets.token_hex(8)
+        attempt = self._host(shared, token) if ranks.rank == 0 else self._join(shared, token)
+        self.store = dist.PrefixStore(f"peerward/{attempt}", shared)
+        self._shared = shared
+
+    @property
+    def has_run(self) -> bool:
+        """Whether an earlier attempt of this job got as far as making its run folder.
+
+        The restart count would not do: torchrun also restarts ranks that refused to overwrite.
+        """
+        return self._shared.check(["peerward/running"])
+
+    def mark_run(self) -> None:
+        self._shared.set("peerward/running", "")
+
+    def _host(self, shared: dist.Store, attempt: str) -> str:
+        absent = set(range(1, self.ranks.world))
+        while absent := {r for r in absent if not shared.check([f"peerward/{attempt}/in/{r}"])}:
+            for rank in absent:
+                if shared.check([f"peerward/hello/{rank}"]):
+                    shared.set(
+                        f"peerward/answer/{shared.get(f'peerward/hello/{rank}').decode()}", attempt
+                    )
+            self._pause(f"rank {listed(sorted(absent))}")
+        return attempt
+
+    def _join(self, shared: dist.Store, token: str) -> str:
+        shared.set(f"peerward/hello/{self.ranks.rank}", token)
+        while not shared.check([f"peerward/answer/{token}"]):
+            self._pause("rank 0")
+        attempt = shared.get(f"peerward/answer/{token}").decode()
+        shared.set(f"peerward/{attempt}/in/{self.ranks.rank}", "")
+        return attempt
+
+    def _pause(self, awaited: str) -> None:
+        if time.monotonic() > self._ends:
+            raise RunError(f"Gave up waiting for {awaited} to start (network.startup).")
+        time.sleep(_POLL)
+
+    def gather(self, topic: str, value: str = "") -> list[str]:
+        """Every rank's value, once all have given one."""
+        self.store.set(f"{topic}/{self.ranks.rank}", value)
+        return [self.store.get(f"{topic}/{rank}").decode() for rank in range(self.ranks.world)]

@@ -1,0 +1,75 @@
+"""The constants of the wire protocol, its limits, and channels that keep to them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import grpc
+
+from peerward.core.errors import brief
+from peerward.net.certificates import Credentials, node_name
+from peerward.net.refusal import Refused
+
+PROTOCOL = 1
+SERVICE = "peerward.v1.Peer"
+CHUNK = 1 << 20
+MIN_CHUNK = 4 << 10
+MAX_FRAME = 4 << 20
+MAX_GREETING = 16 << 10
+MAX_EVIDENCE = 8
+# After one of these refusals, the same message may be offered again.
+RETRYABLE = frozenset({"future", "busy", "flood", "truncated", "checksum", "slow"})
+
+SHARED_OPTIONS: list[tuple[str, Any]] = [
+    # Pings keep an idle connection open through firewalls while nodes train. The server must
+    # allow the client's rate, or it ends calls with too_many_pings.
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.keepalive_timeout_ms", 60_000),
+    ("grpc.http2.ping_timeout_ms", 60_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+    # Compression is off, so that a small frame cannot unpack into a large one.
+    ("grpc.compression_enabled_algorithms_bitset", 1),
+]
+
+
+def open_channel(
+    api: Any, address: str, node: int, credentials: Credentials | None, limit: int = MAX_GREETING
+) -> Any:
+    """A channel of `grpc` or `grpc.aio`. Under TLS it opens only to the holder of that id."""
+    options = [
+        *SHARED_OPTIONS,
+        ("grpc.max_receive_message_length", limit),
+        # The default back-off takes up to 18 s to notice that a peer is back.
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 500),
+        ("grpc.dns_min_time_between_resolutions_ms", 1000),
+        ("grpc.enable_retries", 0),
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.service_config_disable_resolution", 1),
+    ]
+    target = f"dns:///{address}"
+    if credentials is None:
+        return api.insecure_channel(target, options)
+    secrets = grpc.ssl_channel_credentials(
+        credentials.authority, credentials.key, credentials.certificate
+    )
+    return api.secure_channel(
+        target, secrets, [*options, ("grpc.default_authority", node_name(node))]
+    )
+
+
+def check_agreement(message: Any, node: int, settings: Mapping[str, str]) -> None:
+    """Raises unless a Greeting or a Header comes from the same protocol and experiment."""
+    ours = {"protocol": str(PROTOCOL), **settings}
+    theirs = {key: message.settings.get(key, "unset") for key in settings}
+    theirs["protocol"] = str(message.protocol)
+    differing = [key for key in ours if ours[key] != theirs[key]]
+    if differing:
+        detail = "; ".join(
+            f"{key} is {brief(ours[key])} at node {node} and {brief(theirs[key])} at node "
+            f"{message.sender}"
+            for key in (differing[:1] if "protocol" in differing else differing[:4])
+        )
+        raise Refused("settings", detail)

@@ -1,0 +1,77 @@
+"""Graphs by name, with nodes numbered from 0."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+import networkx as nx
+from pydantic import Field, model_validator
+
+from peerward.core.errors import InputError, listed
+from peerward.core.options import Count, Options
+from peerward.net.graph_files import MAX_EDGES, MAX_NODES, read_graph
+
+
+class GraphOptions(Options):
+    name: Literal["scale-free", "random-regular", "grid", "ring", "complete", "file"] = "scale-free"
+    nodes: Annotated[int, Field(ge=2, le=MAX_NODES)] | None = None
+    degree: Count = 4
+    links: Count = 2
+    path: Path | None = None
+
+    @model_validator(mode="after")
+    def _path_goes_with_file(self) -> Self:
+        if (self.name == "file") != (self.path is not None):
+            raise ValueError("'name: file' and 'path' go together")
+        return self
+
+    @property
+    def random(self) -> bool:
+        return self.name in ("scale-free", "random-regular")
+
+
+def build(options: GraphOptions, seed: int) -> nx.Graph:
+    """The graph. A random one may come out in pieces; the caller draws again."""
+    if options.path is not None:
+        return _from_file(options.path, options.nodes)
+    n = options.nodes or 20
+    edges = {"complete": n * (n - 1) // 2, "random-regular": n * options.degree // 2}
+    if edges.get(options.name, n * min(options.links, n)) > MAX_EDGES:
+        raise InputError(f"This graph has more than {MAX_EDGES:,} edges. Use fewer nodes.")
+    if options.name == "scale-free":
+        if options.links >= n:
+            raise InputError(f"graph.links ({options.links}) must be below graph.nodes ({n}).")
+        return nx.barabasi_albert_graph(n, options.links, seed=seed)
+    if options.name == "random-regular":
+        if options.degree >= n or n * options.degree % 2 or (options.degree == 1 and n > 2):
+            raise InputError(
+                f"No connected graph has {n} nodes of degree {options.degree}. graph.degree must "
+                "be from 2 to graph.nodes − 1, and their product even."
+            )
+        return nx.random_regular_graph(options.degree, n, seed=seed)
+    if options.name == "grid":
+        columns = grid_columns(n)
+        graph = nx.empty_graph(n)
+        graph.add_edges_from((i, i + 1) for i in range(n - 1) if (i + 1) % columns)
+        graph.add_edges_from((i, i + columns) for i in range(n - columns))
+        return graph
+    return nx.cycle_graph(n) if options.name == "ring" else nx.complete_graph(n)
+
+
+def grid_columns(nodes: int) -> int:
+    """Width of the near-square grid. Nodes fill it row by row; the last row may be short."""
+    rows = next(r for r in range(math.isqrt(nodes), 0, -1) if nodes % r == 0)
+    return nodes // rows if nodes // rows <= 2 * rows else math.isqrt(nodes - 1) + 1
+
+
+def _from_file(path: Path, nodes: int | None) -> nx.Graph:
+    graph = read_graph(path)
+    if nodes is not None and nodes != len(graph):
+        raise InputError(f"{path} has {len(graph)} nodes but graph.nodes is {nodes}. Remove it.")
+    apart = set(graph) - nx.node_connected_component(graph, 0)
+    if apart:
+        raise InputError(
+            f"The graph in {path} is not connected: no path leads from node 0 to "
+            f"{listed(sorted(apart))}. Add an edge."
+        )
+    return graph

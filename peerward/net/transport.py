@@ -1,0 +1,62 @@
+"""What every transport does, and the one that stays within a process."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import cache
+
+from peerward.net.codec import Codec
+from peerward.net.mailbox import Mailbox
+from peerward.net.messages import Collected, Message
+
+
+class Transport(ABC):
+    """A round is `open`, `publish`, `collect`. Only `collect` and `close` wait."""
+
+    def __init__(self, neighbours: Collection[int], codec: Codec, mailbox: Mailbox) -> None:
+        self.neighbours = tuple(neighbours)
+        self.codec = codec
+        self.mailbox = mailbox
+
+    def open(self, number: int) -> None:
+        self.mailbox.open(number)
+
+    @abstractmethod
+    def publish(self, message: Message) -> None: ...
+
+    def collect(
+        self, senders: Collection[int], tick: Callable[[frozenset[int]], None] | None = None
+    ) -> Collected:
+        return self.mailbox.collect(senders, tick)
+
+    def frontier(self) -> int:
+        """The round that most reachable neighbours have come to, where the transport can tell."""
+        return 0
+
+    @abstractmethod
+    def close(self, flush: bool = True) -> None:
+        """With `flush`, first gives what was published a bounded time to arrive."""
+
+
+class MemoryTransport(Transport):
+    """Hands one decoded copy of each state to all neighbours' mailboxes."""
+
+    def __init__(
+        self, node: int, neighbours: Collection[int], codec: Codec, mailboxes: dict[int, Mailbox]
+    ) -> None:
+        super().__init__(neighbours, codec, mailboxes[node])
+        self._node = node
+        self._mailboxes = mailboxes
+
+    def publish(self, message: Message) -> None:
+        @cache
+        def decode() -> Message:
+            state = message.state and self.codec.decode(self.codec.encode(message.state))
+            return replace(message, state=state)
+
+        for node in self.neighbours:
+            self._mailboxes[node].accept(message.sender, message.round, decode)
+
+    def close(self, flush: bool = True) -> None:
+        for node in self.neighbours:
+            self._mailboxes[node].lost(self._node)

@@ -1,1 +1,0 @@
-"""One node: a state machine, and what drives and stores it."""

@@ -1,1 +1,0 @@
-"""Every way to mix neighbours' states, one family a file."""

@@ -1,0 +1,1 @@
+"""The run folder: checkpoints, logs, the summary, exports and the report."""

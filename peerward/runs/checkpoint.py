@@ -1,0 +1,68 @@
+"""Nested tensors and JSON values in one safetensors file. Nothing is pickled."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from peerward.core.errors import InputError, RunError
+from peerward.core.files import atomically, require_format
+
+FORMAT = 1
+_TENSOR = "$tensor"
+
+
+def save(path: Path, tree: dict[str, Any]) -> None:
+    tensors: dict[int, Tensor] = {}
+
+    def place(value: object) -> dict[str, str]:
+        if not isinstance(value, Tensor):
+            raise RunError(
+                f"`memory` can hold tensors and JSON values, not {type(value).__name__}."
+            )
+        tensors.setdefault(id(value), value)
+        return {_TENSOR: str(list(tensors).index(id(value)))}
+
+    text = json.dumps(tree, default=place)
+    named = {str(i): tensor for i, tensor in enumerate(tensors.values())}
+    _write(path, named, {"peerward": str(FORMAT), "tree": text})
+
+
+def load(path: Path, device: torch.device) -> dict[str, Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            require_format(json.loads(metadata.get("peerward", "null")), FORMAT, path)
+            names = file.keys()
+            tensors = {name: file.get_tensor(name).to(device, copy=True) for name in names}
+        return json.loads(
+            metadata["tree"],
+            object_hook=lambda value: tensors[value[_TENSOR]] if _TENSOR in value else value,
+        )
+    except (SafetensorError, OSError, KeyError, json.JSONDecodeError) as error:
+        raise InputError(
+            f"The checkpoint {path} is damaged ({error}). Restore it, or start in a new folder."
+        ) from None
+
+
+def save_model(path: Path, model: nn.Module) -> None:
+    """Under the model's own keys, so that `load_state_dict` takes it."""
+    _write(path, model.state_dict(), {"format": "pt"})
+
+
+def _write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    apart, seen = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        memory = tensor.untyped_storage().data_ptr()
+        apart[name] = tensor.clone() if memory in seen else tensor  # The format cannot share.
+        seen.add(memory)
+    with atomically(path) as partial:
+        try:
+            save_file(apart, partial, metadata)
+        except SafetensorError as error:
+            raise OSError(f"cannot write {path}: {error}") from None

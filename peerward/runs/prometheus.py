@@ -1,0 +1,66 @@
+"""Prometheus metrics, kept from a node's events."""
+
+from collections.abc import Collection
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    ProcessCollector,
+    start_http_server,
+)
+
+from peerward.core.errors import InputError
+from peerward.core.events import Event
+from peerward.net.addresses import split
+
+
+class Metrics:
+    def __init__(self, address: str, neighbours: Collection[int]) -> None:
+        self._neighbours = frozenset(neighbours)
+        registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def gauge(name: str, text: str, *labels: str) -> Gauge:
+            return Gauge(f"peerward_{name}", text, labels, registry=registry)
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"peerward_{name}", text, labels, registry=registry)
+
+        self._round = gauge("round", "The last finished round")
+        self._accuracy = gauge("accuracy_percent", "Accuracy on the node's test data")
+        self._loss = gauge("loss", "Training loss in the last round")
+        self._weight = gauge("weight", "A neighbour's weight in the last mix", "neighbour")
+        self._refused = gauge("refused", "1 while the defence refuses a neighbour", "neighbour")
+        self._seconds = counter("seconds", "Time spent", "phase")
+        self._bytes = counter("bytes", "Bytes of states", "direction")
+        self._dropped = counter("dropped", "Messages refused", "sender", "reason")
+        self._missing = counter("missing", "Rounds without a neighbour", "neighbour", "reason")
+        host, port = split(address)
+        try:
+            start_http_server(port, host, registry)
+        except OSError as error:
+            raise InputError(f"Cannot serve metrics on {address}: {error.strerror}.") from None
+
+    def take(self, event: Event) -> None:
+        data = event.data
+        if event.kind == "score":
+            self._accuracy.set(data["accuracy"])
+        elif event.kind == "missing":
+            self._missing.labels(data["sender"], data["reason"]).inc()
+        elif event.kind == "dropped":
+            # Strangers choose their own ids, and must not be able to add series.
+            sender = data["sender"] if data["sender"] in self._neighbours else "other"
+            self._dropped.labels(sender, data["reason"]).inc(data["count"])
+        elif event.kind == "round":
+            self._round.set(event.round)
+            if "loss" in data:
+                self._loss.set(data["loss"])
+            for phase, seconds in data["seconds"].items():
+                self._seconds.labels(phase).inc(seconds)
+            for direction in ("sent", "received"):
+                self._bytes.labels(direction).inc(data[f"bytes_{direction}"])
+            for node in self._neighbours:
+                verdict = data.get("neighbours", {}).get(node, {"weight": 0})
+                self._weight.labels(node).set(verdict.get("weight", float("nan")))
+                self._refused.labels(node).set(verdict.get("refused", False))

@@ -1,0 +1,120 @@
+"""A run as its nodes' event logs tell it."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from peerward.core.events import LOG, Event, Tail
+from peerward.runs.stored import FORMAT
+
+
+def node_folder(out: Path, node: int) -> Path:
+    return out / "nodes" / str(node)
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return round(fmean(known), 4) if known else None
+
+
+@dataclass
+class NodeRecord:
+    id: int
+    role: str
+    neighbours: list[int]
+    pid: int | None = None
+    done: bool = False
+    rounds: dict[int, dict[str, Any]] = field(default_factory=dict)
+    scores: dict[int, dict[str, Any]] = field(default_factory=dict)
+    others: dict[str, list[Event]] = field(default_factory=lambda: defaultdict(list))
+
+    @property
+    def rounds_done(self) -> int:
+        return next(reversed(self.rounds), 0)
+
+    def take(self, event: Event) -> None:
+        if event.kind == "start":
+            self.pid, self.done = event.data["pid"], False
+        elif event.kind == "done":
+            self.done = True
+        elif event.kind == "round":
+            self.rounds[event.round] = event.data
+        elif event.kind == "score":
+            self.scores[event.round] = event.data
+        else:
+            self.others[event.kind].append(event)
+
+    def verdicts(self, number: int) -> dict[int, dict[str, Any]]:
+        found = self.rounds.get(number, {}).get("neighbours", {})
+        return {int(node): verdict for node, verdict in found.items()}
+
+
+class Record:
+    """`nodes` are the entries of a plan. Call `refresh` to read what the logs have gained."""
+
+    def __init__(self, out: Path, nodes: list[dict[str, Any]], rounds: int) -> None:
+        self.rounds = rounds
+        self.nodes = {n["id"]: NodeRecord(n["id"], n["role"], n["neighbours"]) for n in nodes}
+        self.honest = [node for node in self.nodes.values() if node.role != "attacker"]
+        self._tails = {node: Tail(node_folder(out, node) / LOG) for node in self.nodes}
+
+    def refresh(self) -> list[Event]:
+        fresh = []
+        for node, tail in self._tails.items():
+            for event in tail.read():
+                self.nodes[node].take(event)
+                fresh.append(event)
+        return fresh
+
+    def score(self, number: int, key: str) -> float | None:
+        return mean(node.scores.get(number, {}).get(key) for node in self.honest)
+
+    def distrusted(self, number: int) -> list[int]:
+        return sorted(
+            {
+                other
+                for node in self.honest
+                for other, verdict in node.verdicts(number).items()
+                if verdict.get("refused")
+            }
+        )
+
+    def refused(self, hostile: bool) -> float | None:
+        """Of the states that honest nodes got from such neighbours, the percentage refused."""
+        return mean(
+            100.0 * verdict.get("refused", False)
+            for node in self.honest
+            for number in node.rounds
+            for other, verdict in node.verdicts(number).items()
+            if other in self.nodes and (self.nodes[other].role == "attacker") == hostile
+        )
+
+    def summary(self, seconds: float) -> dict[str, Any]:
+        last = {node.id: node.scores.get(self.rounds, {}) for node in self.nodes.values()}
+        success = [last[node.id].get("attack_success") for node in self.honest]
+        return {
+            "format": FORMAT,
+            "rounds": self.rounds,
+            "seconds": round(seconds, 2),
+            "accuracy": self.score(self.rounds, "accuracy"),
+            "attack_success": mean(success),
+            "worst_attack_success": max((s for s in success if s is not None), default=None),
+            "honest_refused": self.refused(hostile=False),
+            "hostile_refused": self.refused(hostile=True),
+            "fallen": [node.id for node in self.nodes.values() if not node.done],
+            "nodes": [
+                {
+                    "id": node.id,
+                    "role": node.role,
+                    "neighbours": node.neighbours,
+                    "pid": node.pid,
+                    "rounds_done": node.rounds_done,
+                    "accuracy": last[node.id].get("accuracy"),
+                    "attack_success": last[node.id].get("attack_success"),
+                }
+                for node in self.nodes.values()
+            ],
+        }

@@ -1,0 +1,44 @@
+"""The files of a run folder, and the figures that follow from them."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from peerward.core.errors import InputError
+from peerward.core.files import read_text, require_format
+
+CONFIG, PLAN, SUMMARY, REPORT = "config.yaml", "plan.json", "summary.json", "report.html"
+# Of a run folder's JSON files, and of a sweep's index.
+FORMAT = 1
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path, 1 << 30))
+    except (json.JSONDecodeError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} is damaged: it is not the JSON that peerward wrote.")
+    require_format(value.get("format"), FORMAT, path)
+    return value
+
+
+def exposure_pairs(plan: dict[str, Any], summary: dict[str, Any]) -> list[tuple[float, float]]:
+    """Each honest node's predicted exposure and measured attack success."""
+    return [
+        (planned["exposure"], node["attack_success"])
+        for planned, node in zip(plan["nodes"], summary["nodes"], strict=True)
+        if node["role"] != "attacker"
+        and None not in (planned.get("exposure"), node["attack_success"])
+    ]
+
+
+def kendall_tau(pairs: list[tuple[float, float]]) -> float | None:
+    from scipy.stats import kendalltau
+
+    if len(pairs) < 2:
+        return None
+    # Rounded, so that nodes placed alike tie as they should.
+    tau = float(kendalltau([round(x, 9) for x, _ in pairs], [y for _, y in pairs]).statistic)
+    return None if math.isnan(tau) else round(tau, 4)
