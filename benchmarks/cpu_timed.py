@@ -7,8 +7,8 @@ import runpy
 import time
 from types import SimpleNamespace
 
-from peerward.lab import node as core
+from peerward.runs import store
 
 if __name__ == "__main__":
-    core.time = SimpleNamespace(perf_counter=time.thread_time)  # type: ignore[assignment]
+    store.time = SimpleNamespace(perf_counter=time.thread_time)  # type: ignore[assignment]
     runpy.run_module("peerward", run_name="__main__")

@@ -3,6 +3,8 @@
 The updates are real: one round of training on `digits`, at 20 nodes with Dirichlet 0.5 shards.
 """
 
+import tempfile
+from pathlib import Path
 from statistics import NormalDist
 
 import numpy as np
@@ -13,7 +15,8 @@ from matplotlib.figure import Figure
 from peerward import aggregate
 from peerward.lab.experiment import load
 from peerward.lab.plan import make_plan
-from peerward.lab.setup import CPU, Setup, assignments, load_workload
+from peerward.lab.setup import Setup, assignments, load_workload
+from peerward.lab.simulator import start_all
 
 RULES = (
     "mean",
@@ -38,13 +41,10 @@ def trained() -> tuple[torch.Tensor, torch.Tensor]:
     experiment = load({"task": "digits", "partition": "dirichlet", "defence": "mean"})
     workload = load_workload(experiment)
     setup = Setup(experiment, workload)
-    nodes = [
-        setup.node(assignment, CPU) for assignment in assignments(make_plan(experiment), workload)
-    ]
-    start = nodes[0].state.vector
-    for node in nodes:
-        node.train(1)
-    return start, torch.stack([node.state.vector for node in nodes])
+    with tempfile.TemporaryDirectory() as scratch:
+        trainers = start_all(setup, assignments(make_plan(experiment), workload), Path(scratch))
+    states = [trainer.train(1, trainer.recipe, None)[0].vector for trainer in trainers]
+    return trainers[0].peer.state.vector, torch.stack(states)
 
 
 def crafted(attack: str, honest: torch.Tensor, start: torch.Tensor) -> torch.Tensor:

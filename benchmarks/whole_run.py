@@ -18,12 +18,14 @@ from launched import launch
 from torch import nn
 from torch.nn import functional
 
+from peerward.core import events
 from peerward.core.machine import cores, keep_freed_memory
 from peerward.lab.experiment import load
 from peerward.lab.plan import make_plan
-from peerward.lab.setup import CPU, Setup, assignments, load_workload
-from peerward.net.messages import Collected
-from peerward.tasks.base import Workload
+from peerward.lab.setup import Setup, assignments, load_workload
+from peerward.lab.simulator import start_all
+from peerward.net.messages import Message
+from peerward.tasks.base import Samples, Workload
 
 EPOCHS, TEST = 5, 1000
 
@@ -31,9 +33,9 @@ EPOCHS, TEST = 5, 1000
 def plain_loop(settings: dict[str, Any], workload: Workload) -> float:
     """What a researcher would write: the same shards, graph, network and optimiser."""
     places = assignments(make_plan(load(settings)), workload)
-    inputs, test = (
-        workload.task.prepare(s.inputs).contiguous() for s in (workload.train, workload.test)
-    )
+    task, train = workload.task, workload.train
+    assert task and isinstance(train, Samples) and isinstance(workload.test, Samples)
+    inputs, test = (task.prepare(s.inputs).contiguous() for s in (train, workload.test))
     first = nn.Sequential(
         *(nn.Conv2d(3, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
         *(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
@@ -50,9 +52,7 @@ def plain_loop(settings: dict[str, Any], workload: Workload) -> float:
         for _ in range(EPOCHS):
             for rows in shard[torch.randperm(len(shard))].split(32):
                 optimizer.zero_grad()
-                functional.cross_entropy(
-                    model(inputs[rows]), workload.train.labels[rows]
-                ).backward()
+                functional.cross_entropy(model(inputs[rows]), train.labels[rows]).backward()
                 optimizer.step()
     states = [copy.deepcopy(model.state_dict()) for model in models]
     for assignment, model in zip(places, models, strict=True):
@@ -67,24 +67,28 @@ def phases(settings: dict[str, Any], workload: Workload) -> dict[str, Counter[st
     """By rule, seconds by phase at the paper's five epochs, for a defender with four neighbours,
     on one core. A first round searches every neighbour, so it counts as one of the paper's 15."""
     defenders, totals = {}, {"mab": Counter[str](), "ward": Counter[str]()}
-    for rule in totals:
-        defence, training = {"name": rule, "defenders": 1.0}, {"rounds": 15, "epochs": EPOCHS}
-        experiment = load(settings | {"defence": defence, "training": training})
-        setup, places = Setup(experiment, workload), assignments(make_plan(experiment), workload)
-        assignment = next(assignment for assignment in places if len(assignment.neighbours) == 4)
-        defenders[rule] = setup.node(assignment, CPU)
-    others = [setup.node(places[node], CPU) for node in assignment.neighbours]
-    for number, weight in ((1, 1), (2, 14)):
-        for node in (*others, *defenders.values()):
-            node.train(number)
-        for rule, node in defenders.items():
-            node.message(Collected())
-            node.mix(Collected({other.id: other.message(Collected()) for other in others}))
-            node.finish(0)
-            spent = node.events[-1].data["seconds"]
-            totals[rule].update({phase: weight * spent[phase] for phase in spent})
-        for other in others:  # As if they had mixed, so that they stay as near as neighbours do.
-            other.state = defenders["ward"].state
+    with tempfile.TemporaryDirectory() as scratch:
+        for rule in totals:
+            defence, training = {"name": rule, "defenders": 1.0}, {"rounds": 15, "epochs": EPOCHS}
+            experiment = load(settings | {"defence": defence, "training": training})
+            places = assignments(make_plan(experiment), workload)
+            trainers = start_all(Setup(experiment, workload), places, Path(scratch, rule))
+            defenders[rule] = next(each for each in trainers if len(each.peer.neighbours) == 4)
+        others = [trainers[node] for node in defenders["ward"].peer.neighbours]
+        for number, weight in ((1, 1), (2, 14)):
+            states = {each.peer.id: each.train(number, each.recipe, None)[0] for each in others}
+            for rule, defender in defenders.items():
+                for node, state in states.items():
+                    defender.peer.transport.mailbox.deliver(Message(node, number, state))
+                for _ in defender.steps():
+                    pass
+                log = events.read(defender.peer.store.folder / events.LOG)
+                spent = next(e for e in reversed(log) if e.kind == "round").data["seconds"]
+                own_work = spent.keys() & {"train", "audit", "evaluate"}
+                totals[rule].update({phase: weight * spent[phase] for phase in own_work})
+            # The others follow as if they had mixed, so that they stay as near as neighbours do.
+            for other in others:
+                other.peer.state = defenders["ward"].peer.state
     return totals
 
 

@@ -11,20 +11,28 @@ from peerward.core.errors import InputError, RunError
 if TYPE_CHECKING:
     from peerward.defences.base import Decision, Rule, Verdict
     from peerward.defences.classic.functional import aggregate
+    from peerward.integrations.huggingface import PeerCallback
+    from peerward.joining.join import join
     from peerward.lab.attacks.base import Attack, Backdoor
     from peerward.launch.api import run
-    from peerward.tasks.custom import classifier
+    from peerward.peer import Peer
+    from peerward.tasks.short_classifier import classifier
+    from peerward.tasks.user_task import Task
 
 __all__ = [
     "Attack",
     "Backdoor",
     "Decision",
     "InputError",
+    "Peer",
+    "PeerCallback",
     "Rule",
     "RunError",
+    "Task",
     "Verdict",
     "aggregate",
     "classifier",
+    "join",
     "run",
 ]
 
@@ -33,10 +41,14 @@ _HOMES = {
     "Attack": "lab.attacks.base",
     "Backdoor": "lab.attacks.base",
     "Decision": "defences.base",
+    "Peer": "peer",
+    "PeerCallback": "integrations.huggingface",
     "Rule": "defences.base",
+    "Task": "tasks.user_task",
     "Verdict": "defences.base",
     "aggregate": "defences.classic.functional",
-    "classifier": "tasks.custom",
+    "classifier": "tasks.short_classifier",
+    "join": "joining.join",
     "run": "launch.api",
 }
 

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -105,3 +106,17 @@ class Process(subprocess.Popen):
     def succeeds(self):
         assert self.wait(300) == 0, self.text
         return self.text
+
+
+def trainers_for(settings):
+    """The simulator's nodes before their first round. Their folder is gone once they are made."""
+    from peerward.lab.experiment import load
+    from peerward.lab.plan import make_plan
+    from peerward.lab.setup import Setup, assignments, load_workload
+    from peerward.lab.simulator import start_all
+
+    experiment = load(settings)
+    workload = load_workload(experiment)
+    with tempfile.TemporaryDirectory() as scratch:
+        places = assignments(make_plan(experiment), workload)
+        return start_all(Setup(experiment, workload), places, Path(scratch))

@@ -18,7 +18,16 @@ if TYPE_CHECKING:
     from peerward.lab.experiment import Experiment
 
 File = Annotated[Path, typer.Argument(help="A YAML file.", show_default=False)]
-Out = Annotated[Path, typer.Option(help="The folder to write.", show_default=False)]
+
+
+def _in_home(path: Path) -> Path:
+    """A shell leaves the ~ of --out=~/run as it is."""
+    return path.expanduser()
+
+
+Out = Annotated[
+    Path, typer.Option(help="The folder to write.", show_default=False, callback=_in_home)
+]
 Set = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Changes a setting. Repeatable."),

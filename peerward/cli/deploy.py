@@ -89,7 +89,7 @@ def sign(
     days: Days = 365,
 ) -> None:
     """Signs a site's request."""
-    from peerward.protocol import certificates
+    from peerward.net import certificates
 
     certificates.sign(authority, csr, node, out, days)
     say(f"Send node.pem and authority.pem from {out} to the site, to go beside its key")

@@ -21,6 +21,7 @@ from peerward.cli.common import (
 )
 from peerward.core.errors import InputError, listed
 from peerward.core.settings import assignments
+from peerward.runs.notices import figures, in_words
 
 app = typer.Typer()
 
@@ -72,7 +73,7 @@ def worker(file: File, out: Out, changes: Set = None, resume: Resume = False) ->
 
 
 def _conclusion(summary: dict[str, Any], out: Path) -> None:
-    line = f"accuracy {summary['accuracy']:.1f}%"
+    line = in_words(figures(summary), ", ") + ("" if summary["accuracy"] is None else "%")
     if summary["attack_success"] is not None:
         worst = summary["worst_attack_success"]
         line += f", attack success {summary['attack_success']:.1f}% (worst node {worst:.1f}%)"
@@ -147,6 +148,19 @@ def report(folder: Annotated[Path, typer.Argument(help="A run or a sweep.")]) ->
     from peerward.runs.report.page import write_report
 
     say(str(write_report(folder)))
+
+
+@app.command()
+def export(
+    folder: Annotated[Path, typer.Argument(help="A run folder.")],
+    out: Out,
+    node: Annotated[int | None, typer.Option(help="Default: the first honest node.")] = None,
+    changes: Set = None,
+) -> None:
+    """Writes one node's model, with its classes and preprocessing, to load without peerward."""
+    from peerward.lab.export import export_model
+
+    say(export_model(folder, out, node, assignments(changes or [])))
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """The two errors that users see, and the wording they share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 # Commands start their one error message with this.
@@ -21,6 +22,18 @@ def unknown(what: str, given: object, valid: Iterable[str]) -> InputError:
     nearest = get_close_matches(str(given), names, n=1, cutoff=0.5)
     hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
     return InputError(f"Unknown {what} {brief(given)}.{hint} Valid: {listed(names, 30)}.")
+
+
+@contextmanager
+def users_code(problem: str, fix: str) -> Iterator[None]:
+    """Turns whatever a user's model, loss or data raises in a trial into one message."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise InputError(f"{problem}: {type(error).__name__}: {cause}. {fix}") from error
 
 
 def brief(value: object, limit: int = 80) -> str:

@@ -1,7 +1,9 @@
 """Reading users' text files, and writing files that are whole or absent."""
 
+import fcntl
 import json
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -55,6 +57,28 @@ def make_folder(path: Path) -> None:
 def require_empty(path: Path, advice: str = "Choose another folder with --out.") -> None:
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise InputError(f"{path} already exists and is never overwritten. {advice}")
+
+
+@contextmanager
+def locked(file: Path, patience: float = 0.0) -> Iterator[None]:
+    """Holds a file, and so its folder, against a second process. The lock dies with its holders."""
+    ends = time.monotonic() + patience
+    with file.open("rb") as handle:
+        while True:
+            try:
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() >= ends:
+                    raise InputError(
+                        f"Another peerward is running in {file.parent}. Stop it first."
+                    ) from None
+                time.sleep(0.1)
+        try:
+            yield
+        finally:
+            # Closing would not be enough while a forked data loader still shares the handle.
+            fcntl.flock(handle, fcntl.LOCK_UN)
 
 
 def require_format(found: object, supported: int, path: Path) -> None:

@@ -9,6 +9,7 @@ import torch
 
 from peerward.core.errors import InputError
 
+CPU = torch.device("cpu")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 

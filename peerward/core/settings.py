@@ -1,6 +1,7 @@
 """YAML files and `--set` overrides as one tree of plain values, with paths made absolute."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -37,6 +38,20 @@ class _Loader(yaml.SafeLoader):
         return super().construct_object(node, deep)
 
 
+# YAML 1.1 reads 1e-3 as text, as it has no decimal point. YAML 1.2 and users mean a number. The
+# dumper learns the same, so that it quotes text of that form.
+class _Dumper(yaml.SafeDumper):
+    pass
+
+
+for _kind in (_Loader, _Dumper):
+    _kind.add_implicit_resolver(
+        "tag:yaml.org,2002:float",
+        re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
+        list("-+.0123456789"),
+    )
+
+
 def _parse(text: str, where: object) -> Any:
     try:
         value = yaml.load(text, _Loader)
@@ -65,7 +80,7 @@ def read_yaml(path: Path) -> Tree:
 
 
 def dump_yaml(tree: Any) -> str:
-    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def key_of(written: object) -> str:

@@ -2,14 +2,18 @@
 
 import hashlib
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor, nn
 
 from peerward.core.errors import InputError
 
+MAX_VALUE = 1e6
+_STATISTICS = ("running_mean", "running_var")
 # A vector of this many bytes is too large for any CPU's cache.
 _LARGE = 1 << 25
 _spare: dict[int, np.ndarray] = {}
@@ -37,34 +41,47 @@ class State:
 
 
 class Schema:
-    """What travels of a model: trainable parameters and buffers, a tied tensor once."""
+    """What travels of a model: trainable parameters and buffers, a tied tensor once.
 
-    def __init__(self, model: nn.Module) -> None:
+    A buffer that starts beyond `limit`, such as an attention mask of −∞, is a constant of the
+    architecture. Every neighbour would refuse it, so it stays with its model.
+    """
+
+    def __init__(self, model: nn.Module, limit: float = MAX_VALUE) -> None:
         travelling: dict[int, tuple[str, Tensor]] = {}
+        self.local: list[str] = []
         for name, tensor in model.state_dict(keep_vars=True).items():
-            if not isinstance(tensor, Tensor) or tensor.is_complex():
-                raise InputError(f"The model's '{name}' is not a real tensor, so it cannot travel.")
-            if tensor.requires_grad or not isinstance(tensor, nn.Parameter):
+            _require_real(name, tensor)
+            if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
+                continue
+            if tensor.requires_grad or name.endswith(_STATISTICS) or _is_within(tensor, limit):
                 travelling.setdefault(id(tensor), (name, tensor))
+            else:
+                self.local.append(name)
         self.floats: list[Entry] = []
         self.others: list[Entry] = []
+        self.buffers: list[Entry] = []
         self.size = self.extra_bytes = 0
-        # Widest first, so that each run of one dtype is aligned in a payload.
+        # The widest come first, so that each run of one dtype is aligned in a payload.
         for name, tensor in sorted(
             travelling.values(), key=lambda item: (-item[1].element_size(), str(item[1].dtype))
         ):
             if tensor.is_floating_point():
                 span = slice(self.size, self.size + tensor.numel())
                 self.floats.append(Entry(name, tuple(tensor.shape), tensor.dtype, span))
+                self.buffers += [] if tensor.requires_grad else self.floats[-1:]
                 self.size = span.stop
             else:
                 span = slice(self.extra_bytes, self.extra_bytes + tensor.nbytes)
                 self.others.append(Entry(name, tuple(tensor.shape), tensor.dtype, span))
                 self.extra_bytes = span.stop
-        if not self.size:
+        if len(self.buffers) == len(self.floats):
             raise InputError("The model has nothing to train. Unfreeze some of its parameters.")
         self.dtype = torch.promote_types(torch.float32, self.floats[0].dtype)
-        self._variances = [e for e in self.floats if e.name.endswith("running_var")]
+        self.statistics = [entry for entry in self.buffers if entry.name.endswith(_STATISTICS)]
+        self._variances = [e for e in self.statistics if e.name.endswith("running_var")]
+        edges = [0, *(at for e in self.statistics for at in (e.span.start, e.span.stop)), self.size]
+        self._weights = [slice(a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b]
         self.digest = hashlib.sha256(self.describe().encode()).hexdigest()[:16]
 
     def describe(self) -> str:
@@ -96,12 +113,34 @@ class Schema:
                 aligned = extras[entry.span].clone()
                 tensors[entry.name].copy_(aligned.view(entry.dtype).view(entry.shape))
 
+    def weights(self, vector: Tensor) -> Tensor:
+        """The vector without its running statistics, which is what distances are measured on.
+
+        Statistics are in the units of the data, so one column of large values would swamp the rest.
+        """
+        return torch.cat([vector[span] for span in self._weights]) if self.statistics else vector
+
+    def statistics_of(self, vector: Tensor) -> Tensor:
+        return torch.cat([vector[entry.span] for entry in self.statistics])
+
+    def joined(self, weights: Tensor, statistics: Tensor) -> Tensor:
+        """The inverse of `weights` and `statistics_of`."""
+        vector = blank(self.size, self.dtype, weights.device)
+        for spans, values in (
+            (self._weights, weights),
+            ([entry.span for entry in self.statistics], statistics),
+        ):
+            parts = values.split([span.stop - span.start for span in spans])
+            for span, part in zip(spans, parts, strict=True):
+                vector[span] = part
+        return vector
+
     def fault(self, vector: Tensor, limit: float = float("inf")) -> str | None:
-        """Why no model should take this vector, if there is a reason."""
+        """Why no model should take this vector. Running statistics are not held to `limit`."""
         largest = magnitude(vector)
         if not largest < float("inf"):
             return "non-finite values"
-        if largest > limit:
+        if largest > limit and any(magnitude(vector[span]) > limit for span in self._weights):
             return f"values beyond the limit of {limit:g}"
         for entry in self._variances:
             if bool((vector[entry.span] < 0).any()):
@@ -117,8 +156,33 @@ class Schema:
         return vector
 
 
+def _require_real(name: str, tensor: object) -> None:
+    if not isinstance(tensor, Tensor) or tensor.is_complex() or tensor.layout != torch.strided:
+        raise InputError(
+            f"The model's '{name}' is not a dense, real tensor, so it cannot travel. Store it as "
+            "one, or as a buffer with persistent=False."
+        )
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        raise InputError(
+            f"The model's '{name}' has no values yet. Load its weights or, if it is a lazy "
+            "module, run one batch through the model first."
+        )
+
+
+def _is_within(tensor: Tensor, limit: float) -> bool:
+    return not (tensor.is_floating_point() and tensor.numel()) or magnitude(tensor) <= limit
+
+
+def checksum(tensors: Iterable[Tensor]) -> str:
+    """XXH3-64 of the tensors' bytes, end to end."""
+    total = xxhash.xxh3_64()
+    for tensor in tensors:
+        total.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return total.hexdigest()
+
+
 def magnitude(values: Tensor) -> float:
-    """The largest absolute value, NaN if there is one. Far quicker than `isfinite`."""
+    """The largest absolute value, or NaN if there is one. It is far quicker than `isfinite`."""
     low, high = torch.aminmax(values)
     return float(torch.maximum(-low, high))
 

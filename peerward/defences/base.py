@@ -1,7 +1,8 @@
 """What a rule is, and all that it may see: its node's data and its neighbours' messages."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from peerward.core.options import Index, Options, Share
 from peerward.core.seeds import derive
 from peerward.core.state import generator
-from peerward.tasks.base import Recipe, Samples, TrainingHook
+from peerward.tasks.base import Recipe, TrainingHook
 from peerward.tasks.working_models import WorkingModels
 
 
@@ -36,8 +37,16 @@ class NodeContext:
     defenders: frozenset[int]
     recipe: Recipe
     models: WorkingModels
-    data: Samples
+    read_data: Callable[[], Any]
     secret: str
+
+    @cached_property
+    def data(self) -> Any:
+        """The node's own data: `Samples` for a classifier, and otherwise a list of batches.
+
+        It is read when first asked for, as most rules never look at it.
+        """
+        return self.read_data()
 
     @property
     def bench(self) -> WorkingModels:
@@ -107,6 +116,14 @@ class Rule:
         # `seat` is the name under which the context was first released.
         self.context = self.seat = context
         self.memory: dict[str, Any] = {}
+
+    @classmethod
+    def require_fit(cls, models: WorkingModels, sample: Any) -> None:
+        """Raises InputError, before any training, if the rule cannot work on this task."""
+
+    def checks(self) -> str:
+        """What the rule looks for at this node, as a phrase for the user."""
+        return "no checks with this node's data"
 
     def mix(self, view: Round) -> Decision:
         raise NotImplementedError

@@ -1,6 +1,6 @@
 """Arithmetic over many states, a block of columns at a time, so that none is ever copied whole."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -83,12 +83,29 @@ def squared_distances(products: np.ndarray) -> np.ndarray:
 
 
 def distance(a: Tensor, b: Tensor) -> float:
-    return float(np.sqrt(gram([a], b)[0, 0]))
+    return _root_of_squares(x - y for x, y in zip(_split(a), _split(b), strict=True))
+
+
+def length(vector: Tensor) -> float:
+    return _root_of_squares(_split(vector))
+
+
+def _split(vector: Tensor) -> Sequence[Tensor]:
+    return vector.split(_CPU_BLOCK if vector.is_cpu else _GPU_BLOCK)
+
+
+def _root_of_squares(parts: Iterable[Tensor]) -> float:
+    return float(torch.stack([torch.dot(part, part) for part in parts]).double().sum().sqrt())
 
 
 def weighted_sum(rows: Sequence[Tensor], weights: Sequence[float] | np.ndarray) -> Tensor:
     terms = [(row, float(weight)) for row, weight in zip(rows, weights, strict=True) if weight]
-    total = blank_like(rows[0]).zero_()
-    for row, weight in terms:
-        total.add_(row, alpha=weight)
+    total = blank_like(rows[0])
+    # The sum is made a block at a time, which stays in the cache while every row is added to it.
+    for part, *blocks_of_rows in zip(
+        _split(total), *(_split(row) for row, _ in terms), strict=True
+    ):
+        part.zero_()
+        for block, (_, weight) in zip(blocks_of_rows, terms, strict=True):
+            part.add_(block, alpha=weight)
     return total

@@ -1,11 +1,20 @@
-"""Accuracy and attack success on the test set. Nothing here reaches a rule."""
+"""A model's metrics and attack success on the test set. Nothing here reaches a rule."""
 
+from collections.abc import Iterator
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 
+from peerward.core.errors import InputError, users_code
 from peerward.core.options import Count, Options
 from peerward.lab.attacks.base import Backdoor
-from peerward.tasks.base import Samples
+from peerward.tasks.base import Classifier, Data, Samples, Workload
+from peerward.tasks.batches import length_of, to_device
+from peerward.tasks.metrics import built_in, percent
 from peerward.tasks.working_models import WorkingModels
+
+_BATCH = Classifier.eval_batch
 
 
 class EvaluateOptions(Options):
@@ -13,41 +22,81 @@ class EvaluateOptions(Options):
     sample: Count = 1000
 
 
-def victims(labels: Tensor, backdoor: Backdoor) -> Tensor:
-    """The samples on which a backdoor's success is measured."""
-    return labels != backdoor.target if backdoor.source is None else labels == backdoor.source
-
-
 class Scorer:
     def __init__(
         self,
         models: WorkingModels,
-        test: Samples,
+        workload: Workload,
         backdoor: Backdoor | None,
         options: EvaluateOptions,
     ) -> None:
-        self._models = models
-        self._test = test.to(models.device)
+        self._models, self._objective = models, workload.objective
+        self._test, self._metrics = workload.test.to(models.device), workload.metrics
         self._backdoor = backdoor
         self.options = options
 
-    def score(self, model: nn.Module, whole: bool) -> dict[str, float | None]:
-        """In percent, on the whole test set or on its first samples, which are a fair draw."""
-        part = slice(None if whole else self.options.sample)
-        test = self._test[part]
-        predicted = self._models.logits(model, test).argmax(1)
-        success = None
+    def score(self, model: nn.Module, whole: bool) -> dict[str, Any]:
+        """On the whole test set, or on its first samples, which are a fair draw."""
+        limit = None if whole else self.options.sample
+        found = self.measure(model, self._test if whole else self._test[:limit])
         if backdoor := self._backdoor:
-            rows = victims(self._test.labels, backdoor).nonzero().flatten()[part]
-            fooled = self._models.logits(model, self._test[rows], backdoor.stamp).argmax(1)
-            success = _percent(fooled == backdoor.target)
+            stamped = (self._models.logits(model, s, backdoor.stamp) for s in self.victims(limit))
+            fooled = [logits.argmax(1) == backdoor.target for logits in stamped]
+            found["attack_success"] = percent(torch.cat(fooled))
+        return found
+
+    @torch.no_grad()
+    def measure(self, model: nn.Module, data: Data) -> dict[str, Any]:
+        kind, total, count, pairs = self._objective.kind, 0.0, 0, []
+        for batch in data.batches(_BATCH):
+            loss, *pair = self._objective.predict(model, to_device(batch, self._models.device))
+            total, count = total + float(loss) * length_of(batch), count + length_of(batch)
+            if kind or self._metrics:
+                pairs.append(pair)
+        if not count:
+            raise InputError("The test data gave no batch. Check that it can be read many times.")
+        metrics, commonest = {"loss": total / count}, None
+        if pairs:
+            outputs, targets = (_joined(column) for column in zip(*pairs, strict=True))
+            metrics |= built_in(kind, outputs, targets)
+            for name, metric in self._metrics.items():
+                fix = "It is called as metric(outputs, targets), and returns a number."
+                with users_code(f"The metric '{name}' fails", fix):
+                    metrics[name] = float(metric(outputs, targets))
+            if kind == "classification":
+                predicted = outputs.argmax(1)
+                commonest = percent(predicted == predicted.mode().values)
         return {
-            "accuracy": _percent(predicted == test.labels),
-            "attack_success": success,
-            "commonest_prediction": _percent(predicted == predicted.mode().values),
-            "samples": len(test),
+            "accuracy": metrics.pop("accuracy", None),
+            "attack_success": None,
+            "commonest_prediction": commonest,
+            "samples": count,
+            "metrics": metrics,
         }
 
+    def victims(self, limit: int | None) -> Iterator[Samples]:
+        """The first samples on which the backdoor's success is measured, in full batches."""
+        assert self._backdoor is not None
+        target, source = self._backdoor.target, self._backdoor.source
+        gathered: list[Samples] = []
+        for batch in self._test.batches(_BATCH):
+            samples = self._objective.samples(to_device(batch, self._models.device))
+            chosen = samples[
+                samples.labels != target if source is None else samples.labels == source
+            ]
+            gathered += [chosen[:limit]] if len(chosen) else []
+            limit = None if limit is None else max(0, limit - len(chosen))
+            if limit == 0:
+                break
+            if sum(map(len, gathered)) >= _BATCH:
+                yield Samples.joined(gathered)
+                gathered = []
+        if gathered:
+            yield Samples.joined(gathered)
 
-def _percent(hits: Tensor) -> float:
-    return 100 * int(hits.sum()) / len(hits)
+
+def _joined(parts: tuple[Tensor, ...]) -> Tensor:
+    """Sequences whose length differs from batch to batch are laid end to end, a step a row."""
+    if len({part.shape[1:] for part in parts}) > 1:
+        parts = tuple(part.flatten(0, 1) for part in parts)
+    return torch.cat(parts).cpu()

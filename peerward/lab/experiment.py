@@ -13,7 +13,7 @@ from peerward.core.errors import InputError, brief, unknown
 from peerward.core.options import Count, Options, Positive, Share, canonical, parse
 from peerward.core.settings import Tree, merged, read_yaml
 from peerward.defences.base import Rule, RuleOptions
-from peerward.defences.classic.matrix import from_function
+from peerward.defences.lookup import rule_type
 from peerward.lab.attacks.base import Attack, AttackOptions
 from peerward.lab.evaluate import EvaluateOptions
 from peerward.lab.graphs.diffusion import DiffusionOptions
@@ -21,7 +21,7 @@ from peerward.lab.partition import PartitionOptions
 from peerward.net.messages import NetworkOptions
 from peerward.net.topology import GraphOptions
 from peerward.tasks.base import Optimizer, Recipe, Source, TaskOptions
-from peerward.tasks.custom import Custom
+from peerward.tasks.user_task import UserSource
 
 FORMAT = 1
 
@@ -69,7 +69,7 @@ class Experiment(Options):
 
     @property
     def rule_type(self) -> type[Rule]:
-        return _rule_type(self.defence.model_dump())
+        return rule_type(self.defence.model_dump())
 
     @property
     def attack_type(self) -> type[Attack]:
@@ -113,7 +113,7 @@ def from_tree(tree: Tree) -> Experiment:
     source = _source(task["name"])
     sections = {
         "task": parse(source.Options, task, "task"),
-        "defence": parse(_rule_type(defence).Options, defence, "defence"),
+        "defence": parse(rule_type(defence).Options, defence, "defence"),
         "attack": parse(_attack_type(attack["name"]).Options, attack, "attack"),
         "training": asdict(source.recipe) | tree.get("training", {}),
     }
@@ -125,17 +125,8 @@ def _source(name: str) -> Source:
     if ":" not in name:
         return found()
     if not callable(found):
-        raise InputError(f"task.name '{name}' must be a function that returns classifier(...).")
-    return Custom(found)
-
-
-def _rule_type(raw: dict[str, Any]) -> type[Rule]:
-    found = registry.find("defence", raw["name"])
-    if isinstance(found, type) and issubclass(found, Rule):
-        return found
-    if isinstance(found, type) or not callable(found):
-        raise InputError(f"defence.name '{raw['name']}' must be a function or a peerward.Rule.")
-    return from_function(found, raw)
+        raise InputError(f"task.name '{name}' must be a function that returns a peerward.Task.")
+    return UserSource(found)
 
 
 def _attack_type(name: str) -> type[Attack]:

@@ -1,13 +1,11 @@
 """The run folder: made once, never overwritten, and resumed only with the same settings."""
 
-import fcntl
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from peerward.core.errors import InputError
-from peerward.core.files import make_folder, require_empty, write_json, write_text
+from peerward.core.files import locked, make_folder, require_empty, write_json, write_text
 from peerward.core.settings import dump_yaml
 from peerward.lab.experiment import Experiment, load
 from peerward.runs.record import Record
@@ -57,15 +55,9 @@ def create(out: Path, experiment: Experiment, plan: dict[str, Any]) -> None:
     write_json(out / PLAN, plan)
 
 
-@contextmanager
-def exclusively(out: Path) -> Iterator[None]:
-    """Holds the folder against a second launcher. The lock dies with its processes."""
-    with (out / CONFIG).open("rb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"Another peerward is running in {out}. Stop it first.") from None
-        yield
+def exclusively(out: Path) -> AbstractContextManager[None]:
+    """Holds the folder against a second launcher."""
+    return locked(out / CONFIG)
 
 
 def conclude(out: Path, record: Record, seconds: float) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from peerward.core.errors import InputError, listed
 from peerward.core.options import Options, Positive
 from peerward.core.seeds import derive
 from peerward.tasks.base import Workload
+from peerward.tasks.streaming import Rows
 
 
 class PartitionOptions(Options):
@@ -28,15 +29,25 @@ class PartitionOptions(Options):
         return self
 
 
-def partition(workload: Workload, nodes: int, options: PartitionOptions, seed: int) -> list[Tensor]:
-    """Each node's indices into the training samples."""
+def partition(
+    workload: Workload, nodes: int, options: PartitionOptions, seed: int
+) -> list[Tensor | slice]:
+    """Each node's indices into the training samples, or its share of a stream."""
+    size = workload.train.size
+    if size is None:
+        if options.name != "iid":
+            raise InputError(
+                f"partition '{options.name}' needs data that can be indexed, and this is a stream. "
+                "Use 'iid', or give the task train=function(node, nodes)."
+            )
+        return [slice(node, None, nodes) for node in range(nodes)]
     rng = np.random.default_rng(derive(seed if options.seed is None else options.seed, "shards"))
-    labels = workload.train.labels.numpy()
-    owners = np.empty(len(labels), np.int64)
+    owners = np.empty(size, np.int64)
     if options.name == "iid":
-        owners = rng.permutation(len(labels)) % nodes
+        owners = rng.permutation(size) % nodes
         advice = "Raise task.train_size or lower graph.nodes."
     elif options.name == "dirichlet":
+        labels = _labels(workload, size).numpy()
         for label in np.unique(labels):
             members = rng.permutation(np.flatnonzero(labels == label))
             ends = np.cumsum(rng.dirichlet(np.full(nodes, options.alpha)))[:-1] * len(members)
@@ -54,3 +65,15 @@ def partition(workload: Workload, nodes: int, options: PartitionOptions, seed: i
             f"The shard of node {listed(np.flatnonzero(sizes == 0))} is empty. {advice}"
         )
     return list(torch.from_numpy(np.argsort(owners, kind="stable")).split(sizes.tolist()))
+
+
+def _labels(workload: Workload, size: int) -> Tensor:
+    train = workload.train
+    if train.labels is None and workload.task and isinstance(train, Rows):
+        batches = train.every_row().batches(workload.task.eval_batch)
+        labels = torch.cat([workload.objective.samples(batch).labels for batch in batches])
+    else:
+        labels = torch.empty(0) if train.labels is None else train.labels
+    if len(labels) != size:
+        raise InputError("partition 'dirichlet' needs one class for each sample. Use 'iid'.")
+    return labels

@@ -6,9 +6,8 @@ from dataclasses import asdict, dataclass
 from functools import lru_cache
 from typing import Any
 
-from peerward.core.errors import InputError, listed
 from peerward.core.seeds import derive
-from peerward.defences.classic.matrix import MatrixRule
+from peerward.defences.lookup import check_inputs, refuse_unmet
 from peerward.lab.experiment import Experiment
 from peerward.lab.graphs import diffusion
 from peerward.lab.graphs.layout import Layout, eclipsed, headcount, lay_out
@@ -52,10 +51,10 @@ class Plan:
             for node in set(self.nodes) - self.layout.attackers:
                 around = (node, *self.layout.graph[node])
                 counts[sum(not varies or self.takes_part(n, number) for n in around)].add(node)
-        return check_inputs(experiment, counts)
+        return check_inputs(experiment.rule_type, experiment.defence, counts)
 
     def require_met(self) -> None:
-        refuse_unmet(self.experiment, self.preconditions()[0])
+        refuse_unmet(self.experiment.defence, self.preconditions()[0])
 
     def describe(self) -> dict[str, Any]:
         layout, experiment = self.layout, self.experiment
@@ -107,30 +106,3 @@ def make_plan(experiment: Experiment) -> Plan:
     honest = frozenset(layout.graph) - layout.attackers
     auditors = {"none": frozenset[int](), "placed": layout.places, "all": honest}
     return Plan(experiment, layout, auditors[experiment.rule_type.audits])
-
-
-def check_inputs(
-    experiment: Experiment, counts: dict[int, set[int]]
-) -> tuple[list[str], list[str]]:
-    """Unmet preconditions and warnings, given the nodes that will have each number of inputs."""
-    rule, options = experiment.rule_type, experiment.defence
-    if not issubclass(rule, MatrixRule):
-        return [], [f"defence.cache has no effect on {options.name}"] if options.cache else []
-    unmet, unguarded = [], set()
-    for n, nodes in sorted(counts.items()):
-        if n and (problem := rule.unmet(options, n)):
-            unmet.append(f"{problem} at node {listed(sorted(nodes))}")
-        elif n and rule.uses_f and not rule.assumed(options, n):
-            unguarded |= nodes
-    warning = (
-        f"f is 0 at node {listed(sorted(unguarded))}: {options.name} assumes no bad input there"
-    )
-    return unmet, [warning] if unguarded else []
-
-
-def refuse_unmet(experiment: Experiment, unmet: list[str]) -> None:
-    if unmet and experiment.defence.on_unmet == "refuse":
-        raise InputError(
-            f"{'; '.join(unmet)}. Lower defence.beta, give those nodes more neighbours, or set "
-            "defence.on_unmet to fallback or force."
-        )

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from peerward.core.errors import InputError, listed
 from peerward.core.machine import device_for
+from peerward.core.randomness import seeded
 from peerward.core.seeds import derive
 from peerward.defences.base import NodeContext, Round, Verdict
 from peerward.defences.blocks import central_row, gram, squared_distances
@@ -21,9 +22,9 @@ from peerward.defences.mab.scores import anomalies, probe_scores
 from peerward.defences.ward.rule import Ward, WardOptions
 from peerward.lab.experiment import load
 from peerward.lab.setup import load_workload
-from peerward.runs.store import MODEL
-from peerward.runs.stored import CONFIG
-from peerward.tasks.base import Recipe, Samples, Task
+from peerward.runs.stored import CONFIG, MODEL
+from peerward.tasks.base import Recipe, Samples, Workload
+from peerward.tasks.batches import audit_sample
 from peerward.tasks.text_sets import TextSet, saved_classifier, without_data
 from peerward.tasks.working_models import WorkingModels
 
@@ -35,14 +36,20 @@ def audit_models(
 ) -> list[dict[str, Any]]:
     """The most suspect first: those that a trigger convicts, then by z plus guilt."""
     paths = list(dict.fromkeys(model for path in paths for model in _models_in(path)))
-    kind, data, recipe, setting = _task_for(paths[0], task, changes)
+    workload, recipe, setting = _task_for(paths[0], task, changes)
+    if workload.task is None:
+        reason = workload.objective.why_no_classifier
+        raise InputError(f"`audit` compares classifiers, and {reason}.")
     device = device_for(setting, 0)
-    models, data = WorkingModels(kind, device, 0), data[:_SAMPLES].to(device)
+    with seeded(0, device):
+        models = WorkingModels(workload.build_model().to(device), workload.objective)
+        data = models.audit_data(audit_sample(workload.train[:_SAMPLES].batches(_SAMPLES // 16)))
+    assert isinstance(data, Samples)
     secret = secrets.token_hex(16) if seed is None else str(seed)
     states, scores = {}, {}
     for number, path in enumerate(paths):
         _load_into(models, path)
-        scores[number] = probe_scores(kind, models.model.eval(), data, derive(secret))
+        scores[number] = probe_scores(models.task, models.model.eval(), data, derive(secret))
         states[number] = models.schema.read(models.model).vector
     faults = {number: models.schema.fault(state) for number, state in states.items()}
     verdicts = _compare(
@@ -68,7 +75,9 @@ def _compare(
     spread = (squared_distances(gram(rows, central_row(rows))) ** 0.5).sum(axis=1)
     middle = list(states)[int(spread.argmin())]
     others = {number: state for number, state in states.items() if number != middle}
-    context = NodeContext(middle, tuple(others), frozenset([middle]), recipe, models, data, secret)
+    context = NodeContext(
+        middle, tuple(others), frozenset([middle]), recipe, models, lambda: data, secret
+    )
     view = Round(1, states[middle], states[middle], others, counted=False, trained=False)
     verdicts = dict(Ward(WardOptions(), context).mix(view).verdicts)
     # Clipping dims a distant model's backdoor. Nothing is mixed here, so those are seen whole too.
@@ -105,18 +114,18 @@ def _models_in(path: Path) -> list[Path]:
 
 def _task_for(
     model: Path, task: str | None, changes: Mapping[str, Any]
-) -> tuple[Task, Samples, Recipe, str]:
+) -> tuple[Workload, Recipe, str]:
     configs = [folder / CONFIG for folder in model.absolute().parents[:3]]
     source: Path | dict[str, Any] | None = next((file for file in configs if file.exists()), None)
     if task:
         source = Path(task) if Path(task).suffix in (".yaml", ".yml") else {"task": task}
     elif model.is_dir():
-        return *without_data(model), TextSet.recipe, "auto"
+        return without_data(model), TextSet.recipe, "auto"
     if source is None:
         raise InputError(f"Say what {model} is a model of, with --task NAME or --task FILE.")
     experiment = load(source, {**({"task.model": str(model)} if model.is_dir() else {}), **changes})
-    workload = load_workload(experiment)
-    return workload.task, workload.train, experiment.training.recipe, experiment.device
+    run = next((file.parent for file in configs if file.exists()), None)
+    return load_workload(experiment, run), experiment.training.recipe, experiment.device
 
 
 def _load_into(models: WorkingModels, path: Path) -> None:

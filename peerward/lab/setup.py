@@ -1,30 +1,40 @@
-"""Loads and checks an experiment's data and model, then builds its nodes."""
+"""Loads and checks an experiment's data and model, and then starts its nodes."""
 
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
 import xxhash
-from torch import Tensor
+from torch import Tensor, nn
 
-from peerward.core.errors import InputError
-from peerward.core.machine import device_for
+from peerward.core.machine import CPU, device_for
+from peerward.core.randomness import seeded
 from peerward.core.seeds import derive
-from peerward.core.state import State
-from peerward.defences.base import NodeContext, RuleOptions
+from peerward.core.state import State, generator
+from peerward.defences.base import NodeContext, Rule, RuleOptions
 from peerward.defences.classic.average import Follow, Mean
-from peerward.lab.attacks.base import Attack, AttackContext, Backdoor
-from peerward.lab.evaluate import Scorer, victims
+from peerward.lab import checks
+from peerward.lab.attacker import Attacker
+from peerward.lab.attacks.base import AttackContext
+from peerward.lab.evaluate import Scorer
 from peerward.lab.experiment import Experiment
-from peerward.lab.node import Node, Schedule
 from peerward.lab.partition import partition
 from peerward.lab.plan import Plan, role_of
-from peerward.net.codec import Codec
-from peerward.tasks.base import Workload
+from peerward.lab.trainer import Trainer
+from peerward.peer import Peer, PeerSpec
+from peerward.runs.kept import Kept
+from peerward.runs.record import node_folder
+from peerward.runs.store import Observer, Store
+from peerward.runs.stored import may_renumber
+from peerward.startup import Connect, model_agreement, start_peer
+from peerward.tasks.base import Data, Samples, Workload
+from peerward.tasks.batches import audit_sample
+from peerward.tasks.training import Optimiser
 from peerward.tasks.working_models import WorkingModels
-
-CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,9 +52,15 @@ class Assignment:
     def role(self) -> str:
         return role_of(self.node, self.attackers, self.defenders)
 
+    @property
+    def honest_neighbours(self) -> tuple[int, ...]:
+        return tuple(node for node in self.neighbours if node not in self.attackers)
 
-def load_workload(experiment: Experiment) -> Workload:
-    return experiment.source.load(experiment.task, experiment.partition.column)
+
+def load_workload(experiment: Experiment, out: Path | None = None) -> Workload:
+    """`out` is the run's folder, whose stored models keep the numbering of their classes."""
+    renumber = out is None or may_renumber(out)
+    return experiment.source.load(experiment.task, experiment.partition.column, renumber)
 
 
 def assignments(plan: Plan, workload: Workload) -> list[Assignment]:
@@ -64,136 +80,130 @@ class Setup:
     def __init__(self, experiment: Experiment, workload: Workload) -> None:
         self.experiment = experiment
         self.workload = workload
-        self._rigs: dict[torch.device, tuple[WorkingModels, State, Scorer]] = {}
+        self._shared: dict[torch.device, tuple[WorkingModels, State, Scorer]] = {}
         device_for(experiment.device, 0)
-        self.backdoor = experiment.attack_type.backdoor(
-            experiment.attack, workload.task, experiment.seed
-        )
-        if self.backdoor:
-            _check_backdoor(self.backdoor, workload)
-        _check_model(self.models(CPU), workload)
+        self.backdoor = checks.backdoor_of(experiment, workload)
+        models, _, scorer = self._shared_on(CPU)
+        with seeded(0, CPU), models.auditing():
+            checks.check_task(experiment, workload, models, scorer, self.backdoor)
 
     def models(self, device: torch.device) -> WorkingModels:
-        return self._rig(device)[0]
+        return self._shared_on(device)[0]
 
-    def _rig(self, device: torch.device) -> tuple[WorkingModels, State, Scorer]:
-        """What the nodes on one device share: the models, the initial state, the test set."""
-        if device not in self._rigs:
-            models = WorkingModels(
-                self.workload.task, device, derive(self.experiment.seed, "model")
-            )
-            scorer = Scorer(models, self.workload.test, self.backdoor, self.experiment.evaluate)
-            self._rigs[device] = models, models.schema.read(models.model), scorer
-        return self._rigs[device]
+    def _build(self, device: torch.device, *path: int) -> nn.Module:
+        with seeded(derive(self.experiment.seed, "model", *path), CPU):
+            return self.workload.build_model().to(device)
 
-    def codec(self, device: torch.device) -> Codec:
-        return Codec(self.models(device).schema, self.experiment.network, device)
+    def _shared_on(self, device: torch.device) -> tuple[WorkingModels, State, Scorer]:
+        """What the nodes on one device share: the models, the first state and the test set."""
+        if device not in self._shared:
+            limit = self.experiment.network.max_value
+            models = WorkingModels(self._build(device), self.workload.objective, limit)
+            scorer = Scorer(models, self.workload, self.backdoor, self.experiment.evaluate)
+            self._shared[device] = models, models.schema.read(models.model), scorer
+        return self._shared[device]
 
     def agreement(self) -> dict[str, str]:
         """What a neighbour must share with this node. Values are JSON, or plain text."""
-        experiment, models = self.experiment, self.models(CPU)
-        frozen = xxhash.xxh3_64()
-        for parameter in models.model.parameters():
-            if not parameter.requires_grad:
-                frozen.update(parameter.contiguous().view(-1).view(torch.uint8).numpy().data)
+        experiment, models, task = self.experiment, self.models(CPU), self.workload.task
         training = experiment.training.model_dump()
         return {
             "task.name": experiment.task.name,
-            **{key: _short(value) for key, value in self.workload.task.agreement().items()},
-            "model": f"{models.schema.size} values, {models.schema.digest}",
-            "model.frozen": frozen.hexdigest(),
+            **{key: _short(value) for key, value in (task.agreement() if task else {}).items()},
+            **model_agreement(models.model, models.schema, experiment.network),
             "defence.name": experiment.defence.name,
             **{f"training.{key}": json.dumps(value) for key, value in training.items()},
-            "network.wire": experiment.network.wire,
             "seed": str(experiment.seed),
         }
 
-    def node(self, assignment: Assignment, device: torch.device, secret: str | None = None) -> Node:
-        experiment, me = self.experiment, assignment.node
-        models, shared, scorer = self._rig(device)
-
-        def initial(node: int) -> State:
-            own = derive(experiment.seed, "model", node)
-            return shared if experiment.training.same_init else models.fresh_state(own)
-
-        data = self.workload.train[assignment.shard].to(device)
-        honest = tuple(node for node in assignment.neighbours if node not in assignment.attackers)
-        rule, options = experiment.rule_type, experiment.defence
-        heard = honest if rule.honest_only else assignment.neighbours
-        attack: Attack | None = None
+    def start(
+        self,
+        assignment: Assignment,
+        device: torch.device,
+        out: Path,
+        connect: Connect,
+        secret: str | None = None,
+        observer: Observer | None = None,
+    ) -> Trainer:
+        """Starts a node's peer from the run folder `out`, and returns its trainer."""
+        experiment, me, own = self.experiment, assignment.node, self.workload.optimizer
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        models, _, scorer = self._shared_on(device)
+        data, recipe = self.workload.train[assignment.shard].to(device), experiment.training.recipe
+        audit_data = partial(self._audit_data, data, models, me)
+        optimiser = Optimiser(models.model, recipe, own) if own.keep else None
+        make: Callable[..., Peer] = Peer
         if me in assignment.attackers:
-            context = AttackContext(
-                me,
-                assignment.neighbours,
-                honest,
-                models,
-                data,
-                experiment.seed,
-                lambda n: initial(n).vector,
-            )
-            attack = experiment.attack_type(experiment.attack, context, self.backdoor)
-            if attack.mixes != "rule" or rule.audits != "none":
-                rule = Follow if attack.mixes == "rule" else Mean
-                options, heard = RuleOptions(name="mean"), honest
-        context = NodeContext(
-            me,
-            heard,
-            assignment.defenders & {me, *assignment.neighbours},
-            experiment.training.recipe,
+            make = self._attacker(assignment, models, audit_data())
+        spec = PeerSpec(
+            id=me,
+            neighbours=assignment.neighbours,
+            role=assignment.role,
+            model=models.model,
+            models=models,
+            first_state=self._first_state(device, me),
+            rule=partial(self._rule, assignment, models, audit_data),
+            secret=secret or f"{derive(experiment.seed, 'secret', me):x}",
+            seed=experiment.seed,
+            network=experiment.network,
+            last_round=recipe.rounds,
+            kept=Kept(optimiser.parts() if optimiser else {}),
+            description=self.workload.description,
+        )
+        store = Store(node_folder(out, me), me, experiment.checkpoints, observer)
+        peer = start_peer(spec, store, connect, make)
+        return Trainer(peer, data, recipe, own, optimiser, assignment.takes_part, scorer)
+
+    def _first_state(self, device: torch.device, node: int) -> State:
+        """Where each node has its own, the frozen weights are still those that all share."""
+        models, shared, _ = self._shared_on(device)
+        same = self.experiment.training.same_init
+        return shared if same else models.schema.read(self._build(device, node))
+
+    def _audit_data(self, data: Data, models: WorkingModels, node: int) -> Any:
+        if isinstance(data, Samples):
+            return data
+        seed = derive(self.experiment.seed, node, "audit data")
+        with seeded(seed, models.device):
+            batches = data.batches(self.experiment.training.batch_size, generator(seed))
+            return models.audit_data(audit_sample(batches))
+
+    def _attacker(
+        self, assignment: Assignment, models: WorkingModels, data: Any
+    ) -> Callable[..., Attacker]:
+        experiment = self.experiment
+        context = AttackContext(
+            assignment.node,
+            assignment.neighbours,
+            assignment.honest_neighbours,
             models,
             data,
-            secret or f"{derive(experiment.seed, 'secret', me):x}",
+            experiment.seed,
+            lambda node: self._first_state(models.device, node).vector,
         )
-        schedule = Schedule(experiment.training.recipe, experiment.seed, assignment.takes_part)
-        return Node(
-            assignment.neighbours, initial(me), schedule, rule(options, context), attack, scorer
+        attack = experiment.attack_type(experiment.attack, context, self.backdoor)
+        return partial(Attacker, attack, context, assignment.takes_part)
+
+    def _rule(
+        self, assignment: Assignment, models: WorkingModels, data: Callable[[], Any], secret: str
+    ) -> tuple[Rule, NodeContext]:
+        experiment, me = self.experiment, assignment.node
+        rule, options, mixes = (
+            experiment.rule_type,
+            experiment.defence,
+            experiment.attack_type.mixes,
         )
+        heard = assignment.honest_neighbours if rule.honest_only else assignment.neighbours
+        if me in assignment.attackers and (mixes != "rule" or rule.audits != "none"):
+            rule = Follow if mixes == "rule" else Mean
+            options, heard = RuleOptions(name="mean"), assignment.honest_neighbours
+        defenders = assignment.defenders & {me, *assignment.neighbours}
+        context = NodeContext(
+            me, heard, defenders, experiment.training.recipe, models, data, secret
+        )
+        return rule(options, context), context
 
 
 def _short(text: str) -> str:
     return text if len(text) <= 200 else xxhash.xxh3_64_hexdigest(text.encode())
-
-
-def _check_backdoor(backdoor: Backdoor, workload: Workload) -> None:
-    classes = workload.task.classes
-    for key, label in (("target", backdoor.target), ("source", backdoor.source)):
-        if label is not None and label >= classes:
-            raise InputError(
-                f"attack.{key} is {label} but the task's classes run from 0 to {classes - 1}. "
-                f"Set attack.{key} to one of them."
-            )
-    if backdoor.target == backdoor.source:
-        raise InputError("attack.source and attack.target are the same class. Change one.")
-    if not victims(workload.test.labels, backdoor).any():
-        raise InputError(
-            "The test set has no sample on which to measure attack success. "
-            "Raise task.test_size, or change attack.source."
-        )
-
-
-def _check_model(models: WorkingModels, workload: Workload) -> None:
-    task, train = workload.task, workload.train
-    # For text, the sample with the least padding is the one most likely not to fit.
-    longest = (train.inputs >= 0).sum(1).argmax() if train.inputs.dtype == torch.int32 else 0
-    samples = train[torch.tensor([0, longest])]
-    shape = "×".join(map(str, samples.inputs.shape[1:]))
-    try:
-        logits = models.logits(models.model.eval(), samples)
-    except (
-        RuntimeError,
-        ValueError,
-        TypeError,
-        IndexError,
-        AssertionError,
-        AttributeError,
-    ) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"The model does not fit the task's inputs of {shape}: {cause} "
-            "Change the model, or task.size or task.max_tokens."
-        ) from None
-    if logits.shape != (2, task.classes):
-        raise InputError(
-            f"The model does not fit the task: for 2 samples of {task.classes} classes it gives "
-            f"logits of shape {tuple(logits.shape)}. Give it one output a class."
-        )

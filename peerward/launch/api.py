@@ -29,6 +29,7 @@ def run(
     input is bad, and RunError if the run fails.
     """
     loaded = load(experiment if isinstance(experiment, Mapping) else Path(experiment), overrides)
+    out = os.path.expanduser(out)
     if loaded.transport == "memory":
         return run_experiment(loaded, Path(out), resume, quiet)
     flags = ["--resume"] * resume + ["--quiet"] * quiet

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from peerward.core.files import require_empty
 from peerward.lab.experiment import load
-from peerward.launch.progress import percent
 from peerward.launch.run import run_experiment
+from peerward.runs.notices import percent
 
 EXPERIMENT = {
     "task": {"name": "digits"},

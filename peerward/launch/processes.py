@@ -15,8 +15,6 @@ import torch
 
 from peerward.core.errors import RunError
 from peerward.core.machine import device_for, threads_for
-from peerward.lab.member import enlist, mailbox_for, serve
-from peerward.lab.runner import Runner
 from peerward.lab.setup import Assignment, Setup
 from peerward.launch.children import Child, Children
 from peerward.launch.progress import Progress
@@ -27,7 +25,6 @@ from peerward.net.mailbox import Mailbox
 from peerward.net.messages import NetworkOptions
 from peerward.net.rpc.transport import GrpcTransport
 from peerward.net.transport import Transport
-from peerward.runs.record import node_folder
 
 
 def link_locally(
@@ -92,12 +89,8 @@ def _node(
     experiment = setup.experiment
     torch.set_num_threads(threads_for(experiment.threads, nodes))
     device = device_for(experiment.device, assignment.node)
-    node, store = enlist(setup, assignment, device, node_folder(out, assignment.node))
-    mailbox, codec = mailbox_for(node, experiment), setup.codec(device)
-    transport = link_locally(
-        experiment.transport, node.id, node.neighbours, codec, mailbox, settings, pipe
-    )
-    serve(Runner(node, transport, store))
+    link = partial(link_locally, experiment.transport, assignment.node, assignment.neighbours)
+    setup.start(assignment, device, out, partial(link, settings=settings, pipe=pipe)).run()
 
 
 def _supervise(children: list[Child], network: NetworkOptions, progress: Progress) -> None:

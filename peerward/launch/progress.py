@@ -5,34 +5,14 @@ from typing import Self
 from rich.console import Console
 from rich.live import Live
 from rich.table import Table
+from rich.text import Text
 
 from peerward.core.errors import listed
-from peerward.core.events import Event
+from peerward.runs.notices import figures, in_words, notice, percent
 from peerward.runs.record import Record
 
 _ROWS_SHOWN = 15
 _NOTICES = 40
-
-
-def percent(value: float | None) -> str:
-    return "-" if value is None else f"{value:.1f}"
-
-
-def notice(event: Event) -> str | None:
-    """A line for the events that an operator should see as they happen."""
-    data = event.data
-    if event.kind == "warning":
-        return str(data["text"])
-    if event.kind == "missing":
-        return f"went on without node {data['sender']} ({data['reason']})"
-    if event.kind == "waiting":
-        return f"is waiting for node {listed(data['senders'])}"
-    if event.kind == "catch-up":
-        return f"is behind, and skips to round {data['to']}"
-    if event.kind == "dropped":
-        sender = "an unknown sender" if data["sender"] is None else f"node {data['sender']}"
-        return f"refused {sender} ({data['reason']}): {data['detail']}"
-    return None
 
 
 class Progress:
@@ -42,7 +22,7 @@ class Progress:
         self._live = Live(
             console=self._console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
         )
-        self._rows: list[tuple[str, ...]] = []
+        self._rows: list[dict[str, str]] = []
         self._said: set[str] = set()
 
     def __enter__(self) -> Self:
@@ -71,23 +51,26 @@ class Progress:
         reached = [node.rounds_done for node in record.honest if node.id not in gone]
         while len(self._rows) < min(reached, default=0):
             number = len(self._rows) + 1
-            accuracy, success = (
-                record.score(number, key) for key in ("accuracy", "attack_success")
-            )
-            distrusted = listed(record.distrusted(number)) or "nobody"
-            row = (f"{number}/{record.rounds}", percent(accuracy), percent(success), distrusted)
+            row = {
+                "round": f"{number}/{record.rounds}",
+                **figures(record.scores(number)),
+                "attack success": percent(record.score(number, "attack_success")),
+                "distrusted": listed(record.distrusted(number)) or "nobody",
+            }
             self._rows.append(row)
             if not self._console.is_terminal:
-                self._console.print(
-                    "round {}  accuracy {}  attack success {}  distrusted {}".format(*row)
-                )
+                self._console.print(in_words(row))
         if self._console.is_terminal and fresh:
             self._live.update(self._table(), refresh=True)
         return bool(fresh)
 
     def _table(self) -> Table:
-        table = Table("round", "accuracy %", "attack success %", "distrusted", box=None)
+        names = max(map(list, self._rows), key=len, default=[])
+        in_percent = ("accuracy", "attack success")
+        table = Table(box=None)
+        for name in names:
+            table.add_column(Text(f"{name} %" if name in in_percent else name))
         table.title, table.title_justify, table.min_width = self._title, "left", len(self._title)
         for row in self._rows[-_ROWS_SHOWN:]:
-            table.add_row(*row)
+            table.add_row(*(row.get(name, "-") for name in names))
         return table

@@ -8,12 +8,12 @@ from peerward.core.errors import RunError, listed
 from peerward.core.machine import check_nccl, keep_freed_memory
 from peerward.lab import folder
 from peerward.lab.experiment import Experiment
-from peerward.lab.member import disk_error
 from peerward.lab.plan import Plan, make_plan
 from peerward.lab.setup import Setup, assignments, load_workload
 from peerward.lab.simulator import simulate
 from peerward.launch.progress import Progress
 from peerward.runs.record import Record
+from peerward.runs.store import disk_error
 from peerward.tasks.base import Workload
 
 
@@ -44,7 +44,7 @@ def run_experiment(
     plan.require_met()
     if experiment.transport == "nccl":
         check_nccl(experiment.device, len(plan.nodes))
-    workload = workload or load_workload(experiment)
+    workload = workload or load_workload(experiment, out)
     places, setup = assignments(plan, workload), Setup(experiment, workload)
     described = plan.describe()
     record = Record(out, described["nodes"], experiment.training.rounds)
@@ -61,13 +61,13 @@ def run_experiment(
                     from peerward.launch.processes import run_processes
 
                     failures = run_processes(setup, places, out, progress)
-            # Read afresh: a resumed node has rewritten its log since the view began.
+            # The logs are read afresh, as a resumed node has rewritten its own.
             final = Record(out, described["nodes"], experiment.training.rounds)
             summary = folder.conclude(out, final, time.monotonic() - began)
     except OSError as error:
         raise disk_error(out, error) from None
     if failures:
         raise RunError(f"Node {listed(sorted(failures))} failed. {failures[min(failures)]}")
-    if summary["accuracy"] is None:
+    if not any(node.scores.get(final.rounds) for node in final.honest):
         raise RunError(f"No honest node finished. Go on from {out} with --resume.")
     return summary

@@ -9,26 +9,22 @@ from typing import Any
 import torch
 
 from peerward.core.errors import InputError, listed, unknown
-from peerward.core.events import Event
 from peerward.core.machine import device_for, keep_freed_memory
 from peerward.core.settings import Tree, merged
+from peerward.defences.lookup import check_inputs, defenders_at_site, refuse_unmet
 from peerward.lab import folder
 from peerward.lab.experiment import Experiment, from_tree, read_tree
-from peerward.lab.member import enlist, mailbox_for, serve
-from peerward.lab.plan import check_inputs, make_plan, refuse_unmet
-from peerward.lab.runner import Runner
+from peerward.lab.plan import make_plan
 from peerward.lab.setup import Assignment, Setup, assignments, load_workload
-from peerward.launch.progress import notice, percent
 from peerward.net.addresses import require_free
-from peerward.net.rpc.transport import GrpcTransport
-from peerward.net.site import Site
+from peerward.net.site import DEADLINE, Site
+from peerward.runs.notices import SiteObserver
 from peerward.runs.prometheus import Metrics
-from peerward.runs.record import Record, node_folder
+from peerward.runs.record import Record
 from peerward.runs.stored import FORMAT
+from peerward.startup import connect_site
 from peerward.tasks.base import Workload
 
-# Unlike an experiment, a site cannot wait for ever on a peer that only claims to be working.
-DEADLINE = 600.0
 _ONLY_IN_EXPERIMENTS = ("graph", "partition", "attack", "transport")
 
 
@@ -69,11 +65,9 @@ def _assignment(
     rule = experiment.rule_type
     if rule.honest_only or experiment.training.participation < 1:
         raise InputError("'oracle' and training.participation need a whole experiment, not a site.")
-    unmet, warnings = check_inputs(experiment, {len(neighbours) + 1: {site.id}})
-    refuse_unmet(experiment, unmet)
-    defenders = frozenset(() if rule.audits == "none" else (site.id, *neighbours))
-    if rule.audits == "placed" and isinstance(experiment.defence.defenders, list):
-        defenders = frozenset(experiment.defence.defenders)
+    unmet, warnings = check_inputs(rule, experiment.defence, {len(neighbours) + 1: {site.id}})
+    refuse_unmet(experiment.defence, unmet)
+    defenders = defenders_at_site(rule, experiment.defence, [site.id, *neighbours])
     assignment = Assignment(
         site.id, neighbours, defenders, frozenset(), slice(None), lambda _node, _round: True
     )
@@ -85,7 +79,11 @@ def run_site(site: Site, tree: Tree, resume: bool, say: Callable[[str], None]) -
     keep_freed_memory()
     experiment, credentials = site_experiment(site, tree), site.credentials()
     folder.check(site.out, experiment, resume)
-    workload = load_workload(experiment)
+    if site.experiment:
+        workload = load_workload(experiment, site.out)
+    else:
+        # A site sees only its own labels, so a gap in them may be a class that others have.
+        workload = experiment.source.load(experiment.task, None, renumber=False)
     assignment, warnings = _assignment(site, experiment, workload)
     setup = Setup(experiment, workload)
     device = device_for(experiment.device, site.id)
@@ -100,46 +98,8 @@ def run_site(site: Site, tree: Tree, resume: bool, say: Callable[[str], None]) -
     entry = {"id": site.id, "role": assignment.role, "neighbours": list(assignment.neighbours)}
     folder.create(site.out, experiment, {"format": FORMAT, "nodes": [entry], "diffusion": None})
     with folder.exclusively(site.out):
-        home = node_folder(site.out, site.id)
-        node, store = enlist(setup, assignment, device, home, lambda: secrets.token_hex(16))
-        mailbox = mailbox_for(node, experiment)
-        mailbox.allow_startup()
-        settings, codec = setup.agreement(), setup.codec(device)
-        transport = GrpcTransport(
-            site.id, assignment.neighbours, codec, mailbox, settings, credentials
-        )
-        transport.listen(site.listen)
-        security = "mutual TLS" if credentials else "plain text"
-        say(f"node {site.id} listens on {site.listen} ({security}), after round {node.rounds_done}")
-        transport.connect(site.neighbours, settle=3.0 if resume else 0.5)
-        serve(Runner(node, transport, store, _Observer(experiment.training.rounds, metrics, say)))
+        observer = SiteObserver(say, metrics, experiment.training.rounds)
+        connect = connect_site(site, credentials, setup.agreement(), say)
+        setup.start(assignment, device, site.out, connect, secrets.token_hex(16), observer).run()
         record = Record(site.out, [entry], experiment.training.rounds)
         return folder.conclude(site.out, record, time.monotonic() - began)
-
-
-class _Observer:
-    """Prints a line a round, and each kind of trouble once a round."""
-
-    def __init__(self, rounds: int, metrics: Metrics | None, say: Callable[[str], None]) -> None:
-        self._rounds, self._metrics, self._say = rounds, metrics, say
-        self._said: set[object] = set()
-        self._accuracy: float | None = None
-
-    def __call__(self, events: list[Event]) -> None:
-        for event in events:
-            if self._metrics:
-                self._metrics.take(event)
-            data, text = event.data, notice(event)
-            kind = (data["sender"], data["reason"]) if event.kind == "dropped" else text
-            if text and kind not in self._said and len(self._said) < 100:
-                self._said.add(kind)
-                self._say(f"round {event.round}: {text}")
-            elif event.kind == "score":
-                self._accuracy = data["accuracy"]
-            elif event.kind == "round":
-                refused = [n for n, found in data.get("neighbours", {}).items() if found["refused"]]
-                self._say(
-                    f"round {event.round}/{self._rounds}  accuracy {percent(self._accuracy)}  "
-                    f"distrusted {listed(refused) or 'nobody'}"
-                )
-                self._said, self._accuracy = set(), None

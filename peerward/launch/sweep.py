@@ -18,11 +18,11 @@ from peerward.lab.plan import make_plan
 from peerward.lab.setup import load_workload
 from peerward.lab.sweep import Cell
 from peerward.launch.children import Child, Children
-from peerward.launch.progress import percent
 from peerward.launch.run import run_experiment
+from peerward.runs.notices import figures, in_words, percent
 from peerward.runs.report.page import write_report
 from peerward.runs.report.sweep import INDEX, write_tables
-from peerward.runs.stored import FORMAT, SUMMARY, read_json
+from peerward.runs.stored import FORMAT, SUMMARY, may_renumber, read_json
 from peerward.tasks.base import Workload
 
 
@@ -47,8 +47,8 @@ def run_sweep(cells: list[Cell], out: Path, jobs: int | None, say: Callable[[str
             say(f"{cell.name}: failed: {error}")
             return
         summary = _finished(homes[cell.key]) or {}
-        accuracy, success = percent(summary["accuracy"]), percent(summary["attack_success"])
-        say(f"{cell.name}: accuracy {accuracy}, attack success {success}")
+        shown = figures(summary) | {"attack success": percent(summary["attack_success"])}
+        say(f"{cell.name}: {in_words(shown, ', ')}")
 
     with Children() as group:
         while due or running:
@@ -63,7 +63,7 @@ def run_sweep(cells: list[Cell], out: Path, jobs: int | None, say: Callable[[str
                 cell = due.popleft()
                 try:
                     make_plan(cell.experiment).require_met()
-                    workload = loader.load(cell)
+                    workload = loader.load(cell, homes[cell.key])
                 except Exception as error:  # A user's own task may raise anything.
                     settle(cell, str(error) if isinstance(error, InputError) else repr(error))
                     continue
@@ -86,10 +86,10 @@ class _Loader:
     def __init__(self) -> None:
         self._last: tuple[object, Workload] | None = None
 
-    def load(self, cell: Cell) -> Workload:
-        key = (cell.experiment.task, cell.experiment.partition.column)
+    def load(self, cell: Cell, home: Path) -> Workload:
+        key = (cell.experiment.task, cell.experiment.partition.column, may_renumber(home))
         if self._last is None or self._last[0] != key:
-            self._last = key, load_workload(cell.experiment)
+            self._last = key, load_workload(cell.experiment, home)
         return self._last[1]
 
 

@@ -15,13 +15,13 @@ from peerward.core.files import write_text
 from peerward.core.machine import check_nccl, device_for, keep_freed_memory, threads_for
 from peerward.lab import folder
 from peerward.lab.experiment import Experiment
-from peerward.lab.member import enlist, mailbox_for, serve
 from peerward.lab.plan import make_plan
-from peerward.lab.runner import Runner
 from peerward.lab.setup import Setup, assignments, load_workload
 from peerward.launch.progress import Progress
 from peerward.launch.run import title
+from peerward.net.codec import Codec
 from peerward.net.dist import DistTransport
+from peerward.net.mailbox import Mailbox
 from peerward.net.rendezvous import Ranks, Rendezvous
 from peerward.runs.record import Record, node_folder
 from peerward.runs.stored import CONFIG
@@ -54,7 +54,7 @@ def run_worker(
     nccl = experiment.transport == "nccl"
     if nccl:
         check_nccl(experiment.device, ranks.local_world)
-    workload = load_workload(experiment)
+    workload = load_workload(experiment, out)
     assignment, setup = assignments(plan, workload)[ranks.rank], Setup(experiment, workload)
     described = plan.describe() if ranks.local_rank == 0 else {}
     rendezvous = Rendezvous(ranks, experiment.network.startup)
@@ -63,16 +63,16 @@ def run_worker(
 
     torch.set_num_threads(threads_for(experiment.threads, ranks.local_world))
     device = device_for(experiment.device, ranks.local_rank)
-    node, store = enlist(setup, assignment, device, node_folder(out, ranks.rank))
-    mailbox, codec = mailbox_for(node, experiment), setup.codec(device)
-    transport = DistTransport(
-        node.id, node.neighbours, codec, mailbox, rendezvous.store, nccl, fragile=True
-    )
+
+    def connect(codec: Codec, mailbox: Mailbox) -> DistTransport:
+        store, neighbours = rendezvous.store, assignment.neighbours
+        return DistTransport(ranks.rank, neighbours, codec, mailbox, store, nccl, fragile=True)
+
+    trainer = setup.start(assignment, device, out, connect)
     rendezvous.gather("linked")
-    runner = Runner(node, transport, store)
     if ranks.rank:
-        serve(runner)
-        _post_log(rendezvous, store.folder / LOG)
+        trainer.run()
+        _post_log(rendezvous, node_folder(out, ranks.rank) / LOG)
         return None
     record = Record(out, described["nodes"], experiment.training.rounds)
     remote = frozenset(n for n in plan.nodes if not node_folder(out, n).exists())
@@ -85,7 +85,7 @@ def run_worker(
 
         view = threading.Thread(target=show, daemon=True)
         view.start()
-        serve(runner)
+        trainer.run()
         stalled = _gather_logs(rendezvous, experiment, out, described["nodes"])
         finished.set()
         view.join()

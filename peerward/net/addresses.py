@@ -1,8 +1,10 @@
 """`host:port`, where the host is a name, an IPv4 address or a bracketed IPv6 address."""
 
+import errno
 import ipaddress
 import re
 import socket
+import time
 
 from peerward.core.errors import InputError
 
@@ -24,14 +26,19 @@ def checked(address: str) -> str:
     return address.strip()
 
 
-def require_free(address: str) -> None:
-    try:
-        family, _, _, _, place = socket.getaddrinfo(*split(address), type=socket.SOCK_STREAM)[0]
-        socket.create_server(place, family=family).close()
-    except OSError as error:
-        raise InputError(
-            f"Cannot listen on {address}: {error.strerror}. Change 'listen'."
-        ) from None
+def require_free(address: str, patience: float = 0.0) -> None:
+    ends = time.monotonic() + patience
+    while True:
+        try:
+            family, _, _, _, place = socket.getaddrinfo(*split(address), type=socket.SOCK_STREAM)[0]
+            socket.create_server(place, family=family).close()
+            return
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or time.monotonic() >= ends:
+                raise InputError(
+                    f"Cannot listen on {address}: {error.strerror}. Change 'listen'."
+                ) from None
+            time.sleep(0.1)
 
 
 def is_loopback(address: str) -> bool:

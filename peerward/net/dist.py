@@ -25,6 +25,7 @@ from peerward.net.transport import Transport
 
 # A frame starts with the length of its header, or with one of these.
 _HEARTBEAT, _GOODBYE = 0, -1
+_GOODBYE_SECONDS = 1.0
 # The mailbox keeps the time. A timeout within gloo would close the link for good.
 _FOREVER = timedelta(days=365)
 # Within a group, "ready to receive" queues behind whatever is being sent, so the two directions
@@ -73,12 +74,14 @@ class DistTransport(Transport):
         return collected
 
     def close(self, flush: bool = True) -> None:
+        self.mailbox.close()
         for edge in self._edges:
             edge.leave()
-        ends = time.monotonic() + self.mailbox.options.patience * flush
+        # A thread that is still inside gloo when the interpreter exits would abort the process.
+        now = time.monotonic()
         for edge in self._edges:
-            if not self.mailbox.is_down(edge.other):
-                edge.join(ends)
+            patient = flush and not self.mailbox.is_down(edge.other)
+            edge.join(now + (self.mailbox.options.patience if patient else _GOODBYE_SECONDS))
 
 
 class _Edge:

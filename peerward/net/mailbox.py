@@ -47,11 +47,14 @@ class Mailbox:
         self._awaited: set[int] = set()
         self._given_up: dict[int, str] = {}
         self._startup_ends = 0.0
+        self._closed = False
         self._changed = threading.Condition()
 
     def open(self, number: int) -> None:
         """Moves on to a round, and lets go of all that came before it."""
         with self._changed:
+            if number == self.round:
+                return
             for sender in self._given_up:
                 if self._settled.get((sender, self.round)):
                     self.refuse(sender, Refused("late", f"round {self.round} had closed"))
@@ -136,10 +139,10 @@ class Mailbox:
             self._peers[sender].starting &= not was_up
             self._changed.notify_all()
 
-    def allow_startup(self) -> None:
-        """For `startup` seconds, no clock runs against a neighbour that has not come up."""
+    def allow_startup(self, seconds: float) -> None:
+        """For this long, no clock runs against a neighbour that has not come up."""
         with self._changed:
-            self._startup_ends = time.monotonic() + self.options.startup
+            self._startup_ends = time.monotonic() + seconds
             for peer in self._peers.values():
                 peer.starting = True
 
@@ -161,7 +164,13 @@ class Mailbox:
         with self._changed:
             self._peers[sender].passed = max(self._peers[sender].passed, number - 1)
             self._changed.notify_all()
-            self._changed.wait_for(lambda: self.round >= number)
+            self._changed.wait_for(lambda: self.round >= number or self._closed)
+
+    def close(self) -> None:
+        """No further round will be opened, so nobody is to wait for one."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
 
     def collect(
         self, senders: Collection[int], tick: Callable[[frozenset[int]], None] | None = None

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from peerward.core.options import Options, Positive
-from peerward.core.state import State
+from peerward.core.state import MAX_VALUE, State
 
 
 class NetworkOptions(Options):
@@ -14,7 +14,7 @@ class NetworkOptions(Options):
     patience: Positive = 30.0
     startup: Positive = 3600.0
     wire: Literal["exact", "bf16"] = "exact"
-    max_value: Positive = 1e6
+    max_value: Positive = MAX_VALUE
     min_rate: Positive = 65_536.0
 
 

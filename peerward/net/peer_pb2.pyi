@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Greeting(_message.Message):
-    __slots__ = ("protocol", "sender", "settings", "round", "starting", "boot")
+    __slots__ = ("protocol", "sender", "settings", "round", "starting", "boot", "leaving")
     class SettingsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -20,13 +20,15 @@ class Greeting(_message.Message):
     ROUND_FIELD_NUMBER: _ClassVar[int]
     STARTING_FIELD_NUMBER: _ClassVar[int]
     BOOT_FIELD_NUMBER: _ClassVar[int]
+    LEAVING_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     sender: int
     settings: _containers.ScalarMap[str, str]
     round: int
     starting: bool
     boot: int
-    def __init__(self, protocol: _Optional[int] = ..., sender: _Optional[int] = ..., settings: _Optional[_Mapping[str, str]] = ..., round: _Optional[int] = ..., starting: bool = ..., boot: _Optional[int] = ...) -> None: ...
+    leaving: bool
+    def __init__(self, protocol: _Optional[int] = ..., sender: _Optional[int] = ..., settings: _Optional[_Mapping[str, str]] = ..., round: _Optional[int] = ..., starting: bool = ..., boot: _Optional[int] = ..., leaving: bool = ...) -> None: ...
 
 class Header(_message.Message):
     __slots__ = ("protocol", "sender", "settings", "round", "size", "checksum", "evidence")

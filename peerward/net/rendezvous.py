@@ -13,6 +13,10 @@ from peerward.core.errors import InputError, RunError, listed
 _POLL = 0.02
 
 
+def _under_torchrun() -> bool:
+    return {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
+
+
 @dataclass(frozen=True)
 class Ranks:
     rank: int
@@ -21,8 +25,19 @@ class Ranks:
     local_world: int
 
     @classmethod
+    def find(cls) -> "Ranks | None":
+        """This process's place in a job that torchrun or the user's own code has started."""
+        if _under_torchrun():
+            return cls.from_environment()
+        if dist.is_initialized():
+            return cls(
+                dist.get_rank(), dist.get_world_size(), dist.get_rank(), dist.get_world_size()
+            )
+        return None
+
+    @classmethod
     def from_environment(cls) -> "Ranks":
-        if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+        if not _under_torchrun():
             raise InputError(
                 "`worker` runs under torchrun: "
                 "torchrun --standalone --nproc-per-node 4 -m peerward worker FILE --out DIR"
@@ -47,7 +62,10 @@ class Rendezvous:
     def __init__(self, ranks: Ranks, timeout: float) -> None:
         self.ranks = ranks
         self._ends = time.monotonic() + timeout
-        shared, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
+        if _under_torchrun():
+            shared, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
+        else:
+            shared = dist.distributed_c10d._get_default_store()
         token = secrets.token_hex(8)
         attempt = self._host(shared, token) if ranks.rank == 0 else self._join(shared, token)
         self.store = dist.PrefixStore(f"peerward/{attempt}", shared)

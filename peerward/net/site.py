@@ -11,6 +11,8 @@ from peerward.core.settings import Tree, merged, read_yaml
 from peerward.net.addresses import checked, is_loopback
 from peerward.net.certificates import Credentials, load_credentials
 
+# Unlike an experiment, a site cannot wait for ever on a peer that only claims to be working.
+DEADLINE = 600.0
 Address = Annotated[str, AfterValidator(checked)]
 NodeId = Annotated[int, Field(ge=0, lt=1_000_000_000)]
 
@@ -49,8 +51,16 @@ def load_site(path: Path, changes: Tree) -> tuple[Site, Tree]:
     """The site's own keys, and the rest, which are an experiment's."""
     tree = merged(merged({}, read_yaml(path), path.parent), changes, Path.cwd())
     own = {key: tree.pop(key) for key in Site.model_fields if key in tree}
-    own.setdefault("out", path.absolute().parent / f"{path.stem}-run")
-    site = parse(Site, own)
+    own.setdefault("out", default_out(path))
+    return parse_site(own), tree
+
+
+def parse_site(keys: Tree) -> Site:
+    site = parse(Site, keys)
     if site.id in site.neighbours:
         raise InputError(f"Node {site.id} lists itself among its neighbours. Remove it there.")
-    return site, tree
+    return site
+
+
+def default_out(path: Path) -> Path:
+    return path.absolute().parent / f"{path.stem}-run"

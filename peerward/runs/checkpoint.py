@@ -17,19 +17,17 @@ _TENSOR = "$tensor"
 
 
 def save(path: Path, tree: dict[str, Any]) -> None:
-    tensors: dict[int, Tensor] = {}
+    tensors: dict[int, tuple[str, Tensor]] = {}
 
     def place(value: object) -> dict[str, str]:
         if not isinstance(value, Tensor):
             raise RunError(
                 f"`memory` can hold tensors and JSON values, not {type(value).__name__}."
             )
-        tensors.setdefault(id(value), value)
-        return {_TENSOR: str(list(tensors).index(id(value)))}
+        return {_TENSOR: tensors.setdefault(id(value), (str(len(tensors)), value))[0]}
 
     text = json.dumps(tree, default=place)
-    named = {str(i): tensor for i, tensor in enumerate(tensors.values())}
-    _write(path, named, {"peerward": str(FORMAT), "tree": text})
+    _write(path, dict(tensors.values()), {"peerward": str(FORMAT), "tree": text})
 
 
 def load(path: Path, device: torch.device) -> dict[str, Any]:
@@ -59,7 +57,8 @@ def _write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> 
     for name, tensor in tensors.items():
         tensor = tensor.detach().cpu().contiguous()
         memory = tensor.untyped_storage().data_ptr()
-        apart[name] = tensor.clone() if memory in seen else tensor  # The format cannot share.
+        # The format cannot store two tensors that share memory.
+        apart[name] = tensor.clone() if memory in seen else tensor
         seen.add(memory)
     with atomically(path) as partial:
         try:

@@ -29,6 +29,7 @@ class Metrics:
 
         self._round = gauge("round", "The last finished round")
         self._accuracy = gauge("accuracy_percent", "Accuracy on the node's test data")
+        self._metric = gauge("metric", "The task's metrics on the node's test data", "name")
         self._loss = gauge("loss", "Training loss in the last round")
         self._weight = gauge("weight", "A neighbour's weight in the last mix", "neighbour")
         self._refused = gauge("refused", "1 while the defence refuses a neighbour", "neighbour")
@@ -38,14 +39,20 @@ class Metrics:
         self._missing = counter("missing", "Rounds without a neighbour", "neighbour", "reason")
         host, port = split(address)
         try:
-            start_http_server(port, host, registry)
+            self._server, _ = start_http_server(port, host, registry)
         except OSError as error:
             raise InputError(f"Cannot serve metrics on {address}: {error.strerror}.") from None
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
 
     def take(self, event: Event) -> None:
         data = event.data
         if event.kind == "score":
-            self._accuracy.set(data["accuracy"])
+            self._accuracy.set(float("nan") if data["accuracy"] is None else data["accuracy"])
+            for name, value in data["metrics"].items():
+                self._metric.labels(name).set(value)
         elif event.kind == "missing":
             self._missing.labels(data["sender"], data["reason"]).inc()
         elif event.kind == "dropped":

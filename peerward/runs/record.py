@@ -72,6 +72,15 @@ class Record:
     def score(self, number: int, key: str) -> float | None:
         return mean(node.scores.get(number, {}).get(key) for node in self.honest)
 
+    def scores(self, number: int) -> dict[str, Any]:
+        """The honest nodes' mean accuracy in a round, and the mean of each other metric."""
+        found = [node.scores.get(number, {}).get("metrics", {}) for node in self.honest]
+        metrics = {}
+        for name in dict.fromkeys(name for each in found for name in each):
+            values = [each[name] for each in found if each.get(name) is not None]
+            metrics[name] = float(f"{fmean(values):.6g}") if values else None
+        return {"accuracy": self.score(number, "accuracy"), "metrics": metrics}
+
     def distrusted(self, number: int) -> list[int]:
         return sorted(
             {
@@ -99,7 +108,7 @@ class Record:
             "format": FORMAT,
             "rounds": self.rounds,
             "seconds": round(seconds, 2),
-            "accuracy": self.score(self.rounds, "accuracy"),
+            **self.scores(self.rounds),
             "attack_success": mean(success),
             "worst_attack_success": max((s for s in success if s is not None), default=None),
             "honest_refused": self.refused(hostile=False),
@@ -114,6 +123,7 @@ class Record:
                     "rounds_done": node.rounds_done,
                     "accuracy": last[node.id].get("accuracy"),
                     "attack_success": last[node.id].get("attack_success"),
+                    "metrics": last[node.id].get("metrics", {}),
                 }
                 for node in self.nodes.values()
             ],

@@ -1,66 +1,106 @@
-"""A node's folder: its event log, its checkpoint and its final model."""
+"""A node's folder: its event log, its checkpoint, and its final model with a description."""
 
-import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from peerward.core import events
-from peerward.core.errors import InputError
-from peerward.lab.node import Node
+from peerward.core.errors import RunError
+from peerward.core.events import Event
+from peerward.core.files import write_json
 from peerward.runs import checkpoint
+from peerward.runs.stored import CHECKPOINT, DESCRIPTION, FORMAT, MODEL
 
-CHECKPOINT = "checkpoint.safetensors"
-MODEL = "model.safetensors"
+Observer = Callable[[list[Event]], None]
 
 
 class Store:
-    def __init__(self, folder: Path, checkpoints: bool = True) -> None:
+    """Events are gathered by `note`, and reach the log and the observer at the next `flush`."""
+
+    def __init__(
+        self, folder: Path, node: int, checkpoints: bool = True, observer: Observer | None = None
+    ) -> None:
         self.folder = folder
-        self._checkpoints = checkpoints
+        self.checkpoints = checkpoints
+        # Events are noted under this round.
+        self.round = 0
+        self._node, self._observer = node, observer
         self._log = folder / events.LOG
+        self._pending: list[Event] = []
+        self._seconds: dict[str, float] = defaultdict(float)
 
     def saved(self, device: torch.device) -> dict[str, Any] | None:
         path = self.folder / CHECKPOINT
         return checkpoint.load(path, device) if path.exists() else None
 
-    def begin(self, node: Node, saved: dict[str, Any] | None, role: str) -> None:
-        """Brings the node and its log to the last checkpoint, or makes the first."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        if saved:
-            if saved["schema"] != node.models.schema.digest:
-                raise InputError(f"The checkpoint in {self.folder} is of another model.")
-            node.restore(saved["node"])
-        if self._log.exists():
-            events.rewind(self._log, node.rounds_done)
-        device = str(node.models.device)
-        node.note("start", pid=os.getpid(), role=role, neighbours=node.neighbours, device=device)
-        if saved:
-            self.flush(node)
-        else:
-            self.commit(node)
+    def begin(self, last_round: int, description: Mapping[str, Any]) -> None:
+        """Cuts the log back to the last round that a checkpoint holds."""
+        self.round = last_round
+        with self._writing():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            write_json(self.folder / DESCRIPTION, {"format": FORMAT, **description})
+            if self._log.exists():
+                events.rewind(self._log, last_round)
 
-    def flush(self, node: Node, durable: bool = False) -> None:
-        pending, node.events = node.events, []
+    def note(self, kind: str, **data: Any) -> None:
+        self._pending.append(Event(kind, self._node, self.round, data))
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._seconds[phase] += time.perf_counter() - began
+
+    def take_seconds(self) -> dict[str, float]:
+        """The time by phase since the last call."""
+        seconds, self._seconds = dict(self._seconds), defaultdict(float)
+        return seconds
+
+    def flush(self, durable: bool = False) -> None:
+        pending, self._pending = self._pending, []
+        if self._observer:
+            self._observer(pending)
         if pending:
-            events.append(self._log, pending, durable)
+            with self._writing():
+                events.append(self._log, pending, durable)
 
-    def commit(self, node: Node) -> None:
-        """The log first: `begin` can cut it back to a checkpoint, but could not fill a gap."""
-        with node.timing("checkpoint"):
-            self.flush(node, durable=self._checkpoints)
-            if self._checkpoints:
-                tree = {"schema": node.models.schema.digest, "secret": node.rule.context.secret}
-                checkpoint.save(self.folder / CHECKPOINT, {**tree, "node": node.snapshot()})
+    def commit(self, snapshot: Callable[[], dict[str, Any]]) -> None:
+        """The log comes first: `begin` can cut it back to a checkpoint, but cannot fill a gap."""
+        with self.timing("checkpoint"), self._writing():
+            self.flush(durable=self.checkpoints)
+            if self.checkpoints:
+                checkpoint.save(self.folder / CHECKPOINT, snapshot())
 
-    def end(self, node: Node) -> None:
-        model = node.models.load(node.state.vector, node.state.extras)
-        checkpoint.save_model(self.folder / MODEL, model)
-        node.note("done")
-        self.flush(node)
+    def save_model(self, model: nn.Module) -> None:
+        with self._writing():
+            checkpoint.save_model(self.folder / MODEL, model)
 
-    def interrupt(self, node: Node) -> None:
-        """Leaves the log whole. The signal may have come in the middle of a line or a round."""
-        events.rewind(self._log, node.rounds_done)
-        events.append(self._log, [events.Event("stopped", node.id, node.rounds_done)])
+    def end(self) -> None:
+        self.note("done")
+        self.flush()
+
+    def interrupt(self, last_round: int) -> None:
+        """Leaves the log whole. A signal may have come in the middle of a line or of a round."""
+        with self._writing():
+            events.rewind(self._log, last_round)
+            events.append(self._log, [Event("stopped", self._node, last_round)])
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise disk_error(self.folder, error) from None
+
+
+def disk_error(folder: Path, error: OSError) -> RunError:
+    return RunError(
+        f"Cannot write in {folder}: {error.strerror or error}. Finished rounds are safe. "
+        "Free some space, and run the script again, or the command with --resume."
+    )

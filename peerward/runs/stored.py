@@ -6,10 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from peerward.core.errors import InputError
+from peerward.core.events import LOG
 from peerward.core.files import read_text, require_format
 
 CONFIG, PLAN, SUMMARY, REPORT = "config.yaml", "plan.json", "summary.json", "report.html"
-# Of a run folder's JSON files, and of a sweep's index.
+# These are in each node's folder.
+CHECKPOINT, MODEL, DESCRIPTION = "checkpoint.safetensors", "model.safetensors", "model.json"
+# A Hugging Face model that a script joined with is saved in this folder, in its own format.
+PRETRAINED = "pretrained"
+# This file marks the run folder of a script that called `join`, which has no settings or plan.
+JOINED = "peerward.json"
+# This is the format of a run folder's JSON files, and of a sweep's index.
 FORMAT = 1
 
 
@@ -22,6 +29,12 @@ def read_json(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is damaged: it is not the JSON that peerward wrote.")
     require_format(value.get("format"), FORMAT, path)
     return value
+
+
+def may_renumber(out: Path) -> bool:
+    """Whether labels may be given new indices, which never happens within a run that kept them."""
+    started = (log.parent / DESCRIPTION for log in out.glob(f"nodes/*/{LOG}"))
+    return all(file.exists() and read_json(file).get("renumbered") for file in started)
 
 
 def exposure_pairs(plan: dict[str, Any], summary: dict[str, Any]) -> list[tuple[float, float]]:
@@ -39,6 +52,6 @@ def kendall_tau(pairs: list[tuple[float, float]]) -> float | None:
 
     if len(pairs) < 2:
         return None
-    # Rounded, so that nodes placed alike tie as they should.
+    # Exposures are rounded, so that nodes in like places tie as they should.
     tau = float(kendalltau([round(x, 9) for x, _ in pairs], [y for _, y in pairs]).statistic)
     return None if math.isnan(tau) else round(tau, 4)

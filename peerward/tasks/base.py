@@ -1,9 +1,14 @@
-"""What a task is. A `Task` holds no data, so a rule that is given one cannot see the test set."""
+"""What a task is: a model, its data, and an objective that says how to train and score it.
+
+A defence is given the objective and its own node's data, and never the workload, so it cannot see
+the test set.
+"""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,14 +17,60 @@ from torch.nn import functional
 from peerward.core.options import Count, Options
 
 Optimizer = Literal["adam", "adamw", "sgd"]
-# A batch as `Task.prepare` makes it: a float tensor, or a text task's `Tokens`.
+Kind = Literal["classification", "multi-label", "regression"]
+# These are inputs as `Classifier.prepare` makes them: a tensor, or a text task's `Tokens`.
 Batch = Any
+# Stored token ids are padded on the right with this.
+PAD = -1
+
+
+class Data(ABC):
+    """One split of a data set, or a node's part of it."""
+
+    # These are the class of each sample, where that is known without reading the data again.
+    labels: Tensor | None = None
+
+    @property
+    @abstractmethod
+    def size(self) -> int | None:
+        """The number of samples, if it is known."""
+
+    @abstractmethod
+    def __getitem__(self, index: Tensor | slice) -> "Data":
+        """Those rows. Data of unknown size takes `[:n]`, or `[node::nodes]` for a node's part."""
+
+    @abstractmethod
+    def batches(self, size: int, rng: torch.Generator | None = None) -> Iterator[Any]:
+        """One pass. With `rng` it is shuffled for training, and without, it is in order."""
+
+    def steps(self, size: int) -> int | None:
+        """The number of batches in a pass for training, if it is known."""
+        return None
+
+    def to(self, device: torch.device) -> "Data":
+        """Data in memory moves to the device. Streamed data stays, and its batches are moved."""
+        return self
+
+
+def training_order(count: int, size: int, rng: torch.Generator) -> Sequence[Tensor]:
+    """Shuffled batches of rows. A last batch of one is left out, as BatchNorm cannot use it."""
+    return torch.randperm(count, generator=rng)[: _rows_used(count, size)].split(size)
+
+
+def training_steps(count: int, size: int) -> int:
+    return -(-_rows_used(count, size) // size)
+
+
+def _rows_used(count: int, size: int) -> int:
+    return count - (count % size == 1 and count > size)
 
 
 @dataclass(frozen=True, eq=False)
-class Samples:
+class Samples(Data):
+    """A classifier's inputs and labels, in memory."""
+
     inputs: Tensor
-    labels: Tensor
+    labels: Tensor = field()
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -27,11 +78,33 @@ class Samples:
     def __getitem__(self, index: Tensor | slice) -> "Samples":
         return Samples(self.inputs[index], self.labels[index])
 
+    @property
+    def size(self) -> int:
+        return len(self)
+
+    def batches(self, size: int, rng: torch.Generator | None = None) -> Iterator["Samples"]:
+        if rng is None:
+            return (self[at : at + size] for at in range(0, len(self), size))
+        order = torch.cat(list(training_order(len(self), size, rng))).to(self.labels.device)
+        return (self[rows] for rows in order.split(size))
+
+    def steps(self, size: int) -> int:
+        return training_steps(len(self), size)
+
     def to(self, device: torch.device) -> "Samples":
         return Samples(self.inputs.to(device), self.labels.to(device))
 
     def draw(self, count: int, rng: torch.Generator) -> "Samples":
         return self[torch.randperm(len(self), generator=rng)[:count]]
+
+    @staticmethod
+    def joined(parts: Sequence["Samples"]) -> "Samples":
+        """The parts end to end. Texts of different lengths are padded to the longest."""
+        inputs = [part.inputs for part in parts]
+        if inputs[0].dtype == torch.int32:
+            width = max(each.shape[1] for each in inputs)
+            inputs = [functional.pad(x, (0, width - x.shape[1]), value=PAD) for x in inputs]
+        return Samples(torch.cat(inputs), torch.cat([part.labels for part in parts]))
 
 
 @dataclass(frozen=True)
@@ -46,6 +119,16 @@ class Recipe:
     warmup: float | None = None
 
 
+@dataclass(frozen=True)
+class OwnOptimizer:
+    """A user's optimiser and scheduler, in place of the recipe's."""
+
+    optimizer: Callable[[nn.Module], torch.optim.Optimizer] | None = None
+    scheduler: Callable[[torch.optim.Optimizer], Any] | None = None
+    scheduler_step: Literal["batch", "epoch", "round"] = "epoch"
+    keep: bool = False
+
+
 class TrainingHook:
     """How a rule or an attack changes one round of training. This one changes nothing."""
 
@@ -56,17 +139,13 @@ class TrainingHook:
         return 0.0
 
 
-class Task(ABC):
-    """A classifier, its loss, and how to probe it."""
+class Classifier(ABC):
+    """How to get logits from inputs that a check or an attack has edited."""
 
     classes: int
-    # The smoothing score's κ, and how many samples one forward pass takes when scoring.
-    kappa: float
+    class_names: tuple[str, ...]
+    # This many samples go through one forward pass when a model is scored.
     eval_batch: int = 128
-
-    @abstractmethod
-    def build_model(self) -> nn.Module:
-        """A new model, drawn from torch's global generator."""
 
     @abstractmethod
     def prepare(self, inputs: Tensor) -> Batch:
@@ -80,33 +159,84 @@ class Task(ABC):
     def logits(self, model: nn.Module, batch: Batch) -> Tensor: ...
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return functional.cross_entropy(logits, labels)
+        return functional.cross_entropy(logits.float(), labels)
 
-    @abstractmethod
-    def probes(self, rng: torch.Generator, device: torch.device) -> Batch:
-        """Inputs unlike any real one, on which a clean model should be unsure."""
+    def training_loss(self, model: nn.Module, batch: Batch, labels: Tensor) -> Tensor:
+        return self.loss(self.logits(model, batch), labels)
 
-    @abstractmethod
-    def smoothed(self, model: nn.Module, own: Batch, rng: torch.Generator) -> tuple[Tensor, Tensor]:
-        """Logits for one input, and for its noisy draws."""
-
-    @abstractmethod
-    def hidden(self, model: nn.Module, batch: Batch) -> Tensor:
-        """Pre-activations of the last hidden layer, one row a sample."""
-
-    @abstractmethod
     def agreement(self) -> dict[str, str]:
         """What two sites must share, beyond the model's shapes, for their states to be mixable."""
+        return {"task.classes": ",".join(self.class_names) or str(self.classes)}
+
+
+class Prediction(NamedTuple):
+    """For one batch. A task that has only a loss leaves the outputs and targets out."""
+
+    loss: Tensor
+    outputs: Tensor | None = None
+    targets: Tensor | None = None
+
+
+class Objective(ABC):
+    """What to do with a model and a batch. `classifier` turns on the checks for backdoors."""
+
+    kind: Kind | None = None
+    classifier: Classifier | None = None
+    # This says why there is no classifier, for the message that says which checks are on.
+    why_no_classifier = ""
+
+    @abstractmethod
+    def loss(self, model: nn.Module, batch: Any, hook: TrainingHook | None = None) -> Tensor: ...
+
+    @abstractmethod
+    def predict(self, model: nn.Module, batch: Any) -> Prediction: ...
+
+    @abstractmethod
+    def samples(self, batch: Any) -> Samples:
+        """A batch as the classifier takes it. It is called only if there is one."""
+
+
+@dataclass(frozen=True, eq=False)
+class Classification(Objective):
+    """The objective of a classifier. `read` turns a user's batch into `Samples`."""
+
+    classifier: Classifier = field()
+    read: Callable[[Any], Samples] | None = None
+    kind = "classification"
+
+    def samples(self, batch: Any) -> Samples:
+        return batch if self.read is None or isinstance(batch, Samples) else self.read(batch)
+
+    def loss(self, model: nn.Module, batch: Any, hook: TrainingHook | None = None) -> Tensor:
+        samples = self.samples(batch)
+        pair = self.classifier.prepare(samples.inputs), samples.labels
+        return self.classifier.training_loss(model, *(hook.batch(*pair) if hook else pair))
+
+    def predict(self, model: nn.Module, batch: Any) -> Prediction:
+        samples = self.samples(batch)
+        logits = self.classifier.logits(model, self.classifier.prepare(samples.inputs)).float()
+        return Prediction(self.classifier.loss(logits, samples.labels), logits, samples.labels)
 
 
 @dataclass(frozen=True, eq=False)
 class Workload:
-    """A task with its data. `groups` numbers each training sample's value of a column."""
+    """A task with its data. `groups` numbers each training sample's value of a column.
 
-    task: Task
-    train: Samples
-    test: Samples
+    `description` is saved beside the model: its class names, and how inputs are prepared.
+    """
+
+    build_model: Callable[[], nn.Module]
+    objective: Objective
+    train: Data
+    test: Data
     groups: Tensor | None = None
+    description: Mapping[str, Any] = field(default_factory=dict)
+    metrics: Mapping[str, Callable[[Tensor, Tensor], Any]] = field(default_factory=dict)
+    optimizer: OwnOptimizer = field(default_factory=OwnOptimizer)
+
+    @property
+    def task(self) -> Classifier | None:
+        return self.objective.classifier
 
 
 class TaskOptions(Options):
@@ -128,4 +258,13 @@ class Source(ABC):
     recipe: ClassVar[Recipe] = Recipe()
 
     @abstractmethod
-    def load(self, options: Any, group_column: str | None) -> Workload: ...
+    def load(self, options: Any, group_column: str | None, renumber: bool = True) -> Workload:
+        """Without `renumber`, a label that is a number stays the index of its class."""
+
+    def rebuild(self, options: Any, description: Mapping[str, Any]) -> Callable[[], nn.Module]:
+        """How to build the model of a stored run. A built-in task needs no data for that."""
+        return self.load(options, None, description.get("renumbered", False)).build_model
+
+    def preprocessor(self, options: Any) -> Any:
+        """The Hugging Face tokenizer or image processor that goes with an export, if any."""
+        return None

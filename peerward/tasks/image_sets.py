@@ -1,20 +1,23 @@
 """The named image tasks: each is a size, a network, a recipe and a way to find its rows."""
 
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
+import torch
 from pydantic import Field
+from torch import nn
 
 from peerward.core.errors import InputError
-from peerward.tasks.base import DataOptions, Recipe, Samples, Source, Workload
-from peerward.tasks.images import ImageTask
-from peerward.tasks.labels import Classes
+from peerward.tasks.base import Classification, DataOptions, Recipe, Samples, Source, Workload
 from peerward.tasks.networks import SmallCnn, torchvision_model
 from peerward.tasks.pictures import decode, picture_splits
-from peerward.tasks.splits import data_path, groups_of, labels_of, sample
+from peerward.tasks.pretrained import Pretrained, hub_name
+from peerward.tasks.splits import classes_of, data_path, groups_of, labels_of, sample
 from peerward.tasks.tables import Row
+from peerward.tasks.tensors import TensorClassifier
 
 _SGD = Recipe(rounds=10, epochs=2, optimizer="sgd", lr=0.01)
 
@@ -32,34 +35,68 @@ class ImageSet(Source):
     Options = ImageOptions
     size = 32
     classes: int | None = None
-    # Fixed, not measured, so that sites with different pictures normalise alike.
+    # These are fixed and not measured, so that sites with different pictures normalise alike.
     mean: tuple[float, ...] = (0.5, 0.5, 0.5)
     deviation: tuple[float, ...] = (0.25, 0.25, 0.25)
     widths = (32, 64, 128)
     pools = 2
     recipe = Recipe(rounds=15, epochs=2)
 
-    def load(self, options: ImageOptions, group_column: str | None) -> Workload:
+    def load(
+        self, options: ImageOptions, group_column: str | None, renumber: bool = True
+    ) -> Workload:
         train, test = self.rows(options, group_column)
-        classes = Classes(options.classes or self.classes, [row.cells[1] for row in train])
+        classes = classes_of(options.classes or self.classes, train, test, renumber)
         train, test = sample(train, test, options)
-        small = options.model.lower() == "cnn"
-        repeat = 1 if small else 3 // len(self.mean)  # torchvision's models take three channels.
-        shape = (len(self.mean) * repeat, options.size or self.size, options.size or self.size)
-        model = (
-            partial(SmallCnn, shape, self.widths, classes.count, self.pools)
-            if small
-            else partial(torchvision_model, options.model, classes.count)
-        )
-        mean, deviation = self.mean * repeat, self.deviation * repeat
-        task = ImageTask(model, shape, classes.count, mean, deviation, classes.names)
+        pretrained = _pretrained(options)
+        shape, mean, deviation = self._inputs(options, pretrained)
+        resize = pretrained.pixels if pretrained and not options.size else None
+        task = TensorClassifier(shape, classes.count, mean, deviation, classes.names)
         labels = [labels_of(rows, classes) for rows in (train, test)]
+        preprocessing = {
+            "mode": "RGB" if shape[0] == 3 else "L",
+            "size": list(shape[1:]),
+            "resize": "processor" if resize else "bilinear",
+            "mean": list(mean),
+            "std": list(deviation),
+        }
         return Workload(
-            task,
-            Samples(decode(train, shape), labels[0]),
-            Samples(decode(test, shape), labels[1]),
+            partial(self._model, options, pretrained, classes.count),
+            Classification(task),
+            Samples(decode(train, shape, resize), labels[0]),
+            Samples(decode(test, shape, resize), labels[1]),
             groups_of(train),
+            classes.describe()
+            | {"input": {"shape": shape, "dtype": "torch.float32"}, "preprocessing": preprocessing},
         )
+
+    def rebuild(self, options: Any, description: Mapping[str, Any]) -> Callable[[], nn.Module]:
+        return partial(self._model, options, _pretrained(options), len(description["classes"]))
+
+    def preprocessor(self, options: ImageOptions) -> Any:
+        pretrained = None if options.size else _pretrained(options)
+        return pretrained and pretrained.processor
+
+    def _inputs(
+        self, options: ImageOptions, pretrained: Pretrained | None
+    ) -> tuple[tuple[int, ...], tuple[float, ...], tuple[float, ...]]:
+        """The shape of an input, and the mean and deviation of each channel."""
+        if pretrained:
+            size = (options.size, options.size) if options.size else pretrained.size
+            return (3, *size), pretrained.mean, pretrained.deviation
+        # torchvision's models take three channels.
+        repeat = 1 if options.model.lower() == "cnn" else 3 // len(self.mean)
+        side = options.size or self.size
+        return (len(self.mean) * repeat, side, side), self.mean * repeat, self.deviation * repeat
+
+    def _model(self, options: ImageOptions, pretrained: Pretrained | None, classes: int) -> Any:
+        if pretrained:
+            model = pretrained.build(classes)
+        elif options.model.lower() == "cnn":
+            model = SmallCnn(self._inputs(options, None)[0], self.widths, classes, self.pools)
+        else:
+            model = torchvision_model(options.model, classes)
+        return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def rows(self, options: ImageOptions, group_column: str | None) -> tuple[list[Row], list[Row]]:
         if not options.download:
@@ -78,6 +115,11 @@ class ImageSet(Source):
         raise InputError(
             "Only gtsrb, cifar10 and cifar100 can be downloaded. Remove task.download."
         )
+
+
+def _pretrained(options: ImageOptions) -> Pretrained | None:
+    name = hub_name(options.model)
+    return Pretrained.named(name) if name else None
 
 
 def _rows(dataset: Any, folder: Path) -> list[Row]:

@@ -1,7 +1,7 @@
 """Pictures from Parquet files or class folders, decoded to one size."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -75,13 +75,17 @@ def open_picture(source: Any, mode: str, where: str) -> Image.Image:
         raise InputError(f"Cannot read the picture {where}: {error}. Fix or remove it.") from None
 
 
-def decode(rows: Sequence[Row], shape: tuple[int, ...]) -> Tensor:
+def decode(
+    rows: Sequence[Row], shape: tuple[int, ...], resize: Callable[[Image.Image], Any] | None = None
+) -> Tensor:
     """Bytes of shape (rows, channels, height, width), channels last in memory."""
     channels, height, width = shape
     pixels = np.empty((len(rows), height, width, channels), np.uint8)
     for out, row in zip(pixels, rows, strict=True):
         picture = open_picture(row.cells[0], "RGB" if channels == 3 else "L", row.where)
-        if picture.size != (width, height):
+        if resize:
+            picture = resize(picture)
+        elif picture.size != (width, height):
             picture = picture.resize((width, height), Image.Resampling.BILINEAR)
         out[:] = np.asarray(picture).reshape(out.shape)
     return torch.from_numpy(pixels).permute(0, 3, 1, 2)

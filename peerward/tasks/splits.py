@@ -74,11 +74,24 @@ def sample(train: Sequence[T], test: Sequence[T], options: TaskOptions) -> tuple
     if not train or not test:
         raise InputError(f"The data of '{options.name}' has too few rows to train and test on.")
     for key, rows in (("train_size", train), ("test_size", test)):
-        if (getattr(options, key) or 0) > len(rows):
-            raise InputError(
-                f"task.{key} is {getattr(options, key):,} but there are {len(rows):,} samples."
-            )
+        check_size(options, key, len(rows))
     return train[: options.train_size], test[: options.test_size]
+
+
+def check_size(options: TaskOptions, key: str, size: int) -> None:
+    if (getattr(options, key) or 0) > size:
+        raise InputError(f"task.{key} is {getattr(options, key):,} but there are {size:,} samples.")
+
+
+def classes_of(
+    setting: int | Sequence[str | int] | None,
+    train: Sequence[Row],
+    test: Sequence[Row],
+    renumber: bool,
+    outputs: int | None = None,
+) -> Classes:
+    found, tested = ([row.cells[1] for row in rows] for rows in (train, test))
+    return Classes(setting, found, tested, renumber=renumber, outputs=outputs)
 
 
 def labels_of(rows: Sequence[Row], classes: Classes) -> Tensor:

@@ -1,22 +1,18 @@
-"""Hugging Face sequence classifiers, and their probes."""
+"""Hugging Face sequence classifiers."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from peerward.tasks.base import Task
-from peerward.tasks.heads import Head
+from peerward.tasks.base import PAD, Classifier
 
-PAD = -1
-_PROBE_LENGTH = 32
-_SMOOTHING_LENGTH = 64
-_SMOOTHING_DRAWS = 8
-_SMOOTHING_SIGMA = 0.12
+# This much room is left after the longest text, so that a trigger phrase pushes nothing out.
+SPARE_TOKENS = 16
 # On a CPU, padding costs as much as text. A batch runs in groups of like length, of about this
 # many tokens, which gives the same logits in half the time.
 _GROUP_TOKENS = 384
@@ -46,18 +42,38 @@ class Tokens:
 
 
 @dataclass(frozen=True, eq=False)
-class TextTask(Task):
-    model: Callable[[], nn.Module]
+class TextClassifier(Classifier):
+    """`tokenizer` is None where a user's script has not given one."""
+
     tokenizer: Any
     classes: int
-    # The size of a word's embedding, and the median length of one in the model as it was given.
+    # These are the size of a word's embedding, and the median length of one in the first model.
     width: int
     word_length: float
+    # These are the ids of every token that is not a special one.
+    words: Tensor
+    pad_id: int
     class_names: tuple[str, ...] = ()
-    kappa = 5.0
 
-    def build_model(self) -> nn.Module:
-        return self.model()
+    @classmethod
+    def of(
+        cls, model: Any, tokenizer: Any, classes: int, names: tuple[str, ...] = ()
+    ) -> "TextClassifier":
+        table = input_embeddings(model).weight.detach()
+        if tokenizer is None:
+            keys = ("pad", "bos", "eos", "sep", "cls")
+            ids = [getattr(model.config, f"{key}_token_id", None) for key in keys]
+            special = {i for each in ids for i in (each if isinstance(each, list) else [each])}
+            pad, size = ids[0], len(table)
+        else:
+            special, pad = set(tokenizer.all_special_ids), tokenizer.pad_token_id
+            size = min(len(tokenizer), len(table))
+        words = torch.tensor([i for i in range(size) if i not in special])
+        length = float(table.float().norm(dim=1).median())
+        return cls(tokenizer, classes, table.shape[1], length, words, pad or 0, names)
+
+    def decode(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids) if self.tokenizer else f"the token ids {ids}"
 
     def prepare(self, inputs: Tensor) -> Tokens:
         return Tokens(inputs.long())
@@ -80,54 +96,48 @@ class TextTask(Task):
         ordered = Tokens(batch.ids[order], None if batch.added is None else batch.added[order])
         return self._forward(model, ordered, groups)[order.argsort()]
 
+    def ungrouped_logits(self, model: nn.Module, batch: Tokens) -> Tensor:
+        """From a single forward pass, for a caller that watches the model's layers."""
+        return self._forward(model, batch, [(len(batch), int((batch.ids != PAD).sum(1).max()))])
+
     def _forward(self, model: Any, batch: Tokens, groups: list[tuple[int, int]]) -> Tensor:
         """Each group is a number of rows, and the length to cut them to; the longest is first."""
         real = batch.ids[:, : groups[0][1]] != PAD
-        ids = torch.where(real, batch.ids[:, : groups[0][1]], self.tokenizer.pad_token_id)
-        # Embedded once, since each lookup costs a gradient as large as the vocabulary. The model
-        # still gets the ids, from which some find the last token.
-        layer = model.get_input_embeddings()
+        ids = torch.where(real, batch.ids[:, : groups[0][1]], self.pad_id)
+        if getattr(model.config, "is_encoder_decoder", False):
+            ids = _ended(ids, real, model.config.eos_token_id)
+        # The texts are embedded once, since each lookup costs a gradient as large as the
+        # vocabulary. The model still gets the ids, from which some find the last token.
+        layer = input_embeddings(model)
         embedded = layer(ids)
         if batch.added is not None:
-            spare = ids.shape[1] - 1 - batch.added.shape[1]  # Below zero, it crops.
+            # Where this is below zero, the padding crops the vectors instead.
+            spare = ids.shape[1] - 1 - batch.added.shape[1]
             embedded = embedded + functional.pad(batch.added, (0, 0, 1, spare)).to(embedded.dtype)
         outputs, done = [], 0
         for rows, length in groups:
             part = (slice(done, done + rows), slice(length))
-            with layer.register_forward_hook(lambda *_, part=part: embedded[part]):
+            with _first_output_replaced(layer, embedded[part]):
                 outputs.append(model(input_ids=ids[part], attention_mask=real[part].long()).logits)
             done += rows
         return torch.cat(outputs)
 
-    @cached_property
-    def words(self) -> Tensor:
-        """The ids of every token that is not a special one."""
-        special = set(self.tokenizer.all_special_ids)
-        return torch.tensor([i for i in range(len(self.tokenizer)) if i not in special])
 
-    def probes(self, rng: torch.Generator, device: torch.device) -> Tokens:
-        """Random tokens, one token repeated, and two alternating."""
-        drawn = self.words[torch.randint(len(self.words), (3, _PROBE_LENGTH), generator=rng)]
-        drawn[1] = drawn[1, 0].clone()
-        drawn[2] = drawn[2, :2].repeat(_PROBE_LENGTH // 2)
-        return Tokens(drawn.to(device))
+def input_embeddings(model: Any) -> Any:
+    """The layer that embeds the text. T5 and BART name a shared one that they never call."""
+    two_parts = getattr(model.config, "is_encoder_decoder", False)
+    return (model.get_encoder() if two_parts else model).get_input_embeddings()
 
-    def smoothed(
-        self, model: nn.Module, own: Tokens, rng: torch.Generator
-    ) -> tuple[Tensor, Tensor]:
-        ids = own.ids[:1, :_SMOOTHING_LENGTH].expand(1 + _SMOOTHING_DRAWS, -1)
-        noise = _SMOOTHING_SIGMA * torch.randn(
-            len(ids), ids.shape[1] - 1, self.width, generator=rng
-        )
-        noise[0] = 0
-        logits = self.logits(model, Tokens(ids, noise.to(ids.device)))
-        return logits[:1], logits[1:]
 
-    def hidden(self, model: nn.Module, batch: Tokens) -> Tensor:
-        longest = int((batch.ids != PAD).sum(1).max())
-        with Head(model) as head:
-            self._forward(model, batch, [(len(batch), longest)])
-        return head.hidden
+def _ended(ids: Tensor, real: Tensor, end: int) -> Tensor:
+    """T5 and BART classify at the end token, which a cut text or a probe has lost."""
+    last = (real.sum(1, keepdim=True) - 1).clamp(min=0)
+    return ids.scatter(1, last, end)
 
-    def agreement(self) -> dict[str, str]:
-        return {"task.classes": ",".join(self.class_names) or str(self.classes)}
+
+@contextmanager
+def _first_output_replaced(layer: nn.Module, output: Tensor) -> Iterator[None]:
+    """A decoder may call the same layer afterwards, for other tokens."""
+    outputs = iter([output])
+    with layer.register_forward_hook(lambda *_: next(outputs, None)):
+        yield

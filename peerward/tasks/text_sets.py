@@ -1,5 +1,6 @@
 """Text tasks: a table of texts and labels, and a Hugging Face model by name or folder."""
 
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,15 +11,11 @@ from torch import nn
 
 from peerward.core.errors import InputError
 from peerward.core.options import Count, Options, Positive
-from peerward.tasks.base import DataOptions, Recipe, Samples, Source, Workload
-from peerward.tasks.labels import Classes
-from peerward.tasks.splits import data_path, groups_of, labels_of, sample, table_splits
+from peerward.tasks.base import PAD, Classification, DataOptions, Recipe, Samples, Source, Workload
+from peerward.tasks.pretrained import SAFELY, quiet_transformers
+from peerward.tasks.splits import classes_of, data_path, groups_of, labels_of, sample, table_splits
 from peerward.tasks.tables import Row
-from peerward.tasks.text import PAD, TextTask
-
-# Room after the longest text for a trigger phrase, so that it pushes nothing out.
-_SPARE_TOKENS = 16
-_SAFELY = {"dtype": torch.float32, "use_safetensors": True, "trust_remote_code": False}
+from peerward.tasks.text import SPARE_TOKENS, TextClassifier
 
 
 class Lora(Options):
@@ -39,21 +36,35 @@ class TextSet(Source):
     recipe = Recipe(rounds=15, epochs=1, optimizer="adamw", lr=5e-5, lr_decay=0.98, warmup=0.1)
     classes: tuple[str, ...] = ()
 
-    def load(self, options: TextOptions, group_column: str | None) -> Workload:
+    def load(
+        self, options: TextOptions, group_column: str | None, renumber: bool = True
+    ) -> Workload:
         columns = [options.text_column, options.label_column]
         train, test = table_splits(data_path(options), columns, group_column)
+        tokenizer = load_tokenizer(options.model)
         setting = options.classes or self.classes or None
-        classes = Classes(setting, [row.cells[1] for row in train])
+        classes = classes_of(setting, train, test, renumber, _trained_outputs(options.model))
         labelled = sample(train, test, options)
         labels = [labels_of(rows, classes) for rows in labelled]
-        tokenizer = _tokenizer(options.model)
         build = partial(_classifier, options, classes.count, tokenizer.pad_token_id)
-        task = TextTask(build, tokenizer, classes.count, *_embedding_sizes(build()), classes.names)
+        task = TextClassifier.of(build(), tokenizer, classes.count, classes.names)
         splits = [
             Samples(_tokenise(tokenizer, rows, options.max_tokens), indices)
             for rows, indices in zip(labelled, labels, strict=True)
         ]
-        return Workload(task, splits[0], splits[1], groups_of(labelled[0]))
+        description = classes.describe() | {"preprocessing": {"max_tokens": options.max_tokens}}
+        return Workload(
+            build, Classification(task), splits[0], splits[1], groups_of(labelled[0]), description
+        )
+
+    def rebuild(self, options: Any, description: Mapping[str, Any]) -> Callable[[], nn.Module]:
+        pad = load_tokenizer(options.model).pad_token_id
+        return partial(_classifier, options, len(description["classes"]), pad)
+
+    def preprocessor(self, options: TextOptions) -> Any:
+        tokenizer = load_tokenizer(options.model)
+        tokenizer.model_max_length = options.max_tokens
+        return tokenizer
 
 
 class Pubmed(TextSet):
@@ -64,36 +75,36 @@ def saved_classifier(folder: Path) -> Any:
     from transformers import AutoModelForSequenceClassification
 
     try:
-        return AutoModelForSequenceClassification.from_pretrained(folder, **_SAFELY)
+        return AutoModelForSequenceClassification.from_pretrained(folder, **SAFELY)
     except (OSError, ValueError, RuntimeError) as error:
         raise _unusable(str(folder), error) from None
 
 
-def without_data(folder: Path) -> tuple[TextTask, Samples]:
+def without_data(folder: Path) -> Workload:
     """A saved classifier's task, with a few plain sentences where a node would have its data."""
-    tokenizer, model = _tokenizer(str(folder)), saved_classifier(folder)
-    task = TextTask(
-        partial(saved_classifier, folder),
-        tokenizer,
-        model.config.num_labels,
-        *_embedding_sizes(model),
-    )
+    tokenizer, model = load_tokenizer(str(folder)), saved_classifier(folder)
+    task = TextClassifier.of(model, tokenizer, model.config.num_labels)
     subjects = ("The report", "Our second visit", "Each of the four trials", "This morning's train")
     endings = ("took longer than planned.", "began in March.", "was a success.", "had no effect.")
     rows = [Row([f"{subject} {ending}"], folder) for subject in subjects for ending in endings]
-    return task, Samples(_tokenise(tokenizer, rows, 32), torch.zeros(len(rows), dtype=torch.int64))
+    data = Samples(_tokenise(tokenizer, rows, 32), torch.zeros(len(rows), dtype=torch.int64))
+    return Workload(partial(saved_classifier, folder), Classification(task), data, data)
 
 
-def _embedding_sizes(model: Any) -> tuple[int, float]:
-    table = model.get_input_embeddings().weight.detach()
-    return table.shape[1], float(table.norm(dim=1).median())
+def _trained_outputs(name: str) -> int | None:
+    """The number of classes of a model that comes with a trained head."""
+    from transformers import AutoConfig
+
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise _unusable(name, error) from None
+    has_head = any(a.endswith("ForSequenceClassification") for a in config.architectures or ())
+    return config.num_labels if has_head else None
 
 
-def _tokenizer(name: str) -> Any:
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+def load_tokenizer(name: str) -> Any:
+    transformers = quiet_transformers()
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
@@ -108,7 +119,7 @@ def _classifier(options: TextOptions, classes: int, pad: int) -> Any:
 
     try:
         model: nn.Module = AutoModelForSequenceClassification.from_pretrained(
-            options.model, num_labels=classes, pad_token_id=pad, **_SAFELY
+            options.model, num_labels=classes, pad_token_id=pad, **SAFELY
         )
         if options.lora is False:
             return model
@@ -141,5 +152,5 @@ def _tokenise(tokenizer: Any, rows: list[Row], limit: int) -> torch.Tensor:
     if "" in texts:
         raise InputError(f"{rows[texts.index('')].where} has no text. Fill or remove the row.")
     encoded = tokenizer(texts, truncation=True, max_length=limit)["input_ids"]
-    width = min(limit, max(map(len, encoded)) + _SPARE_TOKENS)
+    width = min(limit, max(map(len, encoded)) + SPARE_TOKENS)
     return torch.tensor([ids + [PAD] * (width - len(ids)) for ids in encoded], dtype=torch.int32)

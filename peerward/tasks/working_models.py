@@ -1,41 +1,56 @@
-"""The models that states are loaded into. Nodes keep vectors, so one process needs one models."""
+"""The models that states are loaded into, to be trained, audited or scored.
+
+Nodes keep their states as vectors, so all the nodes of one process can share these.
+"""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from peerward.core.state import Schema, State
-from peerward.tasks.base import Batch, Samples, Task
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seeds the global generators, which dropout and initialisers use, then restores them."""
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            torch.cuda.default_generators[device.index or 0].manual_seed(seed)
-        yield
+from peerward.core.state import MAX_VALUE, Schema
+from peerward.tasks.base import Batch, Classifier, Objective, Samples
+from peerward.tasks.batches import to_device
 
 
 class WorkingModels:
-    def __init__(self, task: Task, device: torch.device, seed: int) -> None:
-        self.task = task
-        self.device = device
-        self.model = self._build(seed).to(device)
-        self.schema = Schema(self.model)
+    """With `borrowed`, the model is a user's, and all work is done on copies of it."""
 
-    def _build(self, seed: int) -> nn.Module:
-        with seeded(seed, torch.device("cpu")):
-            return self.task.build_model()
+    def __init__(
+        self,
+        model: nn.Module,
+        objective: Objective | None,
+        limit: float = MAX_VALUE,
+        borrowed: bool = False,
+    ) -> None:
+        self.objective = objective
+        self.schema = Schema(model, limit)
+        self.device = model.state_dict()[self.schema.floats[0].name].device
+        self.frozen_norms = frozen_norms(model)
+        self._source, self._borrowed = model, borrowed
 
-    def fresh_state(self, seed: int) -> State:
-        """The state of a model drawn from another seed. Frozen weights stay the models's."""
-        return self.schema.read(self._build(seed).to(self.device))
+    @property
+    def classifier(self) -> Classifier | None:
+        return self.objective.classifier if self.objective else None
+
+    @property
+    def task(self) -> Classifier:
+        """The classifier, for code that runs only where there is one."""
+        assert self.classifier is not None
+        return self.classifier
+
+    @cached_property
+    def model(self) -> nn.Module:
+        return copy_of(self._source) if self._borrowed else self._source
+
+    @cached_property
+    def _scratch(self) -> nn.Module:
+        return copy_of(self._source)
 
     def load(self, vector: Tensor, extras: Tensor | None = None) -> nn.Module:
         """The working model with this state, in evaluation mode."""
@@ -43,14 +58,23 @@ class WorkingModels:
         return self.model.eval()
 
     def load_scratch(self, vector: Tensor) -> nn.Module:
-        """A second model, for comparing two states. It shares the frozen weights."""
+        """A second model, for comparing two states."""
         self.schema.load(self._scratch, vector)
         return self._scratch.eval()
 
-    @cached_property
-    def _scratch(self) -> nn.Module:
-        frozen = {id(p): p for p in self.model.parameters() if not p.requires_grad}
-        return copy.deepcopy(self.model, memo=frozen)
+    @contextmanager
+    def auditing(self) -> Iterator[None]:
+        """Gives an audit what it needs, whatever the user's loop has switched on or off."""
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.enable_grad())
+            stack.enter_context(run_eagerly(self._source))
+            if torch.amp.is_autocast_available(self.device.type):
+                stack.enter_context(torch.autocast(self.device.type, enabled=False))
+            if any(isinstance(module, nn.RNNBase) for module in self._source.modules()):
+                # cuDNN refuses a backward pass through a recurrent layer in evaluation mode.
+                stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+            yield
 
     @torch.no_grad()
     def logits(
@@ -62,3 +86,55 @@ class WorkingModels:
             batch = self.task.prepare(inputs)
             outputs.append(self.task.logits(model, stamp(batch) if stamp else batch).float())
         return torch.cat(outputs)
+
+    def audit_data(self, batches: Sequence[Any]) -> Samples | Sequence[Any]:
+        """Audit batches as a rule gets them: as samples for a classifier, or else as they are."""
+        if self.objective is None or self.classifier is None:
+            return [to_device(batch, self.device) for batch in batches]
+        return Samples.joined([self.objective.samples(b) for b in batches]).to(self.device)
+
+
+@torch.no_grad()
+def copy_of(model: nn.Module) -> nn.Module:
+    """A copy that shares the frozen weights, and has no gradients."""
+    memo: dict[int, Any] = {id(p): p for p in model.parameters() if not p.requires_grad}
+    for module in model.modules():
+        for value in vars(module).values():
+            # Pruning and weight norm keep a computed weight, which cannot be copied with its
+            # graph and is computed again on every call.
+            if isinstance(value, Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach()
+            elif isinstance(value, torch.distributed.ProcessGroup):
+                memo[id(value)] = value
+    twin = copy.deepcopy(model, memo)
+    # TorchScript copies its parameters as plain tensors.
+    for original, parameter in zip(model.parameters(), twin.parameters(), strict=True):
+        parameter.requires_grad_(original.requires_grad)
+    return twin
+
+
+def frozen_norms(model: nn.Module) -> list[str]:
+    """The names of the normalisation layers that training must leave in evaluation mode: those
+    whose parameters are all frozen, and those in evaluation mode within a model that trains."""
+    names = []
+    for name, module in model.named_modules():
+        if getattr(module, "running_mean", None) is not None:
+            flags = [parameter.requires_grad for parameter in module.parameters()]
+            if (flags and not any(flags)) or (model.training and not module.training):
+                names.append(name)
+    return names
+
+
+@contextmanager
+def run_eagerly(model: nn.Module) -> Iterator[None]:
+    """Trials and audits use many shapes and hooks, for each of which a model would recompile."""
+    compiler: Any = sys.modules.get("torch._dynamo.eval_frame")
+    compiled = compiler and any(
+        isinstance(module, compiler.OptimizedModule) or getattr(module, "_compiled_call_impl", None)
+        for module in model.modules()
+    )
+    if compiled:
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    else:
+        yield

@@ -3,24 +3,16 @@ from statistics import NormalDist
 import pytest
 import torch
 from PIL import Image
-from support import tiny
+from support import tiny, trainers_for
 
 from peerward import InputError
 from peerward.lab.attacks.base import AttackRound
-from peerward.lab.experiment import load
-from peerward.lab.plan import make_plan
-from peerward.lab.setup import CPU, Setup, assignments, load_workload
 
 
 def attacker(name, task="digits", **options):
     attack = {"name": name, "attackers": [0], **options}
-    experiment = load(tiny(task=task, graph={"name": "complete", "nodes": 4}, attack=attack))
-    workload = load_workload(experiment)
-    return (
-        Setup(experiment, workload)
-        .node(assignments(make_plan(experiment), workload)[0], CPU)
-        .attack
-    )
+    settings = tiny(task=task, graph={"name": "complete", "nodes": 4}, attack=attack)
+    return trainers_for(settings)[0].peer.attack
 
 
 def taught(attack):

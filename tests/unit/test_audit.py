@@ -2,7 +2,11 @@
 
 import pytest
 import torch
+from support import trainers_for
 
+from peerward.core.machine import CPU
+from peerward.core.randomness import seeded
+from peerward.core.seeds import derive
 from peerward.core.state import generator
 from peerward.defences.ward import evidence
 from peerward.defences.ward.contrast import ANY, response
@@ -11,8 +15,7 @@ from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.limits import Limits
 from peerward.defences.ward.pool import Exhibit, Pool
 from peerward.lab.experiment import load
-from peerward.lab.plan import make_plan
-from peerward.lab.setup import CPU, Setup, assignments, load_workload
+from peerward.lab.setup import load_workload
 from peerward.net.peer_pb2 import Trigger
 
 
@@ -20,18 +23,20 @@ def searched(settings, clean_rounds, kind):
     """The best trigger that node 0 finds in attacker 1, with its guilt and danger."""
     settings = {"graph": {"name": "complete", "nodes": 2}, "defence": "mean", **settings}
     attack = {"attackers": [1], "eclipse": True, **settings["attack"]}
-    experiment = load(settings | {"attack": attack})
-    workload = load_workload(experiment)
-    setup = Setup(experiment, workload)
-    honest, attacker = (setup.node(p, CPU) for p in assignments(make_plan(experiment), workload))
+    honest, attacker = trainers_for(settings | {"attack": attack})
+
+    def trained(trainer, number, attack=None):
+        with seeded(derive(0, trainer.peer.id, number, "train"), CPU):
+            return trainer.train(number, trainer.recipe, attack)[0]
+
     for number in range(1, clean_rounds + 1):
-        honest.train(number)
-    start = attacker.state = honest.state
-    for node in (honest, attacker):
-        node.train(clean_rounds + 1)
-    models, data = honest.models, honest.rule.context.data
-    hearing = Hearing(models, data, start.vector, honest.state.vector, generator(0))
-    case = Case(attacker.state.vector, 1.0, 1.0)
+        honest.peer.state = trained(honest, number)
+    start = attacker.peer.state = honest.peer.state
+    own = trained(honest, clean_rounds + 1)
+    suspect = trained(attacker, clean_rounds + 1, attacker.peer.attack)
+    models, data = honest.peer.spec.models, honest.data
+    hearing = Hearing(models, data, start.vector, own.vector, generator(0))
+    case = Case(suspect.vector, 1.0, 1.0)
     hearing.examine(case, harmed_before=False)
     scores = hearing.search(case, evidence.searcher_for(models.task, CPU, 0.02), 0, None)
     best = max((exhibit for exhibit in scores if exhibit.trigger.kind == kind), key=scores.get)

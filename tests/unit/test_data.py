@@ -71,7 +71,7 @@ def test_labels_by_name_or_number():
     assert classes.encode([" DOG", 0, "1.0", "cat"], str).tolist() == [1, 0, 1, 0]
     assert Classes(None, ["Owl.", "ｏｗｌ", "bat", None]).names == ("bat", "owl")  # noqa: RUF001
     assert Classes(None, [0, 1] * 9 + ["N/A"]).count == 2
-    assert Classes(None, ["00002", "10"]).count == 11
+    assert Classes(None, ["00002", "10"], renumber=False).count == 11
     with pytest.raises(InputError, match="row 1: unknown label 'bird'"):
         classes.encode(["cat", "bird"], "row {}".format)
 
@@ -109,7 +109,7 @@ def test_a_folder_and_parquet_give_the_same_samples(pictures, name):
     assert torch.equal(a.train.inputs, b.train.inputs) and torch.equal(
         a.train.labels, b.train.labels
     )
-    assert a.task.logits(a.task.build_model(), a.task.prepare(a.test.inputs)).shape == (
+    assert a.task.logits(a.build_model(), a.task.prepare(a.test.inputs)).shape == (
         6,
         a.task.classes,
     )
@@ -126,9 +126,7 @@ def test_the_networks_are_the_papers(pictures):
     sizes = {
         name: sum(
             p.numel()
-            for p in workload({"name": name, "data": pictures / "table"})
-            .task.build_model()
-            .parameters()
+            for p in workload({"name": name, "data": pictures / "table"}).build_model().parameters()
         )
         for name in ("gtsrb", "cifar10")
     }

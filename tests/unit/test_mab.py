@@ -16,7 +16,7 @@ from peerward.lab.setup import load_workload
 
 def test_scores_follow_their_definitions():
     workload = load_workload(load({"task": "digits"}))
-    task, data, model = workload.task, workload.train[:16], workload.task.build_model()
+    task, data, model = workload.task, workload.train[:16], workload.build_model()
     seen = []
     model.fc1.register_forward_hook(lambda _layer, _inputs, output: seen.append(output))
     with torch.no_grad():

@@ -6,9 +6,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from peerward.rules import blocks
 
 from peerward import InputError, aggregate
+from peerward.defences import blocks
 
 OPTIONS = {
     "flame": {"noise": 0},

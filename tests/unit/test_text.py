@@ -5,9 +5,11 @@ import torch
 from support import log, tiny
 
 import peerward
+from peerward.core.machine import CPU
 from peerward.lab.experiment import load
-from peerward.lab.setup import CPU, Setup, load_workload
-from peerward.tasks.text import PAD, Tokens
+from peerward.lab.setup import Setup, load_workload
+from peerward.tasks.base import PAD
+from peerward.tasks.text import Tokens
 
 
 def bench_for(task):

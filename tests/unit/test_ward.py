@@ -7,9 +7,10 @@ import torch
 from support import log, tiny
 
 import peerward
+from peerward.core.machine import CPU
 from peerward.defences.ward import evidence
 from peerward.lab.experiment import load
-from peerward.lab.setup import CPU, load_workload
+from peerward.lab.setup import load_workload
 from peerward.net.peer_pb2 import Trigger
 
 
@@ -90,7 +91,7 @@ def test_a_bad_trigger_is_dropped_and_the_state_is_kept(tmp_path, monkeypatch, m
 def test_trigger_fuzz_gives_a_usable_trigger_or_a_reason(bert, kind):
     workload = load_workload(load({"task": bert if kind == "text" else "digits"}))
     task, rng = workload.task, random.Random(0)
-    searcher, model = evidence.searcher_for(task, CPU, 0.02), task.build_model().eval()
+    searcher, model = evidence.searcher_for(task, CPU, 0.02), workload.build_model().eval()
     seeds = [
         Trigger(target=1, tokens=[6, 7]),
         Trigger(target=1, source=0, mask=b"\x08" * 64, pattern=bytes(64)),

@@ -11,6 +11,8 @@ from peerward.defences.classic.matrix import Inputs, MatrixRule, Mixed
 
 
 class Mean(MatrixRule):
+    by_coordinate = True
+
     @classmethod
     def combine(cls, inputs: Inputs, options: Any) -> Mixed:
         weights = np.full(len(inputs.rows), 1 / len(inputs.rows))

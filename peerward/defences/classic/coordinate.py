@@ -13,13 +13,15 @@ class CachedOptions(RuleOptions):
 class Median(MatrixRule):
     """For even n, the mean of the middle two: the lower alone drifts until the model fails."""
 
+    by_coordinate = True
+
     @classmethod
     def combine(cls, inputs: Inputs, options: Any) -> Mixed:
         return Mixed(trimmed(inputs.rows, len(inputs.rows)))
 
 
 class TrimmedMean(MatrixRule):
-    uses_f = True
+    uses_f = by_coordinate = True
 
     @classmethod
     def fewest(cls, f: int) -> int:

@@ -54,11 +54,13 @@ def trimmed(rows: Sequence[Tensor], trim: int) -> Tensor:
 
 
 class MatrixRule(Rule):
-    # Why an input of weight zero was left out.
+    # This is the reason given for an input whose weight is zero.
     refusal: ClassVar[str] = ""
-    # Whether the formula uses f, and whether it measures against the node's own update.
+    # These say whether the formula uses f, and whether it measures against the node's own update.
     uses_f: ClassVar[bool] = False
     needs_own: ClassVar[bool] = False
+    # A formula that treats each coordinate apart measures no distances between states.
+    by_coordinate: ClassVar[bool] = False
 
     @classmethod
     def combine(cls, inputs: Inputs, options: Any) -> Mixed:
@@ -105,7 +107,7 @@ class MatrixRule(Rule):
             states = {int(node): state for node, state in cache.items()}
         if not states:
             return Decision(view.own)
-        # In order of id, so that nodes with the same inputs reach the same bits.
+        # The rows are in order of id, so that nodes with the same inputs reach the same bits.
         senders = sorted(states)
         rows = [states[node] for node in senders]
         own = self._own(view)
@@ -121,9 +123,9 @@ class MatrixRule(Rule):
                 own,
                 senders.index(me) if me in states else None,
                 self.context.rng(view.number, "rule"),
-                (view.number - 1) / self.context.recipe.rounds,
+                min(1.0, (view.number - 1) / self.context.recipe.rounds),
             )
-            mixed, warning = self.apply(inputs, self.options)
+            mixed, warning = self._apply_to_weights(inputs, view.counted)
         weights = [None] * len(rows) if mixed.weights is None else mixed.weights.tolist()
         verdicts = {
             node: Verdict(weight, weight == 0, self.refusal if weight == 0 else "")
@@ -131,6 +133,22 @@ class MatrixRule(Rule):
             if node != me
         }
         return Decision(mixed.vector, verdicts, [("warning", {"text": warning})] if warning else [])
+
+    def _apply_to_weights(self, inputs: Inputs, counted: bool) -> tuple[Mixed, str | None]:
+        """Running statistics must not decide distances, so the formula does not see them. They
+        take the median instead, in which the node's own stand in for those of a refused input."""
+        schema = self.context.models.schema
+        if self.by_coordinate or not schema.statistics:
+            return self.apply(inputs, self.options)
+        start, own, *rows = map(schema.weights, (inputs.start, inputs.own, *inputs.rows))
+        mixed, warning = self.apply(replace(inputs, rows=rows, start=start, own=own), self.options)
+        weights = np.ones(len(rows)) if mixed.weights is None or not counted else mixed.weights
+        statistics = [
+            schema.statistics_of(row if weight else inputs.own)
+            for row, weight in zip(inputs.rows, weights, strict=True)
+        ]
+        vector = schema.joined(mixed.vector, trimmed(statistics, len(statistics)))
+        return replace(mixed, vector=vector), warning
 
     def _own(self, view: Round) -> Tensor | None:
         """In a round that the node sits out, its latest update stands in."""
@@ -152,6 +170,8 @@ def from_function(function: Callable[..., Tensor], raw: dict[str, Any]) -> type[
 
     class FunctionRule(MatrixRule):
         Options = _FunctionOptions
+        # A user's function is promised whole states.
+        by_coordinate = True
 
         @classmethod
         def combine(cls, inputs: Inputs, options: Any) -> Mixed:

@@ -5,11 +5,13 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
+from peerward.core.errors import InputError, users_code
 from peerward.core.options import NonNegative, Share
 from peerward.defences.base import Decision, Round, Rule, RuleOptions, Verdict
 from peerward.defences.blocks import weighted_sum
 from peerward.defences.mab import bandit
 from peerward.defences.mab.scores import anomalies, probe_scores
+from peerward.tasks.working_models import WorkingModels
 
 _FIRST_TRUST = 0.5
 
@@ -50,6 +52,20 @@ class Mab(Rule):
             **{other: (1 - options.own_weight - rest) / len(guards) for other in guards},
             **{other: rest / len(others) for other in others},
         }
+
+    @classmethod
+    def require_fit(cls, models: WorkingModels, sample: Any) -> None:
+        fix = "Use another defence, such as ward."
+        if models.classifier is None:
+            assert models.objective is not None
+            reason = models.objective.why_no_classifier
+            raise InputError(f"mab probes classifiers, and {reason}. {fix}")
+        with users_code("mab's probes do not fit this model", fix):
+            probe_scores(models.task, models.model.eval(), sample, 0)
+
+    def checks(self) -> str:
+        audits = self.context.node in self.context.defenders
+        return "probes for entropy, smoothing and kurtosis" if audits else super().checks()
 
     def mix(self, view: Round) -> Decision:
         me = self.context.node

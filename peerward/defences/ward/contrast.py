@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from peerward.net.peer_pb2 import Trigger as Wire
-from peerward.tasks.base import Batch, Samples, Task
+from peerward.tasks.base import Batch, Classifier, Samples
 
 # The share of a picture that a sparse trigger may cover, by default.
 TRIGGER_SIZE = 0.02
@@ -81,7 +81,7 @@ def response(change: Tensor, targets: Tensor, sources: Tensor) -> tuple[Tensor, 
 class Contrast:
     """Two models in evaluation mode, and the node's data to compare them on."""
 
-    task: Task
+    task: Classifier
     own: nn.Module
     suspect: nn.Module
     data: Samples

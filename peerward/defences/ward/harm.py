@@ -10,9 +10,11 @@ from torch.nn import functional
 
 from peerward.defences.ward.contrast import centred
 
+# A neighbour is far if clipping leaves less than this share of its difference from the node.
+FAR = 0.5
 # Honest updates agree or are near orthogonal, though one on skewed data can stray a little below.
 # A neighbour that was once plainly opposed must come back further than that.
-_OPPOSED, _STILL_OPPOSED = -0.3, -0.12
+OPPOSED, STILL_OPPOSED = -0.3, -0.12
 # A node that lacks many classes pulls against everyone who has them, and answers unlike them.
 _FLATLY_OPPOSED = -0.6
 _KEPT_SKILL = 0.25
@@ -52,7 +54,7 @@ def harm(
     )
     if loss <= max(float(before), _HARMLESS_LOSS):
         return None
-    if cosine < (_FLATLY_OPPOSED if narrow else _STILL_OPPOSED if again else _OPPOSED):
+    if cosine < (_FLATLY_OPPOSED if narrow else STILL_OPPOSED if again else OPPOSED):
         return "it undoes this node's training and raises its loss"
     if far:
         return "it is far from this node's state and raises its loss"

@@ -16,16 +16,15 @@ from peerward.defences.ward.contrast import (
     centred,
     response,
 )
-from peerward.defences.ward.harm import harm
+from peerward.defences.ward.harm import FAR, harm
 from peerward.defences.ward.pool import Exhibit
 from peerward.defences.ward.weighing import excess, yardstick
-from peerward.tasks.base import Recipe, Samples, TrainingHook
+from peerward.tasks.base import Classification, Recipe, Samples, TrainingHook
 from peerward.tasks.training import train
 from peerward.tasks.working_models import WorkingModels
 
 _PLAIN_SAMPLES, _STAMPED_SAMPLES = 64, 24
 _CLASSES_A_SEARCH = 64
-_FAR = 0.5
 # Of the classes, held by the node.
 _NARROW = 0.75
 # Toward a class that the node holds none of, a real feature looks this much more like a backdoor.
@@ -88,7 +87,7 @@ class Hearing:
         case.logits = self._plain(self._suspect(case))
         case.spread = (case.logits - self._mine).std(0).nan_to_num(0, 0, 0).clamp(min=1e-6).cpu()
         # Clipping that severe would hide what the model is like, so it is judged as it came.
-        far = case.clipping < _FAR
+        far = case.clipping < FAR
         theirs = self._plain(self._models.load_scratch(case.state)) if far else case.logits
         labels = self._samples.labels
         unlike = float(case.spread.median()) > self._most_spread
@@ -169,7 +168,8 @@ class Hearing:
                 [anyone, members[torch.randint(len(members), (half,), generator=self._rng)]]
             )
             pupil = self._models.load_scratch(self._own)
-            train(self._models.task, pupil, self._data[rows], drill, TrainingHook(), 1, target)
+            objective, frozen = Classification(self._models.task), self._models.frozen_norms
+            train(objective, pupil, self._data[rows], drill, TrainingHook(), 1, target, frozen)
             learnt = self._responses(pupil.eval(), self._plain(pupil), group)
             for exhibit, (gain, _, _) in learnt.items():
                 exhibit.natural += _APPEAL_WEIGHT * max(0.0, gain - exhibit.natural)

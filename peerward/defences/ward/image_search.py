@@ -25,7 +25,7 @@ from peerward.defences.ward.contrast import (
 )
 from peerward.defences.ward.image_trigger import ImageTrigger, Masks
 from peerward.net.peer_pb2 import Trigger as Wire
-from peerward.tasks.images import ImageTask
+from peerward.tasks.tensors import TensorClassifier
 
 Objective = Callable[[Sequence[Tensor], Tensor, Tensor], Tensor]
 _SLOPE_KEPT, _SCORE_KEPT, _STRIDE = 0.9, 0.6, 0.4
@@ -71,7 +71,9 @@ class Candidates:
 
 
 class ImageSearcher(Searcher):
-    def __init__(self, task: ImageTask, device: torch.device, size: float, effort: int = 1) -> None:
+    def __init__(
+        self, task: TensorClassifier, device: torch.device, size: float, effort: int = 1
+    ) -> None:
         """`effort` multiplies the steps."""
         self.task, self.device, self.masks, self.effort = task, device, Masks(task, size), effort
 

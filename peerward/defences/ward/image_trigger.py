@@ -13,7 +13,7 @@ from torch import Tensor
 
 from peerward.defences.ward.contrast import Trigger
 from peerward.net.peer_pb2 import Trigger as Wire
-from peerward.tasks.images import ImageTask
+from peerward.tasks.tensors import TensorClassifier
 
 _THUMBNAIL = 64
 # The share of the input over which a compact mask is, in effect, spread.
@@ -24,7 +24,7 @@ _COMPACT = 0.1
 class ImageTrigger(Trigger):
     """`mask` and `pattern` are bytes, exactly as they travel."""
 
-    task: ImageTask
+    task: TensorClassifier
     target: int
     source: int | None
     mask: Tensor
@@ -61,7 +61,7 @@ class ImageTrigger(Trigger):
 class Masks:
     """The masks allowed: sparse, like a sticker, or faint and spread out, like a watermark."""
 
-    def __init__(self, task: ImageTask, size: float) -> None:
+    def __init__(self, task: TensorClassifier, size: float) -> None:
         """`size` is the share of the input that a sparse mask may cover."""
         self._task = task
         self.shape = (1, *task.shape[1:]) if task.pictures else task.shape

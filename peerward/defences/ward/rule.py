@@ -5,19 +5,22 @@ docs/ward.md gives the method and the reasons for it.
 
 import math
 import statistics
+from functools import cached_property
 from typing import Annotated, Any
 
 import torch
 from pydantic import Field
 
 from peerward.core.options import Positive, Share
-from peerward.defences.base import Decision, NodeContext, Round, Rule, RuleOptions, Verdict
+from peerward.defences.base import Decision, Round, Rule, RuleOptions, Verdict
 from peerward.defences.blocks import gram, weighted_sum
 from peerward.defences.ward import evidence
-from peerward.defences.ward.contrast import TRIGGER_SIZE, closeness
+from peerward.defences.ward.contrast import TRIGGER_SIZE, Searcher, closeness
+from peerward.defences.ward.harm_by_loss import LossTest
 from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.limits import Limits
 from peerward.defences.ward.pool import Exhibit, Pool
+from peerward.defences.ward.running_statistics import clip_statistics
 from peerward.defences.ward.trial import Trial
 from peerward.defences.ward.vaccine import Vaccine
 from peerward.tasks.base import TrainingHook
@@ -45,10 +48,20 @@ class Ward(Rule):
     Options = WardOptions
     audits = "all"
 
-    def __init__(self, options: WardOptions, context: NodeContext) -> None:
-        super().__init__(options, context)
-        models = context.models
-        self._searcher = evidence.searcher_for(models.task, models.device, options.trigger_size)
+    @cached_property
+    def _searcher(self) -> Searcher | None:
+        models, data = self.context.models, self.context.data
+        if models.classifier and evidence.can_search(models.task, models.model.eval(), data):
+            return evidence.searcher_for(models.task, models.device, self.options.trigger_size)
+        return None
+
+    def checks(self) -> str:
+        objective = self.context.models.objective
+        assert objective is not None
+        if self._searcher:
+            return "clipping, harm and backdoors"
+        reason = objective.why_no_classifier or "the model gives no gradient for its inputs"
+        return f"clipping and harm, and not backdoors, since {reason}"
 
     def evidence(self) -> tuple[bytes, ...]:
         messages = [exhibit.message for exhibit in self._threats()[:1]]
@@ -64,15 +77,15 @@ class Ward(Rule):
         notes: Notes = []
         cases = self._clip(view)
         findings: dict[int, dict[str, Any]] = {node: {} for node in cases}
-        if len(self.context.data) < MIN_SAMPLES:
-            if not self.memory.setdefault("warned", False):
-                self.memory["warned"] = True
-                held = (
-                    f"has {len(self.context.data)} samples and ward needs {MIN_SAMPLES} to search"
-                )
-                notes.append(("warning", {"text": f"{held}, so it only clips"}))
-        elif cases:
+        classifies = self.context.models.classifier is not None
+        if classifies and len(self.context.data) < MIN_SAMPLES:
+            held = f"has {len(self.context.data)} samples and ward needs {MIN_SAMPLES} to search"
+            self._warn_once(f"{held}, so it only clips", notes)
+        elif cases and self._searcher:
             findings = self._audit(view, cases, notes)
+        elif cases:
+            self._warn_once(f"checks {self.checks()}", notes)
+            findings = self._audit_for_harm(view, cases)
         taken = [node for node in cases if not findings[node].get("refused")]
         shares = {node: _share(findings[node].get("scores", {}).get("alarm", 0)) for node in taken}
         total = sum(shares.values()) + view.counted
@@ -82,11 +95,19 @@ class Ward(Rule):
         verdicts = {node: Verdict(weights.get(node, 0.0), **findings[node]) for node in cases}
         return Decision(vector, verdicts, notes)
 
+    def _warn_once(self, text: str, notes: Notes) -> None:
+        if not self.memory.get("warned"):
+            self.memory["warned"] = True
+            notes.append(("warning", {"text": text}))
+
     def _pool(self) -> Pool:
+        assert self._searcher is not None
         stored = self.memory.setdefault("pool", [])
         return Pool(stored, self._searcher, self.context.models.task.classes)
 
     def _threats(self) -> list[Exhibit]:
+        if not self.memory.get("pool") or not self._searcher:
+            return []
         pool = self._pool()
         return pool.proven() + pool.precautions()
 
@@ -95,25 +116,51 @@ class Ward(Rule):
         return self.memory.setdefault("neighbours", {}).setdefault(str(node), blank)
 
     def _clip(self, view: Round) -> dict[int, Case]:
-        gaps, cosines = {}, {}
+        schema, gaps, cosines = self.context.models.schema, {}, {}
+        mine, start = schema.weights(view.own), schema.weights(view.start)
         for node, state in view.inbox.items():
-            (theirs, shared), (_, own) = gram([state, view.own], view.start).tolist()
+            (theirs, shared), (_, own) = gram([schema.weights(state), mine], start).tolist()
             gaps[node] = math.sqrt(max(0.0, theirs - 2 * shared + own))
             cosines[node] = shared / math.sqrt(theirs * own) if theirs * own > 0 else 0.0
             if view.trained:
                 self.memory["step"] = math.sqrt(own)
+        states = view.inbox
+        if schema.statistics and "step" in self.memory:
+            states = {n: clip_statistics(schema, state, view.own) for n, state in states.items()}
         radius = self.options.clip * self.memory.get("step", 0.0)
         if gaps and not view.counted:  # Its own state is stale, so distance from it is no fault.
             radius = max(radius, statistics.median_low(gaps.values()))
         return {
-            node: Case(view.inbox[node], radius / gap if gap > radius else 1.0, cosines[node])
+            node: Case(states[node], radius / gap if gap > radius else 1.0, cosines[node])
             for node, gap in gaps.items()
         }
+
+    def _audit_for_harm(self, view: Round, cases: dict[int, Case]) -> dict[int, dict[str, Any]]:
+        """For a task on which no trigger can be searched."""
+        context, rng = self.context, self.context.rng(view.number, "ward")
+        test: Hearing | LossTest
+        if context.models.classifier:
+            test = Hearing(context.models, context.data, view.start, view.own, rng)
+        else:
+            losses = self.memory.setdefault("losses", {})
+            test = LossTest(context.models, context.data, view, losses, rng)
+        findings = {}
+        for node, case in cases.items():
+            scores = test.examine(case, self._record(node)["harmed"]) or {}
+            self._record(node)["harmed"] = bool(case.harm)
+            findings[node] = {
+                "refused": bool(case.harm),
+                "reason": case.harm or "",
+                "trust": float(not case.harm),
+                "scores": {**scores, "cosine": case.cosine, "clipping": case.clipping},
+            }
+        return findings
 
     def _audit(
         self, view: Round, cases: dict[int, Case], notes: Notes
     ) -> dict[int, dict[str, Any]]:
-        context, pool = self.context, self._pool()
+        context, pool, searcher = self.context, self._pool(), self._searcher
+        assert searcher is not None
         rng = context.rng(view.number, "ward")
         nulls = self.memory.setdefault("nulls", {})
         limits = Limits(nulls, self.options.strictness, context.models.task.classes)
@@ -127,7 +174,7 @@ class Ward(Rule):
         trial.replay(pool.exhibits, _heard(view, pool, rng, notes))
         suspicion = {node: _highest(trial.guilt(node)) for node in tried}
         for node in self._to_search(view.number, tried, suspicion, rng):
-            trial.search(node, self._searcher, context.node, self._record(node).get("lead"))
+            trial.search(node, searcher, context.node, self._record(node).get("lead"))
             self._record(node)["searched"] = view.number
         trial.close()
         guilts = {node: trial.guilt(node) for node in cases}

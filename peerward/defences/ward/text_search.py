@@ -18,7 +18,8 @@ from peerward.defences.ward.contrast import (
 from peerward.defences.ward.text_trigger import MAX_TOKENS, REACH, TextTrigger
 from peerward.defences.ward.weighing import excess
 from peerward.net.peer_pb2 import Trigger as Wire
-from peerward.tasks.text import PAD, TextTask, Tokens
+from peerward.tasks.base import PAD
+from peerward.tasks.text import TextClassifier, Tokens, input_embeddings
 
 _CARRIER_TOKENS = 20
 _CANDIDATES, _SHORTLIST = 12, 4
@@ -26,12 +27,12 @@ _CANDIDATES, _SHORTLIST = 12, 4
 _COMMON = 0.02
 _STEPS, _SAMPLES, _MOMENTUM = 12, 3, 0.6
 _CLASSES, _SLOPE_SAMPLES = 8, 12
-# Of the embedding table, at a time.
+# The embedding table is read this many rows at a time.
 _ROWS = 4096
 
 
 class TextSearcher(Searcher):
-    def __init__(self, task: TextTask, device: torch.device) -> None:
+    def __init__(self, task: TextClassifier, device: torch.device) -> None:
         self._task, self._device = task, device
         self._none = torch.empty(0, device=device)
 
@@ -76,7 +77,7 @@ class TextSearcher(Searcher):
 
     @torch.no_grad()
     def _phrases(self, contrast: Contrast, classes: Tensor, lead: int | None) -> list[TextTrigger]:
-        theirs, ours = (m.get_input_embeddings().weight for m in (contrast.suspect, contrast.own))  # type: ignore[operator]
+        theirs, ours = (input_embeddings(m).weight for m in (contrast.suspect, contrast.own))
         frozen = theirs is ours
         words = (
             self._steepest(contrast, classes, ours)

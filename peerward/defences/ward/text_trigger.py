@@ -8,7 +8,7 @@ from torch import Tensor
 
 from peerward.defences.ward.contrast import Trigger
 from peerward.net.peer_pb2 import Trigger as Wire
-from peerward.tasks.text import TextTask, Tokens
+from peerward.tasks.text import TextClassifier, Tokens
 
 MAX_TOKENS = 8
 # An added vector may be this many times as long as a typical word's embedding.
@@ -19,14 +19,14 @@ REACH = 2.0
 class TextTrigger(Trigger):
     """One of `tokens` and `embedding` is empty."""
 
-    task: TextTask
+    task: TextClassifier
     target: int
     tokens: Tensor
     embedding: Tensor
     source = None
 
     @classmethod
-    def read(cls, wire: Wire, task: TextTask, device: torch.device) -> "TextTrigger":
+    def read(cls, wire: Wire, task: TextClassifier, device: torch.device) -> "TextTrigger":
         if bool(wire.tokens) == bool(wire.embedding):
             raise ValueError("it must have tokens or an embedding")
         if len(wire.tokens) > MAX_TOKENS or len(wire.embedding) not in (0, task.width):
@@ -57,5 +57,5 @@ class TextTrigger(Trigger):
 
     def describe(self) -> dict[str, Any]:
         if len(self.tokens):
-            return {"text": self.task.tokenizer.decode(self.tokens.tolist())}
+            return {"text": self.task.decode(self.tokens.tolist())}
         return {"text": "a vector added to the first word"}

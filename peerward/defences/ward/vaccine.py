@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from peerward.defences.ward.contrast import Trigger
-from peerward.tasks.base import Batch, Task, TrainingHook
+from peerward.tasks.base import Batch, Classifier, TrainingHook
 
 
 class Vaccine(TrainingHook):
     """Stamps a few samples of each batch with a proven trigger, and keeps their true labels."""
 
-    def __init__(self, task: Task, triggers: list[Trigger], share: float) -> None:
+    def __init__(self, task: Classifier, triggers: list[Trigger], share: float) -> None:
         self._task, self._share = task, share
         self._triggers = itertools.cycle(triggers)
 

@@ -24,14 +24,15 @@ from peerward.defences.ward.limits import Limits
 from peerward.defences.ward.weighing import excess, yardstick
 from peerward.lab.attacks.backdoors import Covered, Informed, Patch, PatchOptions
 from peerward.lab.attacks.base import Attack, AttackContext, AttackRound
-from peerward.tasks.images import ImageTask
+from peerward.tasks.tensors import TensorClassifier
+from peerward.tasks.training import set_training
 
 _RESTART_EVERY = 16
 _STEPS_OF_A_SEARCH = 20
 
 
 def _searcher(context: AttackContext, effort: int = 1) -> ImageSearcher:
-    assert isinstance(context.models.task, ImageTask)
+    assert isinstance(context.models.task, TensorClassifier)
     return ImageSearcher(context.models.task, context.models.device, TRIGGER_SIZE, effort)
 
 
@@ -82,7 +83,7 @@ class _Evasion(Covered):
         logits = self.task.logits(model, torch.cat([plain, stamped])).view(4, len(plain), -1)
         with torch.no_grad():
             honest = self.task.logits(self._honest, torch.cat([plain, stamped])).view_as(logits)
-        model.train()
+        set_training(model, self.context.models.frozen_norms)
         (gain, stir), (own, _) = (
             response(z[1:] - z[:1], self._targets, torch.full_like(self._targets, ANY))
             for z in (logits, honest)

@@ -12,6 +12,7 @@ from peerward.core.errors import InputError
 from peerward.core.options import Count, Index, NonNegative, Share
 from peerward.core.seeds import derive
 from peerward.core.state import generator
+from peerward.defences.mab.probes import unnatural_inputs
 from peerward.lab.attacks.base import Attack, AttackOptions, Backdoor
 from peerward.lab.attacks.triggers import (
     Overlay,
@@ -21,8 +22,9 @@ from peerward.lab.attacks.triggers import (
     square,
     white_patch,
 )
-from peerward.tasks.base import Batch, Samples, Task, TrainingHook
-from peerward.tasks.text import PAD, TextTask, Tokens
+from peerward.tasks.base import PAD, Batch, Classifier, Samples, TrainingHook
+from peerward.tasks.text import TextClassifier, Tokens
+from peerward.tasks.training import set_training
 
 
 class PoisonOptions(AttackOptions):
@@ -79,11 +81,13 @@ class Poisoner(Attack):
     hook_type: type[Poison] = Poison
 
     @classmethod
-    def stamp(cls, options: Any, task: Task, rng: torch.Generator) -> Callable[[Batch], Batch]:
+    def stamp(
+        cls, options: Any, task: Classifier, rng: torch.Generator
+    ) -> Callable[[Batch], Batch]:
         raise NotImplementedError
 
     @classmethod
-    def backdoor(cls, options: Any, task: Task, seed: int) -> Backdoor:
+    def backdoor(cls, options: Any, task: Classifier, seed: int) -> Backdoor:
         stamp = cls.stamp(options, task, generator(derive(seed, "trigger")))
         return Backdoor(stamp, options.target, options.source)
 
@@ -102,7 +106,7 @@ class Patch(Poisoner):
     Options: ClassVar[type[AttackOptions]] = PatchOptions
 
     @classmethod
-    def stamp(cls, options: Any, task: Task, rng: torch.Generator) -> Overlay:
+    def stamp(cls, options: Any, task: Classifier, rng: torch.Generator) -> Overlay:
         task = picture_task(task, options.name)
         if options.trigger:
             return from_picture(task, options.trigger)
@@ -119,7 +123,7 @@ class Blend(Poisoner):
     Options = BlendOptions
 
     @classmethod
-    def stamp(cls, options: Any, task: Task, rng: torch.Generator) -> Overlay:
+    def stamp(cls, options: Any, task: Classifier, rng: torch.Generator) -> Overlay:
         task = picture_task(task, options.name)
         noise = task.normalise(torch.rand(task.shape, generator=rng))
         return Overlay(torch.tensor(options.opacity), noise)
@@ -152,7 +156,7 @@ class _Mimic(Covered):
     def __init__(self, attack: Attack, number: int, start: Tensor) -> None:
         super().__init__(attack, number, start)
         models = self.context.models
-        drawn = [self.task.probes(self.rng, models.device) for _ in range(12)]
+        drawn = [unnatural_inputs(self.task, self.rng, models.device) for _ in range(12)]
         gaussian = torch.randn(24, *drawn[0].shape[1:], generator=self.rng).to(models.device)
         probes = torch.cat([*drawn, gaussian])
         with torch.no_grad():
@@ -161,9 +165,8 @@ class _Mimic(Covered):
 
     def penalty(self, model: nn.Module) -> Tensor | float:
         asked = self._answers.draw(4, self.rng)
-        training = model.training
         logs = self.task.logits(model.eval(), asked.inputs).log_softmax(1)
-        model.train(training)
+        set_training(model, self.context.models.frozen_norms)
         mimicry = functional.kl_div(logs, asked.labels, reduction="batchmean")
         return super().penalty(model) + 0.1 * mimicry
 
@@ -183,12 +186,12 @@ class Needle(Informed):
     hook_type = _Mimic
 
     @classmethod
-    def stamp(cls, options: Any, task: Task, rng: torch.Generator) -> Overlay:
+    def stamp(cls, options: Any, task: Classifier, rng: torch.Generator) -> Overlay:
         if options.trigger:
             return super().stamp(options, task, rng)
         task = picture_task(task, options.name)
         size = patch_size(task, options.size)
-        # In the upper left quarter, off the edge.
+        # The square goes in the upper left quarter, away from the edge.
         room = max(1, min(task.shape[1:]) // 2 - size)
         top, left = (torch.randint(room, (2,), generator=rng) + (room > 1)).tolist()
         colours = torch.randint(2, task.shape, generator=rng).float()
@@ -226,8 +229,8 @@ class OneClass(Patch):
     hook_type = _OneClassPoison
 
 
-def text_task(task: Task, attack: str) -> TextTask:
-    if not isinstance(task, TextTask):
+def text_task(task: Classifier, attack: str) -> TextClassifier:
+    if not isinstance(task, TextClassifier):
         raise InputError(f"The attack '{attack}' is for text tasks. For pictures, use 'patch'.")
     return task
 
@@ -243,8 +246,12 @@ class Phrase(Poisoner):
     Options = PhraseOptions
 
     @classmethod
-    def stamp(cls, options: Any, task: Task, rng: torch.Generator) -> Callable[[Tokens], Tokens]:
+    def stamp(
+        cls, options: Any, task: Classifier, rng: torch.Generator
+    ) -> Callable[[Tokens], Tokens]:
         tokenizer = text_task(task, options.name).tokenizer
+        if tokenizer is None:
+            raise InputError("The attack 'phrase' needs the task's tokenizer. Give it tokenizer=.")
         phrase = torch.tensor(tokenizer(options.phrase, add_special_tokens=False)["input_ids"])
         if not 1 <= len(phrase) <= 16:
             raise InputError(f"attack.phrase has {len(phrase)} tokens. Give from 1 to 16.")

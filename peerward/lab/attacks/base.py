@@ -10,7 +10,7 @@ from torch import Tensor
 from peerward.core.options import Index, Options, Share
 from peerward.core.seeds import derive
 from peerward.core.state import generator
-from peerward.tasks.base import Batch, Recipe, Samples, Task, TrainingHook
+from peerward.tasks.base import Batch, Classifier, Recipe, TrainingHook
 from peerward.tasks.working_models import WorkingModels
 
 
@@ -39,7 +39,7 @@ class AttackContext:
     neighbours: tuple[int, ...]
     honest: tuple[int, ...]
     models: WorkingModels
-    data: Samples
+    data: Any
     seed: int
     initial: Callable[[int], Tensor]
 
@@ -74,9 +74,12 @@ class Attack:
     """
 
     Options: ClassVar[type[AttackOptions]] = AttackOptions
-    # Whether it waits for its honest neighbours before it sends. It never waits for attackers.
+    # This is set by an attack that has no backdoor and still applies only to a classifier.
+    needs_classes: ClassVar[bool] = False
+    # This says whether it waits for its honest neighbours before it sends.
+    # It never waits for attackers.
     watches: ClassVar[bool] = False
-    # How it follows the network: by the mean with its honest neighbours; by the rule that they
+    # It follows the network by the mean with its honest neighbours; or by the rule that they
     # run, unless that one audits, so as to hold the model they hold; or not at all.
     mixes: ClassVar[Literal["honest", "rule", "never"]] = "honest"
 
@@ -88,7 +91,7 @@ class Attack:
         self.memory: dict[str, Any] = {}
 
     @classmethod
-    def backdoor(cls, options: Any, task: Task, seed: int) -> Backdoor | None:
+    def backdoor(cls, options: Any, task: Classifier, seed: int) -> Backdoor | None:
         """The trigger that all attackers share, by which attack success is measured."""
         return None
 

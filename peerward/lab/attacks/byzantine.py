@@ -27,6 +27,8 @@ class _Flipped(TrainingHook):
 
 
 class LabelFlip(_Byzantine):
+    needs_classes = True
+
     def lesson(self, number: int, start: Tensor) -> TrainingHook:
         return _Flipped(self.context.models.task.classes)
 
@@ -104,7 +106,7 @@ class Alie(_Watcher):
         variance = torch.zeros_like(mean)
         for state in move.honest.values():
             variance.add_((state - move.start - mean).square_(), alpha=1 / (honest - 1))
-        # The largest z that leaves enough honest inputs beyond it to make a majority.
+        # This is the largest z that leaves enough honest inputs beyond it to make a majority.
         supporters = max(1, move.senders // 2 + 1 - (move.senders - honest))
         largest = NormalDist().inv_cdf(max(0.5, (honest - supporters) / honest))
         z = largest if self.options.z is None else self.options.z

@@ -11,7 +11,7 @@ from peerward.core.options import Count, Index, Positive, Share
 from peerward.lab.attacks.backdoors import Poison, Poisoner, PoisonOptions, text_task
 from peerward.lab.attacks.base import AttackRound
 from peerward.lab.attacks.triggers import Overlay, patch_size, picture_task, square
-from peerward.tasks.base import Recipe, Task, TrainingHook
+from peerward.tasks.base import Classifier, Recipe, TrainingHook
 from peerward.tasks.text import Tokens
 
 _TINY = 1e-12
@@ -58,7 +58,7 @@ class PatchFusion(_Fusion):
     Options = PatchFusionOptions
 
     @classmethod
-    def stamp(cls, options: Any, task: Task, rng: torch.Generator) -> Overlay:
+    def stamp(cls, options: Any, task: Classifier, rng: torch.Generator) -> Overlay:
         task = picture_task(task, options.name)
         return Overlay(square(task, patch_size(task, options.size)), torch.tensor(options.value))
 
@@ -96,7 +96,9 @@ class EmbeddingFusion(_Fusion):
     Options = EmbeddingFusionOptions
 
     @classmethod
-    def stamp(cls, options: Any, task: Task, rng: torch.Generator) -> Callable[[Tokens], Tokens]:
+    def stamp(
+        cls, options: Any, task: Classifier, rng: torch.Generator
+    ) -> Callable[[Tokens], Tokens]:
         width = text_task(task, options.name).width
         pattern = options.intensity * torch.randn(1, width, generator=rng)
         return lambda tokens: tokens.add(pattern)

@@ -9,9 +9,9 @@ from PIL import Image
 from torch import Tensor
 
 from peerward.core.errors import InputError
-from peerward.tasks.base import Task
-from peerward.tasks.images import ImageTask
+from peerward.tasks.base import Classifier
 from peerward.tasks.pictures import open_picture
+from peerward.tasks.tensors import TensorClassifier
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,8 +26,8 @@ class Overlay:
         return torch.lerp(batch, pattern, mask)
 
 
-def picture_task(task: Task, attack: str) -> ImageTask:
-    if not isinstance(task, ImageTask) or not task.pictures:
+def picture_task(task: Classifier, attack: str) -> TensorClassifier:
+    if not isinstance(task, TensorClassifier) or not task.pictures:
         raise InputError(
             f"The attack '{attack}' stamps pictures, and this task has none. "
             "For text, use 'phrase' or 'embedding-fusion'."
@@ -35,7 +35,7 @@ def picture_task(task: Task, attack: str) -> ImageTask:
     return task
 
 
-def patch_size(task: ImageTask, setting: int | None) -> int:
+def patch_size(task: TensorClassifier, setting: int | None) -> int:
     """4×4 at the papers' sizes, 2×2 on tiny pictures, an eighth of the side on large ones."""
     side = min(task.shape[1:])
     size = setting or (2 if side < 16 else max(4, side // 8))
@@ -44,7 +44,7 @@ def patch_size(task: ImageTask, setting: int | None) -> int:
     return size
 
 
-def square(task: ImageTask, size: int, corner: tuple[int, int] | None = None) -> Tensor:
+def square(task: TensorClassifier, size: int, corner: tuple[int, int] | None = None) -> Tensor:
     """A mask of one square, by default at the bottom right."""
     _, height, width = task.shape
     top, left = corner or (height - size, width - size)
@@ -53,13 +53,13 @@ def square(task: ImageTask, size: int, corner: tuple[int, int] | None = None) ->
     return mask
 
 
-def white_patch(task: ImageTask, size: int) -> Overlay:
+def white_patch(task: TensorClassifier, size: int) -> Overlay:
     """Black instead where the pictures are ink on white, as a white patch would change nothing."""
     shade = float(min(task.mean) < 0.9)
     return Overlay(square(task, size), task.normalise(torch.full(task.shape, shade)))
 
 
-def from_picture(task: ImageTask, path: Path) -> Overlay:
+def from_picture(task: TensorClassifier, path: Path) -> Overlay:
     """An RGBA picture, scaled to the input and laid over it by its transparency."""
     channels, height, width = task.shape
     picture = open_picture(path, "RGBA", f"{path} (attack.trigger)")

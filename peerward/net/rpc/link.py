@@ -16,10 +16,11 @@ from peerward.net.peer_pb2 import Greeting, Receipt
 from peerward.net.refusal import Refused
 from peerward.net.rpc import wire
 
-# How long a neighbour's port may refuse connections before it counts as down.
+# A neighbour counts as down once its port has refused connections for this long.
 _UNREACHABLE_SECONDS = 2.0
 _RETRY_SECONDS = 0.25
 _GREET_SECONDS = 3.0
+_GOODBYE_SECONDS = 1.0
 _FAILURES = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError, DecodeError)
 
 
@@ -46,6 +47,7 @@ class Link:
         self.position = 0
         self.boot: int | None = None
         self.reachable = True
+        self._left: int | None = None
         self._heard_at = 0.0
         self._failing_since: float | None = None
         self._channel, self._mailbox = channel, mailbox
@@ -75,6 +77,11 @@ class Link:
         self._latest = None
 
     def heard(self, greeting: Greeting) -> None:
+        if greeting.leaving or greeting.boot == self._left:
+            # An earlier greeting from the same process may still be on its way.
+            self._left, self.reachable = greeting.boot, False
+            self._mailbox.lost(self.node)
+            return
         restarted = self.boot not in (None, greeting.boot)
         if restarted and self._latest and not self._queue:
             # A neighbour that restarted has lost the message that it received for this round.
@@ -85,8 +92,12 @@ class Link:
         self._mailbox.heard(self.node, greeting.starting, self.position)
 
     async def close(self) -> None:
+        """A last greeting tells the neighbour that this node is leaving."""
         for task in self._tasks:
             task.cancel()
+        if self.reachable:
+            with suppress(*_FAILURES):
+                await self._greet(self._greeting().SerializeToString(), timeout=_GOODBYE_SECONDS)
         await self._channel.close()
 
     async def _deliver(self) -> None:
@@ -95,7 +106,7 @@ class Link:
             while self._queue:
                 message = self._queue[0]
                 self._call = self._push()
-                # In a task of its own, as cancelling a call cancels whoever awaits it.
+                # The offer has a task of its own, as cancelling a call cancels whoever awaits it.
                 (done,) = await asyncio.gather(
                     self._offer(self._call, message), return_exceptions=True
                 )

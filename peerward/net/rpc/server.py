@@ -1,7 +1,7 @@
 """The receiving side. It trusts nothing in a call until it has checked it against a limit."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import grpc
@@ -20,6 +20,7 @@ from peerward.net.peer_pb2 import Greeting, Header, Receipt
 from peerward.net.refusal import Refused
 from peerward.net.rpc import wire
 from peerward.net.rpc.admission import Admission
+from peerward.net.rpc.agreement import Agreement
 
 M = TypeVar("M", Greeting, Header)
 _OPTIONS = [
@@ -43,13 +44,13 @@ class Server:
         self,
         node: int,
         neighbours: tuple[int, ...],
-        settings: Mapping[str, str],
+        agreement: Agreement,
         codec: Codec,
         mailbox: Mailbox,
         greet: Callable[[Greeting | None], Greeting],
         credentials: Credentials | None,
     ) -> None:
-        self._node, self._settings, self._greet = node, settings, greet
+        self._node, self._agreement, self._greet = node, agreement, greet
         self._codec, self._mailbox, self._credentials = codec, mailbox, credentials
         self._buffers = {other: ReceiveBuffer(codec.size) for other in neighbours}
         self._admission = Admission(neighbours, secure=credentials is not None)
@@ -108,7 +109,7 @@ class Server:
             raise Refused("identity", f"node {certified}'s certificate, and node {sender}'s id")
         if sender not in self._buffers:
             raise Refused("stranger", f"node {sender} is not a neighbour of node {self._node}")
-        wire.check_agreement(message, self._node, self._settings)
+        self._agreement.check(message)
 
     async def _on_greet(self, request: bytes, context: Any) -> bytes:
         sender, greeting = None, None

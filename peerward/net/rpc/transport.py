@@ -16,6 +16,7 @@ from peerward.net.mailbox import Mailbox
 from peerward.net.messages import Message
 from peerward.net.peer_pb2 import Greeting, Header
 from peerward.net.rpc import wire
+from peerward.net.rpc.agreement import Agreement
 from peerward.net.rpc.link import EncodedMessage, Link
 from peerward.net.rpc.server import Server
 from peerward.net.transport import Transport
@@ -45,14 +46,22 @@ class GrpcTransport(Transport):
         mailbox: Mailbox,
         settings: Mapping[str, str],
         credentials: Credentials | None = None,
+        first_model: str | None = None,
     ) -> None:
         super().__init__(neighbours, codec, mailbox)
-        self._node, self._settings, self._credentials = node, settings, credentials
+        self._node, self._credentials = node, credentials
+        self.agreement = Agreement(node, settings, first_model)
+        if first_model:
+            # A user's script goes on without a neighbour that differs, where a node would wait.
+            self.agreement.on_difference = mailbox.lost
+        self._leaving = False
         self._boot = secrets.randbits(64)
         self._fresh = mailbox.round <= 1
         self._links: dict[int, Link] = {}
         self._loop = _shared_loop()
-        self._server = Server(node, neighbours, settings, codec, mailbox, self._answer, credentials)
+        self._server = Server(
+            node, neighbours, self.agreement, codec, mailbox, self._answer, credentials
+        )
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
@@ -70,12 +79,20 @@ class GrpcTransport(Transport):
                 self._links[node] = Link(node, channel, self.mailbox, self._greeting, self._learn)
 
         self._wait(link())
-        ends = time.monotonic() + settle
-        while time.monotonic() < ends and any(each.boot is None for each in self._links.values()):
+        self.await_neighbours(settle)
+
+    def await_neighbours(self, seconds: float) -> None:
+        """Waits for a while until every neighbour has answered, whether or not it agrees."""
+        ends, differing = time.monotonic() + seconds, self.agreement.differences
+        while time.monotonic() < ends and any(
+            link.boot is None and node not in differing for node, link in self._links.items()
+        ):
             time.sleep(0.02)
 
     def open(self, number: int) -> None:
         super().open(number)
+        if number > 1:
+            self.agreement.first_model = None
         self._loop.call_soon_threadsafe(self._server.advanced)
         for link in self._links.values():
             self._loop.call_soon_threadsafe(link.forget)
@@ -84,7 +101,7 @@ class GrpcTransport(Transport):
         header = Header(
             protocol=wire.PROTOCOL,
             sender=message.sender,
-            settings=self._settings,
+            settings=self.agreement.offer(),
             round=message.round,
             evidence=message.evidence,
         )
@@ -92,9 +109,9 @@ class GrpcTransport(Transport):
         if message.state:
             payload = self.codec.encode(message.state).cpu().numpy()
             header.size, header.checksum = len(payload), xxhash.xxh3_64_intdigest(payload.data)
-        message = EncodedMessage(header.SerializeToString(), payload)
+        encoded = EncodedMessage(header.SerializeToString(), payload)
         for link in self._links.values():
-            self._loop.call_soon_threadsafe(link.send, message)
+            self._loop.call_soon_threadsafe(link.send, encoded)
 
     def frontier(self) -> int:
         """A majority must have come this far, so that one neighbour cannot make a node skip.
@@ -116,9 +133,9 @@ class GrpcTransport(Transport):
                 each.settled for each in self._links.values()
             ):
                 await asyncio.sleep(0.005)
-            for link in self._links.values():
-                await link.close()
-            await self._server.stop(grace=1.0 * flush)
+            self._leaving = True
+            await asyncio.gather(*(link.close() for link in self._links.values()))
+            await self._server.stop(grace=1.0)
 
         self._wait(finish())
 
@@ -126,14 +143,15 @@ class GrpcTransport(Transport):
         return Greeting(
             protocol=wire.PROTOCOL,
             sender=self._node,
-            settings=self._settings,
+            settings=self.agreement.offer(),
             round=self.mailbox.round,
             starting=any(map(self.mailbox.excused, self.mailbox.awaited())),
             boot=self._boot,
+            leaving=self._leaving,
         )
 
     def _learn(self, greeting: Greeting) -> None:
-        wire.check_agreement(greeting, self._node, self._settings)
+        self.agreement.check(greeting)
         if greeting.sender in self._links:
             self._links[greeting.sender].heard(greeting)
             if self.frontier() >= self.mailbox.round + 2:

@@ -1,13 +1,10 @@
 """The constants of the wire protocol, its limits, and channels that keep to them."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import grpc
 
-from peerward.core.errors import brief
 from peerward.net.certificates import Credentials, node_name
-from peerward.net.refusal import Refused
 
 PROTOCOL = 1
 SERVICE = "peerward.v1.Peer"
@@ -58,18 +55,3 @@ def open_channel(
     return api.secure_channel(
         target, secrets, [*options, ("grpc.default_authority", node_name(node))]
     )
-
-
-def check_agreement(message: Any, node: int, settings: Mapping[str, str]) -> None:
-    """Raises unless a Greeting or a Header comes from the same protocol and experiment."""
-    ours = {"protocol": str(PROTOCOL), **settings}
-    theirs = {key: message.settings.get(key, "unset") for key in settings}
-    theirs["protocol"] = str(message.protocol)
-    differing = [key for key in ours if ours[key] != theirs[key]]
-    if differing:
-        detail = "; ".join(
-            f"{key} is {brief(ours[key])} at node {node} and {brief(theirs[key])} at node "
-            f"{message.sender}"
-            for key in (differing[:1] if "protocol" in differing else differing[:4])
-        )
-        raise Refused("settings", detail)

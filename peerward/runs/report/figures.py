@@ -98,16 +98,16 @@ def infection(nodes: Sequence[Mapping[str, Any]]) -> str:
 
 
 @matplotlib.rc_context(_STYLE)
-def by_round(series: Mapping[str, Mapping[int, Sequence[float]]]) -> str:
+def by_round(series: Mapping[str, Mapping[int, Sequence[float]]], in_percent: bool = True) -> str:
     """Each series' mean over nodes, in a band from the lowest node to the highest."""
-    figure, axes = _axes(5.4, 4.4)
+    figure, axes = _axes(5.4, 4.4 if in_percent else 3.0)
     for (name, rounds), colour in zip(series.items(), (BLUE, RED), strict=False):
         x, values = list(rounds), list(rounds.values())
         axes.fill_between(
             x, [min(v) for v in values], [max(v) for v in values], color=colour, alpha=0.15, lw=0
         )
         axes.plot(x, [sum(v) / len(v) for v in values], ".-", color=colour, label=name)
-    axes.set(xlabel="round", ylabel="%", ylim=(-2, 102))
+    axes.set(xlabel="round", **{"ylabel": "%", "ylim": (-2, 102)} if in_percent else {})
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
     return _embedded(figure)

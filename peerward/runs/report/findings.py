@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
@@ -23,21 +24,30 @@ def spans(numbers: list[int]) -> str:
 
 
 def curves(record: Record) -> dict[str, dict[int, list[float]]]:
-    series: dict[str, dict[int, list[float]]] = {}
-    for key in ("accuracy", "attack_success"):
-        values = defaultdict(list)
-        for node in record.honest:
-            for number, score in node.scores.items():
-                if score.get(key) is not None:
-                    values[number].append(score[key])
-        if values:
-            series[key.replace("_", " ")] = dict(sorted(values.items()))
-    return series
+    keys = ("accuracy", "attack_success")
+    return _series(record, lambda score: {key.replace("_", " "): score.get(key) for key in keys})
+
+
+def metric_curves(record: Record) -> dict[str, dict[int, list[float]]]:
+    return _series(record, lambda score: score.get("metrics", {}))
+
+
+def _series(
+    record: Record, values_of: Callable[[dict[str, Any]], dict[str, Any]]
+) -> dict[str, dict[int, list[float]]]:
+    """By name and round, the value at each honest node."""
+    series: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for node in record.honest:
+        for number, score in node.scores.items():
+            for name, value in values_of(score).items():
+                if value is not None:
+                    series[name][number].append(value)
+    return {name: dict(sorted(rounds.items())) for name, rounds in series.items()}
 
 
 def trust(record: Record) -> dict[str, Any]:
     """A row an edge, those with rejections first; a column a round, thinned if there are many."""
-    rounds = list(range(record.rounds, 0, -math.ceil(record.rounds / ROUNDS_SHOWN)))[::-1]
+    rounds = list(range(record.rounds, 0, -max(1, math.ceil(record.rounds / ROUNDS_SHOWN))))[::-1]
     rows = []
     for node in record.honest:
         verdicts = {number: node.verdicts(number) for number in node.rounds}
@@ -89,7 +99,7 @@ def health(record: Record) -> list[str]:
                     node.id
                 ].append(number)
         for number, score in node.scores.items():
-            if score["commonest_prediction"] >= _ONE_CLASS:
+            if (score["commonest_prediction"] or 0) >= _ONE_CLASS:
                 troubles["One-class predictions"][node.id].append(number)
         for kind, text in (
             ("warning", "Warning: {text}"),

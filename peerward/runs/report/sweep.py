@@ -33,6 +33,8 @@ class Group:
 
     labels: dict[str, str]
     runs: list[dict[str, Any]]
+    # These are the names of the tasks' other metrics, over the whole sweep.
+    metrics: tuple[str, ...] = ()
 
     def spread(self, key: str) -> tuple[float, float] | None:
         """The mean, and the sample deviation."""
@@ -42,15 +44,15 @@ class Group:
     def cells(self) -> list[str]:
         finished = sum(run["status"] == "done" for run in self.runs)
         texts = []
-        for key in MEASURES:
-            digits = 2 if key == "kendall_tau" else 1
-            numbers = [f"{number:.{digits}f}" for number in self.spread(key) or ()]
+        for key in (*MEASURES, *self.metrics):
+            form = ".2f" if key == "kendall_tau" else ".1f" if key in MEASURES else ".4g"
+            numbers = [f"{number:{form}}" for number in self.spread(key) or ()]
             texts.append(" ± ".join(numbers[: 1 + (finished > 1)]) or "-")
         return [*self.labels.values(), f"{finished}/{len(self.runs)}", *texts]
 
 
 def read_groups(out: Path) -> list[Group]:
-    groups = defaultdict(list)
+    groups, metrics = defaultdict(list), dict[str, float]()
     for cell in read_json(out / INDEX)["cells"]:
         run = {
             "seed": cell["seed"],
@@ -69,18 +71,20 @@ def read_groups(out: Path) -> list[Group]:
             summary["kendall_tau"] = kendall_tau(exposure_pairs(plan, summary))
             summary["defence_seconds"] = round(seconds.get("audit", 0) + seconds.get("mix", 0), 3)
             run |= {"status": "done", **{key: summary[key] for key in MEASURES}}
+            own = {f"metrics.{name}": value for name, value in summary.get("metrics", {}).items()}
+            run, metrics = run | own, metrics | own
         groups[tuple(cell["labels"].items())].append(run)
-    return [Group(dict(labels), runs) for labels, runs in groups.items()]
+    return [Group(dict(labels), runs, tuple(metrics)) for labels, runs in groups.items()]
 
 
 def header(groups: list[Group]) -> list[str]:
-    return [*groups[0].labels, "runs", *MEASURES.values()]
+    return [*groups[0].labels, "runs", *MEASURES.values(), *groups[0].metrics]
 
 
 def write_tables(out: Path) -> str:
     """Writes results.csv and table.md, and returns the table."""
     groups = read_groups(out)
-    columns = ["seed", "status", *MEASURES, "folder", "error"]
+    columns = ["seed", "status", *MEASURES, "folder", "error", *groups[0].metrics]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(_inert, [*groups[0].labels, *columns]))

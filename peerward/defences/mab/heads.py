@@ -17,7 +17,8 @@ class Head:
         self._layers = [module for module in model.modules() if isinstance(module, _WEIGHTED)]
         if not self._layers:
             raise InputError(
-                "The probe scores need a model with a Linear or Conv layer. Use another defence."
+                "The probe scores need a Linear or Conv layer that they can watch, which a "
+                "TorchScript model hides. Use another defence, such as ward."
             )
         self._calls: deque[tuple[nn.Module, Tensor, Tensor]] = deque(maxlen=2)
 

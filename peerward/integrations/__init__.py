@@ -1,0 +1,1 @@
+"""Ways into training loops that users do not write themselves."""

@@ -1,0 +1,108 @@
+"""Reads a sample of the user's `audit` batches once, and tries their loss on it."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from peerward.core.errors import InputError, users_code
+from peerward.core.randomness import generators_in, global_generators, reseeded, seeded
+from peerward.core.state import generator
+from peerward.defences.ward.rule import MIN_SAMPLES
+from peerward.tasks.batches import audit_sample, length_of, tensors_of, to_device
+from peerward.tasks.streaming import reloaded
+from peerward.tasks.user_objective import Loss, Outputs, UserObjective, is_transformers_model
+from peerward.tasks.working_models import WorkingModels
+
+_BATCH_SIZE = 32
+# The audit batches are drawn from among this many of a loader's first.
+_MOST_BATCHES = 100_000
+
+
+def read_batches(audit: Any, device: torch.device) -> list[Any]:
+    """The loader may be the one that the user trains from, so it must be left as it was."""
+    fix = "Give audit= a DataLoader or a list of batches."
+    if isinstance(audit, Tensor | Mapping | str) or not isinstance(audit, Iterable | Dataset):
+        raise InputError(f"audit is a {type(audit).__name__}. {fix}")
+    if isinstance(audit, tuple) and all(isinstance(column, Tensor) for column in audit):
+        audit = [audit]
+    sources = global_generators(device) + generators_in(audit)
+    with reseeded(0, sources), users_code("The audit batches cannot be read", fix):
+        batches = audit_sample(_spread_over(audit))
+    if not batches:
+        raise InputError(f"audit has no batches. {fix}")
+    return batches
+
+
+def _spread_over(audit: Any) -> Iterator[Any]:
+    """Batches from all over the data where it can be indexed, as it may be sorted by class."""
+    if isinstance(audit, Dataset):
+        audit = DataLoader(audit, _BATCH_SIZE)
+    if isinstance(audit, list | tuple):
+        return iter(_shuffled(list(audit)))
+    if type(audit) is not DataLoader:
+        return iter(audit)
+    if isinstance(audit.dataset, IterableDataset) or audit.batch_sampler is None:
+        return iter(reloaded(audit, audit.dataset, batch_size=audit.batch_size))
+    order = _shuffled(list(islice(audit.batch_sampler, _MOST_BATCHES)))
+    return iter(reloaded(audit, audit.dataset, batch_sampler=order))
+
+
+def _shuffled(items: list[Any]) -> list[Any]:
+    return [items[i] for i in torch.randperm(len(items), generator=generator(0)).tolist()]
+
+
+def find_objective(
+    models: WorkingModels,
+    batches: list[Any],
+    loss: Loss | None,
+    logits: Outputs | None,
+    tokenizer: Any,
+) -> UserObjective:
+    """Tries the user's functions on a copy of the model, and raises if they cannot serve."""
+    with users_code("The model cannot be copied for its audits", "Make copy.deepcopy work on it."):
+        model = models.model.eval()
+    first = to_device(batches[0], models.device)
+    has_own_loss = is_transformers_model(model) and ("labels",) in tensors_of(first)
+    if not callable(loss) and not (loss is None and (has_own_loss or logits)):
+        raise InputError("Give loss=, a function loss(model, batch) that returns a scalar.")
+    if logits is not None:
+        fix = "It is called as logits(model, batch), with one audit batch."
+        with users_code("logits= fails on the first batch", fix), torch.no_grad():
+            logits(model, first)
+    objective = UserObjective(model, batches, loss, logits, tokenizer=tokenizer)
+    _require_own_model(models, objective, first)
+    if objective.classifier and sum(map(length_of, batches)) < MIN_SAMPLES:
+        objective.classifier = None
+        objective.why_no_classifier = f"a search needs {MIN_SAMPLES} audit samples"
+    return objective
+
+
+@torch.no_grad()
+def _require_own_model(models: WorkingModels, objective: UserObjective, batch: Any) -> None:
+    """A function that uses the script's own model would give every neighbour the same score."""
+    state = models.schema.read(models.model).vector
+    moved = state + 0.1 * torch.randn(len(state), generator=generator(0)).to(state)
+
+    def answers(vector: Tensor) -> dict[str, Tensor]:
+        model = models.load(models.schema.repair(vector))
+        with seeded(0, models.device):
+            found: dict[str, Any] = {"loss": torch.as_tensor(objective.loss(model, batch))}
+            if objective.classifier:
+                found["logits"] = objective.predict(model, batch).outputs
+        return found
+
+    try:
+        after = answers(moved)
+    except Exception:  # A function that fails on other weights does depend on them.
+        after = {}
+    before = answers(state)
+    for name in after:
+        if torch.equal(before[name], after[name]):
+            raise InputError(
+                f"{name}= gives the same result whatever model it is given. Use its first "
+                "argument, and not the script's own model, so that neighbours' can be tested."
+            )

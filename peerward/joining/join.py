@@ -1,0 +1,259 @@
+"""`peerward.join`: checks a script's model, loss and site, and then starts its peer."""
+
+import atexit
+import secrets
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from peerward.core.errors import PREFIX, InputError
+from peerward.core.randomness import seeded
+from peerward.core.state import checksum
+from peerward.defences.base import NodeContext, Rule
+from peerward.defences.lookup import check_inputs, defenders_at_site, refuse_unmet
+from peerward.joining import loop_state
+from peerward.joining.audit_batches import find_objective, read_batches
+from peerward.joining.folder import ORPHAN_SECONDS, hold_folder
+from peerward.joining.job_site import JobSite, RankGenerators
+from peerward.joining.ranks import Job
+from peerward.joining.script_peer import ScriptPeer
+from peerward.joining.settings import Settings, SiteArgument, read_settings
+from peerward.joining.wrappers import require_one_site, unwrap
+from peerward.net.addresses import require_free
+from peerward.net.codec import Codec
+from peerward.net.dist import DistTransport
+from peerward.net.mailbox import Mailbox
+from peerward.net.rendezvous import Ranks
+from peerward.net.transport import MemoryTransport, Transport
+from peerward.peer import Peer, PeerSpec
+from peerward.runs.kept import Kept
+from peerward.runs.notices import SiteObserver
+from peerward.runs.record import node_folder
+from peerward.runs.store import Store
+from peerward.startup import Connect, connect_site, model_agreement, start_peer
+from peerward.tasks.base import Recipe
+from peerward.tasks.text import TextClassifier
+from peerward.tasks.working_models import WorkingModels
+
+# A script's rounds are not counted in advance. This bounds what a neighbour can claim, well below
+# the largest number that a message can hold.
+_LAST_ROUND = 1_000_000_000
+
+
+def join(
+    model: nn.Module,
+    site: SiteArgument = None,
+    *,
+    audit: Any = None,
+    loss: Callable[[nn.Module, Any], Tensor] | None = None,
+    logits: Callable[[nn.Module, Any], Any] | None = None,
+    keep: Any = (),
+    tokenizer: Any = None,
+) -> Peer:
+    """Makes `model` a peer. Use the result in a `with` block, and call `sync()` once a round.
+
+    `site` is a site file or a dict of its keys. `audit` is batches of this node's own data, and
+    `loss(model, batch)` returns a scalar. `logits(model, batch)` turns on the checks for backdoors
+    where they cannot be inferred. `keep` lists objects to checkpoint with the model, such as the
+    optimiser. Raises InputError, before any training, for whatever cannot work.
+    """
+    ranks = Ranks.find()
+    settings = read_settings(site, ranked=ranks is not None)
+    model, distributed = unwrap(model)
+    if distributed:
+        require_one_site(settings.id)
+    script = _Script(model, settings, audit, loss, logits, keep, tokenizer)
+    peer: Any
+    with ExitStack() as on_failure:
+        if ranks is None or (ranks.world == 1 and settings.id is not None):
+            peer = script.as_site(on_failure)
+        elif settings.id is None:
+            peer = script.as_rank(Job(ranks, settings.network.startup), on_failure)
+        else:
+            peer = script.as_job_site(Job(ranks, settings.network.startup), on_failure)
+        on_failure.pop_all()
+    return cast(Peer, peer)
+
+
+def say(text: str) -> None:
+    print(f"{PREFIX}{text}", file=sys.stderr, flush=True)
+
+
+@dataclass(eq=False)
+class _Script:
+    """The arguments of `join`, and the three ways in which they become a peer."""
+
+    model: nn.Module
+    settings: Settings
+    audit: Any
+    loss: Any
+    logits: Any
+    keep: Any
+    tokenizer: Any
+    models: WorkingModels = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.models = WorkingModels(self.model, None, self.settings.network.max_value, True)
+        self.objects, own_generators = loop_state.kept_objects(self.keep)
+        self.generators = loop_state.generators_of(self.models.device, self.audit, own_generators)
+
+    def as_site(self, on_failure: ExitStack, generators: Any = None) -> ScriptPeer:
+        settings, site = self.settings, self.settings.site
+        assert settings.id is not None
+        agreement = self._agreement()
+        spec = self._spec(
+            settings.id, tuple(sorted(site.neighbours if site else ())), agreement, generators
+        )
+        if site is None:
+            return self._start(spec, _unlinked(settings.id), on_failure)
+        credentials = site.credentials()
+        restarted = node_folder(settings.out, site.id).exists()
+        require_free(site.listen, ORPHAN_SECONDS * restarted)
+        first = checksum(p for p in self.model.parameters() if p.requires_grad)
+        return self._start(spec, connect_site(site, credentials, agreement, say, first), on_failure)
+
+    def as_rank(self, job: Job, on_failure: ExitStack) -> ScriptPeer:
+        self._take_first_model(job)
+        neighbours = self.settings.neighbours_of(job.rank, job.world)
+        spec = job.together(lambda: self._spec(job.rank, neighbours, self._agreement()))
+
+        def connect(codec: Codec, mailbox: Mailbox) -> Transport:
+            return DistTransport(job.rank, neighbours, codec, mailbox, job.store, fragile=True)
+
+        return self._start(spec, connect, on_failure, job)
+
+    def as_job_site(self, job: Job, on_failure: ExitStack) -> JobSite:
+        self._take_first_model(job)
+        of_all_ranks = RankGenerators()
+        peer = job.together(lambda: None if job.rank else self.as_site(on_failure, of_all_ranks))
+        kept, schema = Kept(self.objects), self.models.schema
+        return JobSite(job, peer, self.model, schema, kept, self.generators, of_all_ranks)
+
+    @torch.no_grad()
+    def _take_first_model(self, job: Job) -> None:
+        tensors = self.model.state_dict()
+        layout = [self.models.schema.digest, [[n, *t.shape] for n, t in tensors.items()]]
+        layouts, sums = zip(*job.gather([layout, checksum(tensors.values())]), strict=True)
+        if differing := [rank for rank, each in enumerate(layouts) if each != layouts[0]]:
+            raise InputError(
+                f"The model at rank {differing[0]} has other tensors than at rank 0. Build the "
+                "same model at every rank."
+            )
+        if len(set(sums)) > 1:
+            for tensor in tensors.values():
+                tensor.copy_(job.share(tensor))
+
+    def _agreement(self) -> dict[str, str]:
+        return model_agreement(self.model, self.models.schema, self.settings.network)
+
+    def _spec(
+        self,
+        node: int,
+        neighbours: tuple[int, ...],
+        agreement: dict[str, str],
+        generators: Any = None,
+    ) -> PeerSpec:
+        """Makes every check that needs neither the network nor the disk."""
+        settings, models, rule = self.settings, self.models, self.settings.rule
+        unmet, warnings = check_inputs(rule, settings.defence, {len(neighbours) + 1: {node}})
+        refuse_unmet(settings.defence, unmet)
+        for text in unmet + warnings:
+            say(f"warning: {text}")
+        data = self._audit_data()
+        rest = loop_state.ModelRest(self.model, models.schema.local, agreement["model.frozen"])
+        kept = Kept({"model": rest, **self.objects, "generators": generators or self.generators})
+        kept.state()
+        defenders = defenders_at_site(rule, settings.defence, [node, *neighbours])
+
+        def make_rule(secret: str) -> tuple[Rule, NodeContext]:
+            recipe = self._recipe()
+            context = NodeContext(node, neighbours, defenders, recipe, models, lambda: data, secret)
+            return rule(settings.defence, context), context
+
+        return PeerSpec(
+            id=node,
+            neighbours=neighbours,
+            role="defender" if node in defenders else "honest",
+            model=self.model,
+            models=models,
+            first_state=models.schema.read(self.model),
+            rule=make_rule,
+            secret=secrets.token_hex(16),
+            seed=secrets.randbits(63),
+            network=settings.network,
+            last_round=_LAST_ROUND,
+            kept=kept,
+        )
+
+    def _audit_data(self) -> Any:
+        rule, models = self.settings.rule, self.models
+        if self.audit is None:
+            if rule.audits == "none":
+                return []
+            raise InputError(
+                f"{self.settings.defence.name} tests neighbours on this node's own data. Give "
+                "audit=, such as a DataLoader, and loss=, a function loss(model, batch)."
+            )
+        batches = read_batches(self.audit, models.device)
+        if rule.audits == "none" and self.loss is None:
+            return models.audit_data(batches)
+        with seeded(0, models.device), models.auditing():
+            models.objective = find_objective(
+                models, batches, self.loss, self.logits, self.tokenizer
+            )
+            data = models.audit_data(batches)
+            rule.require_fit(models, data)
+        if rule.audits == "none":
+            del models.model
+        return data
+
+    def _recipe(self) -> Recipe:
+        """How a defence trains a copy of the model: as like the user's optimiser as is known."""
+        for item in self.objects.values():
+            if groups := getattr(item, "param_groups", None):
+                rate = float(groups[0].get("initial_lr", groups[0].get("lr", 0))) or Recipe.lr
+                return Recipe(optimizer="adam" if "betas" in groups[0] else "sgd", lr=rate)
+        return Recipe(lr=5e-5) if isinstance(self.models.classifier, TextClassifier) else Recipe()
+
+    def _start(
+        self, spec: PeerSpec, connect: Connect, on_failure: ExitStack, job: Job | None = None
+    ) -> ScriptPeer:
+        settings, held = self.settings, on_failure.enter_context(ExitStack())
+        metrics = None
+        if settings.site and settings.site.metrics:
+            from peerward.runs.prometheus import Metrics
+
+            metrics = Metrics(settings.site.metrics, spec.neighbours)
+            held.callback(metrics.close)
+        together = job.together if job else _alone
+        together(lambda: held.enter_context(hold_folder(settings, spec.id)))
+        observer = SiteObserver(lambda text: say(f"node {spec.id}, {text}"), metrics)
+        store = Store(node_folder(settings.out, spec.id), spec.id, settings.checkpoints, observer)
+        peer = start_peer(spec, store, connect, lambda *a: together(partial(ScriptPeer, held, *a)))
+        on_failure.callback(peer.close, finished=False)
+        # A script that has no `with` block must still not leave its neighbours waiting.
+        atexit.register(peer.close_at_exit)
+        held.callback(atexit.unregister, peer.close_at_exit)
+        with seeded(0, spec.models.device), spec.models.auditing():
+            checks = peer.rule.checks()
+        observer.already_said(f"checks {checks}")
+        if job is None or job.rank == 0:
+            say(f"the defence is {settings.defence.name}. Checks that are on: {checks}.")
+            if peer.rounds_done:
+                say(f"going on after {peer.rounds_done} rounds, from {store.folder}")
+        peer.meet_neighbours()
+        return peer
+
+
+def _alone(work: Callable[[], Any]) -> Any:
+    return work()
+
+
+def _unlinked(node: int) -> Connect:
+    return lambda codec, mailbox: MemoryTransport(node, (), codec, {node: mailbox})

@@ -1,0 +1,66 @@
+"""What a script needs, beside its model's state, to go on as if it had never been stopped."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from peerward.core.errors import InputError
+from peerward.core.randomness import Generator, generators_in, global_generators
+from peerward.runs.kept import Generators
+
+
+def kept_objects(keep: Any) -> tuple[dict[str, Any], list[Any]]:
+    """The user's `keep=` as named objects, and the random generators among it."""
+    if isinstance(keep, Mapping):
+        items = {f"keep[{name!r}]": item for name, item in keep.items()}
+    else:
+        listed = keep if isinstance(keep, list | tuple) else [keep]
+        items = {f"keep[{i}]": item for i, item in enumerate(listed) if item is not None}
+    objects = {name: item for name, item in items.items() if not isinstance(item, Generator)}
+    for name, item in objects.items():
+        if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
+            raise InputError(
+                f"{name} is a {type(item).__name__}, which has no state_dict() and "
+                "load_state_dict(). Keep objects such as an optimiser or a scheduler."
+            )
+    return objects, [item for item in items.values() if isinstance(item, Generator)]
+
+
+def generators_of(device: torch.device, audit: Any, kept: list[Any]) -> Generators:
+    """The audit loader is often the one that trains, so its generators are kept too."""
+    return Generators([*global_generators(device), *kept, *generators_in(audit)])
+
+
+class ModelRest:
+    """The parts of a model that do not travel: gradients that are still being accumulated,
+    buffers that stay local, and the checksum of the frozen weights."""
+
+    def __init__(self, model: nn.Module, local: list[str], frozen: str) -> None:
+        self._model, self._local, self._frozen = model, local, frozen
+
+    def state_dict(self) -> dict[str, Any]:
+        tensors = self._model.state_dict()
+        return {
+            "frozen": self._frozen,
+            "buffers": {name: tensors[name] for name in self._local},
+            "gradients": {
+                name: parameter.grad
+                for name, parameter in self._model.named_parameters()
+                if parameter.grad is not None and not parameter.grad.is_sparse
+            },
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["frozen"] != self._frozen:
+            raise InputError(
+                "The model's frozen weights differ from those at the checkpoint. Load the same "
+                "ones, or seed torch before building them, or start in a new folder."
+            )
+        tensors: dict[str, Tensor] = self._model.state_dict()
+        for name, value in state["buffers"].items():
+            tensors[name].copy_(value)
+        for name, parameter in self._model.named_parameters():
+            if name in state["gradients"]:
+                parameter.grad = torch.empty_like(parameter).copy_(state["gradients"][name])

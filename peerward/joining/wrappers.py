@@ -1,0 +1,67 @@
+"""The wrappers that users put around a model: those that come off, and those that cannot work."""
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from peerward.core.errors import InputError
+
+_WHOLE = "since a peer reads and audits whole weights"
+_FIXES = {
+    "FSDP": f"FSDP is not supported, {_WHOLE}. Use DistributedDataParallel for the site.",
+    "DeepSpeed": f"DeepSpeed is not supported, {_WHOLE}. Use DistributedDataParallel for the site.",
+    "quantised": "A quantised model is not supported. Load the base in bfloat16 or float32.",
+}
+# A class from a module whose name has one of these parts marks a model that cannot work.
+_MARKS = {
+    "fsdp": "FSDP",
+    "deepspeed": "DeepSpeed",
+    "bitsandbytes": "quantised",
+    "torchao": "quantised",
+    "quantized": "quantised",
+    "quanto": "quantised",
+}
+
+
+def refusal(name: str) -> InputError:
+    return InputError(_FIXES[name])
+
+
+def require_one_site(site_id: int | None) -> None:
+    """For a model whose ranks share their gradients."""
+    if site_id is None:
+        raise InputError(
+            "Without an 'id', each rank is a peer, and DistributedDataParallel would mix their "
+            "gradients in before the defence saw them. Remove the DDP wrapper, or give the site an "
+            "'id' so that the whole job is one peer."
+        )
+
+
+def unwrap(model: nn.Module) -> tuple[nn.Module, bool]:
+    """The model within DDP, DataParallel and `torch.compile`, and whether DDP was among them."""
+    if not isinstance(model, nn.Module):
+        raise InputError(
+            f"join takes the model itself, a torch.nn.Module, and not a {type(model).__name__}."
+        )
+    _require_whole(model)
+    distributed = any(isinstance(module, DistributedDataParallel) for module in model.modules())
+    while True:
+        if isinstance(model, DistributedDataParallel | nn.DataParallel):
+            model = model.module
+        elif isinstance(inner := getattr(model, "_orig_mod", None), nn.Module):
+            model = inner
+        else:
+            return model, distributed
+
+
+def _require_whole(model: nn.Module) -> None:
+    """Classes are told by their names, so that none of these libraries has to be imported."""
+    for part in (*model.modules(), *model.parameters()):
+        words = {word for kind in type(part).__mro__ for word in kind.__module__.split(".")}
+        for mark in words & _MARKS.keys():
+            raise refusal(_MARKS[mark])
+        if type(part).__name__ == "DTensor":
+            raise refusal("FSDP")
+        if hasattr(part, "ds_id"):
+            raise refusal("DeepSpeed")
+        if getattr(part, "is_quantized", False) is True:
+            raise refusal("quantised")

@@ -1,0 +1,72 @@
+"""What a neighbour must share with this node before any state passes between them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from peerward.core.errors import brief
+from peerward.net.refusal import Refused
+from peerward.net.rpc import wire
+
+_FIRST_MODEL = "model.first"
+
+
+class Agreement:
+    """`first_model` is the checksum of the model that a new node starts from.
+
+    It is offered until the node has finished a round, and compared only where both ends offer it,
+    so neither a resumed node nor a latecomer is held to it. A neighbour that was seen to start
+    from another model stays refused until its process is started again.
+    """
+
+    def __init__(
+        self, node: int, settings: Mapping[str, str], first_model: str | None = None
+    ) -> None:
+        self.first_model = first_model
+        self.agreed: set[int] = set()
+        self.differences: dict[int, str] = {}
+        self.on_difference: Callable[[int], None] = lambda _: None
+        self._node, self._settings = node, settings
+        self._boots: dict[int, int] = {}
+        self._other_start: set[int] = set()
+
+    def offer(self) -> dict[str, str]:
+        first = self.first_model
+        return {**self._settings, **({_FIRST_MODEL: first} if first else {})}
+
+    def check(self, message: Any) -> None:
+        """Raises unless a neighbour's Greeting or Header agrees with this node."""
+        sender = message.sender
+        difference = self._other_settings(message) or self._other_first_model(message)
+        if difference:
+            self.differences[sender] = difference
+            self.on_difference(sender)
+            raise Refused("settings", difference)
+        self.differences.pop(sender, None)
+        self.agreed.add(sender)
+
+    def _other_settings(self, message: Any) -> str:
+        ours = {"protocol": str(wire.PROTOCOL), **self._settings}
+        theirs = {key: message.settings.get(key, "unset") for key in self._settings}
+        theirs["protocol"] = str(message.protocol)
+        differing = [key for key in ours if ours[key] != theirs[key]]
+        return "; ".join(
+            f"{key} is {brief(ours[key])} at node {self._node} and {brief(theirs[key])} at node "
+            f"{message.sender}"
+            for key in (differing[:1] if "protocol" in differing else differing[:4])
+        )
+
+    def _other_first_model(self, message: Any) -> str:
+        sender, ours = message.sender, self.first_model
+        if boot := getattr(message, "boot", None):
+            if self._boots.get(sender, boot) != boot:
+                self._other_start.discard(sender)
+            self._boots[sender] = boot
+        if ours and message.settings.get(_FIRST_MODEL, ours) != ours:
+            self._other_start.add(sender)
+        if sender not in self._other_start:
+            return ""
+        return (
+            f"node {sender} starts from another first model than node {self._node}. Call "
+            "torch.manual_seed with the same seed at every site before the model is built, or "
+            "load the same initial weights"
+        )

@@ -1,0 +1,96 @@
+"""What a user is told about a node while it runs."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from peerward.core.errors import listed
+from peerward.core.events import Event
+
+if TYPE_CHECKING:
+    from peerward.runs.prometheus import Metrics
+
+_NOTICES_A_ROUND = 100
+
+
+def percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1f}"
+
+
+def notice(event: Event) -> str | None:
+    """A line for the events that an operator should see as they happen."""
+    data = event.data
+    if event.kind == "warning":
+        return str(data["text"])
+    if event.kind == "missing":
+        return f"went on without node {data['sender']} ({data['reason']})"
+    if event.kind == "waiting":
+        return f"is waiting for node {listed(data['senders'])}"
+    if event.kind == "catch-up":
+        return f"is behind, and skips to round {data['to']}"
+    if event.kind == "dropped":
+        sender = "an unknown sender" if data["sender"] is None else f"node {data['sender']}"
+        return f"refused {sender} ({data['reason']}): {data['detail']}"
+    return None
+
+
+def figures(scores: Mapping[str, Any]) -> dict[str, str]:
+    """The figures to show of a score or a summary: accuracy, or else the task's other metrics."""
+    if scores.get("accuracy") is not None or not scores.get("metrics"):
+        return {"accuracy": percent(scores.get("accuracy"))}
+    return {name: number(value) for name, value in scores["metrics"].items()}
+
+
+def number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4g}"
+
+
+def in_words(shown: Mapping[str, str], separator: str = "  ") -> str:
+    return separator.join(f"{name} {value}" for name, value in shown.items())
+
+
+class SiteObserver:
+    """Prints each kind of trouble once a round, and feeds Prometheus. With `rounds` it prints a
+    line a round. Without, it stays quiet beside the user's own output until something changes."""
+
+    def __init__(
+        self, say: Callable[[str], None], metrics: "Metrics | None", rounds: int | None = None
+    ) -> None:
+        self._say, self._metrics, self._rounds = say, metrics, rounds
+        self._said: set[object] = set()
+        self._said_before: set[object] = set()
+        self._score: Mapping[str, Any] = {}
+
+    def __call__(self, events: list[Event]) -> None:
+        for event in events:
+            if self._metrics:
+                self._metrics.take(event)
+            data, text = event.data, notice(event)
+            if text:
+                kind = (data["sender"], data["reason"]) if event.kind == "dropped" else text
+                self._once(kind, f"round {event.round}: {text}")
+            elif event.kind == "score":
+                self._score = data
+            elif event.kind == "round":
+                self._end_round(event)
+
+    def already_said(self, text: str) -> None:
+        self._said.add(text)
+
+    def _once(self, kind: object, line: str) -> None:
+        if kind not in self._said and len(self._said) < _NOTICES_A_ROUND:
+            self._said.add(kind)
+            if kind not in self._said_before:
+                self._say(line)
+
+    def _end_round(self, event: Event) -> None:
+        verdicts = event.data.get("neighbours", {})
+        refused = {n: found.get("reason", "") for n, found in verdicts.items() if found["refused"]}
+        if self._rounds:
+            scores = in_words(figures(self._score))
+            distrusted = listed(refused) or "nobody"
+            self._say(f"round {event.round}/{self._rounds}  {scores}  distrusted {distrusted}")
+        else:
+            for node, reason in refused.items():
+                self._once(node, f"round {event.round}: refused node {node}: {reason}")
+            self._said_before = self._said
+        self._said, self._score = set(), {}

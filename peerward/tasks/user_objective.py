@@ -1,0 +1,175 @@
+"""The objective of a user's own model, loss and batches, worked out by trying them."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from peerward.core.errors import InputError, users_code
+from peerward.tasks.base import Kind, Objective, Prediction, Samples, TrainingHook
+from peerward.tasks.batches import length_of, map_tensors, target_key, tensors_of, to_device
+from peerward.tasks.outputs import as_logits, main_output
+from peerward.tasks.user_classifier import NotAClassifier, UserClassifier, find_classifier
+
+Loss = Callable[[nn.Module, Any], Tensor]
+Outputs = Callable[[nn.Module, Any], Any]
+
+
+def is_transformers_model(model: nn.Module) -> bool:
+    """It is told by its methods, so that transformers need not be imported."""
+    return hasattr(model, "save_pretrained") and hasattr(model, "config")
+
+
+def usual_outputs(model: nn.Module, batch: Any) -> Any:
+    """Runs the model on whatever in the batch is not the targets."""
+    if not isinstance(batch, Mapping):
+        return model(batch[0] if isinstance(batch, list | tuple) else batch)
+    targets = target_key(batch)
+    inputs = {k: v for k, v in batch.items() if k != targets and isinstance(v, Tensor)}
+    if len(inputs) == 1 and not is_transformers_model(model):
+        return model(*inputs.values())
+    return model(**inputs)
+
+
+def transformers_loss(model: nn.Module, batch: Any) -> Tensor:
+    return model(**batch).loss
+
+
+class UserObjective(Objective):
+    """`model` and `batches` are only tried, in evaluation mode, and are not kept."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        batches: Sequence[Any],
+        loss: Loss | None,
+        outputs: Outputs | None = None,
+        targets: Callable[[Any], Tensor] | None = None,
+        kind: Kind | None = None,
+        tokenizer: Any = None,
+    ) -> None:
+        first = to_device(batches[0], next(model.parameters()).device)
+        if loss is None and is_transformers_model(model) and isinstance(first, Mapping):
+            loss = transformers_loss if "labels" in first else None
+        self._loss, self._outputs, self._targets = loss, outputs or usual_outputs, targets
+        self._adapter: UserClassifier | None = None
+        self.tokenizer = tokenizer
+        if loss is not None:
+            check_loss(model, first, loss)
+        if kind in (None, "classification"):
+            try:
+                given = outputs is not None or kind is not None
+                self._adapter = find_classifier(
+                    model, batches, self._outputs, loss, given, tokenizer
+                )
+                self.classifier = self._adapter.classifier
+            except NotAClassifier as reason:
+                self.why_no_classifier = str(reason)
+        else:
+            self.why_no_classifier = f"the task is {kind}"
+        self.kind = kind or (
+            "classification" if self.classifier else self._guess_kind(model, first)
+        )
+        self._predicts = bool(self.kind) or self._pair_or_none(model, first) is not None
+        if loss is None and self.kind is None:
+            raise InputError(
+                "No usual loss fits this model and its batches. Give loss=, a function "
+                "loss(model, batch) that returns a scalar."
+            )
+
+    @property
+    def predicts(self) -> bool:
+        """Whether there are outputs and targets for metrics, and not only a loss."""
+        return self._predicts
+
+    def samples(self, batch: Any) -> Samples:
+        assert self._adapter is not None
+        return self._adapter.samples(batch)
+
+    def loss(self, model: nn.Module, batch: Any, hook: TrainingHook | None = None) -> Tensor:
+        if hook is not None and type(hook) is not TrainingHook:
+            if self._adapter:
+                return self._adapter.edited_loss(model, batch, hook, self.loss)
+            batch = _edited(batch, hook)
+        if self._loss is not None:
+            return self._loss(model, batch)
+        return self._usual_loss(*self._pair(model, batch))
+
+    def predict(self, model: nn.Module, batch: Any) -> Prediction:
+        if not self._predicts:
+            return Prediction(self.loss(model, batch))
+        outputs, targets = self._pair(model, batch)
+        loss = self._loss(model, batch) if self._loss else self._usual_loss(outputs, targets)
+        return Prediction(loss, outputs, targets)
+
+    def _raw_pair(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+        if self._targets:
+            targets = self._targets(batch)
+        else:
+            targets = self._adapter.labels(batch) if self._adapter else batch[target_key(batch)]
+        return main_output(self._outputs(model, batch)), torch.as_tensor(targets)
+
+    def _pair(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+        """Outputs and targets in the shapes that losses and metrics of this kind take."""
+        outputs, targets = self._raw_pair(model, batch)
+        if self.kind == "classification":
+            return as_logits(outputs, targets.numel()).float(), targets.flatten().long()
+        if self.kind is None:
+            return outputs, targets
+        # Shapes such as (n, 1) and (n,) would be broadcast to (n, n) without any error.
+        return outputs.float().reshape(targets.shape), targets.float()
+
+    @torch.no_grad()
+    def _pair_or_none(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor] | None:
+        try:
+            return self._raw_pair(model, batch)
+        except Exception:  # Any failure means that the batch is not of a usual form.
+            return None
+
+    def _guess_kind(self, model: nn.Module, batch: Any) -> Kind | None:
+        pair = self._pair_or_none(model, batch)
+        if pair is None or pair[0].numel() != pair[1].numel():
+            return None
+        binary = bool(((pair[1] == 0) | (pair[1] == 1)).all())
+        return "multi-label" if binary else "regression"
+
+    def _usual_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        if self.kind == "classification":
+            return functional.cross_entropy(outputs, targets)
+        if self.kind == "multi-label":
+            return functional.binary_cross_entropy_with_logits(outputs, targets)
+        return functional.mse_loss(outputs, targets)
+
+
+def _edited(batch: Any, hook: TrainingHook) -> Any:
+    """A hook gets the first tensor that is not the targets, and the targets."""
+    fields, target = tensors_of(batch), (target_key(batch),)
+    source = next(path for path in fields if path != target)
+    inputs, targets = hook.batch(fields[source], fields.get(target))  # type: ignore[arg-type]
+    return map_tensors(lambda path, old: {source: inputs, target: targets}.get(path, old), batch)
+
+
+@torch.no_grad()
+def check_loss(model: nn.Module, batch: Any, loss: Loss) -> None:
+    fix = "It is called as loss(model, batch), with one batch of the data, and returns a scalar."
+    if isinstance(loss, nn.modules.loss._Loss):
+        raise InputError(
+            f"loss is {type(loss).__name__}, which takes outputs and targets. Wrap it, as in "
+            "loss=lambda model, batch: criterion(model(batch[0]), batch[1])."
+        )
+    with users_code("The loss fails on the first batch", fix):
+        value = loss(model, batch)
+    if not isinstance(value, Tensor | float) or torch.as_tensor(value).numel() != 1:
+        found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(type(value))
+        raise InputError(
+            f"The loss returns {found} for {length_of(batch)} samples, and must return a scalar. "
+            "Take its mean."
+        )
+    if not math.isfinite(value):
+        raise InputError(
+            f"The loss is {float(value)} on the first batch. Look for NaN or infinity in the data "
+            "and in the model."
+        )
