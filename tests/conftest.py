@@ -89,3 +89,19 @@ def bert(tmp_path_factory):
     ]
     (folder / "texts.csv").write_text("\n".join(["text,label", *rows]))
     return {"name": "text", "model": str(folder / "model"), "data": str(folder / "texts.csv")}
+
+
+@pytest.fixture
+def no_reports(monkeypatch):
+    monkeypatch.setattr("peerward.runs.report.page.write_report", lambda out: None)
+
+
+@pytest.fixture
+def own_task(monkeypatch):
+    """Makes a function the task `user_models:task`, and returns that name."""
+
+    def use(make):
+        monkeypatch.setattr("user_models.current", make)
+        return "user_models:task"
+
+    return use

@@ -30,7 +30,7 @@ _CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "peerward.joining.joi
 class Script:
     """Runs `function(**arguments)`. Its result, or its error, is kept in `folder`."""
 
-    def __init__(self, folder, function, environment=None, **arguments):
+    def __init__(self, folder, function, environment=None, /, **arguments):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         (self.folder / "result.json").unlink(missing_ok=True)

@@ -123,7 +123,7 @@ class Rule:
 
     def checks(self) -> str:
         """What the rule looks for at this node, as a phrase for the user."""
-        return "no checks with this node's data"
+        return "none that use this node's data"
 
     def mix(self, view: Round) -> Decision:
         raise NotImplementedError

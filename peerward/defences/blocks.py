@@ -101,11 +101,10 @@ def _root_of_squares(parts: Iterable[Tensor]) -> float:
 def weighted_sum(rows: Sequence[Tensor], weights: Sequence[float] | np.ndarray) -> Tensor:
     terms = [(row, float(weight)) for row, weight in zip(rows, weights, strict=True) if weight]
     total = blank_like(rows[0])
+    zero = total.new_zeros(())
     # The sum is made a block at a time, which stays in the cache while every row is added to it.
-    for part, *blocks_of_rows in zip(
-        _split(total), *(_split(row) for row, _ in terms), strict=True
-    ):
-        part.zero_()
-        for block, (_, weight) in zip(blocks_of_rows, terms, strict=True):
-            part.add_(block, alpha=weight)
-    return total
+    for part, *pieces in zip(_split(total), *(_split(row) for row, _ in terms), strict=True):
+        so_far = zero
+        for piece, (_, weight) in zip(pieces, terms, strict=True):
+            so_far = torch.add(so_far, piece, alpha=weight, out=part)
+    return total if terms else total.zero_()

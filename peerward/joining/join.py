@@ -235,7 +235,9 @@ class _Script:
         together(lambda: held.enter_context(hold_folder(settings, spec.id)))
         observer = SiteObserver(lambda text: say(f"node {spec.id}, {text}"), metrics)
         store = Store(node_folder(settings.out, spec.id), spec.id, settings.checkpoints, observer)
-        peer = start_peer(spec, store, connect, lambda *a: together(partial(ScriptPeer, held, *a)))
+        peer = start_peer(
+            spec, store, connect, lambda *a: together(partial(ScriptPeer, held, self.tokenizer, *a))
+        )
         on_failure.callback(peer.close, finished=False)
         # A script that has no `with` block must still not leave its neighbours waiting.
         atexit.register(peer.close_at_exit)

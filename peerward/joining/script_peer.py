@@ -22,10 +22,15 @@ class ScriptPeer(Peer):
     """`held` is let go of when the peer closes: the folder's lock, and the metrics server."""
 
     def __init__(
-        self, held: ExitStack, spec: PeerSpec, store: Store, saved: dict[str, Any] | None
+        self,
+        held: ExitStack,
+        tokenizer: Any,
+        spec: PeerSpec,
+        store: Store,
+        saved: dict[str, Any] | None,
     ) -> None:
         super().__init__(spec, store, saved)
-        self._held = held
+        self._held, self._tokenizer = held, tokenizer
         self._frozen = [n for n, p in spec.model.named_parameters() if not p.requires_grad]
         if saved:
             self.schema.load(spec.model, self.state.vector, self.state.extras)
@@ -107,7 +112,7 @@ class ScriptPeer(Peer):
         # In its own format, a LoRA model is only its adapters.
         whole, partial = (self.store.folder / (PRETRAINED + end) for end in ("", ".partial"))
         model.save_pretrained(partial)
-        if tokenizer := getattr(self.spec.models.objective, "tokenizer", None):
-            tokenizer.save_pretrained(partial)
+        if self._tokenizer is not None:
+            self._tokenizer.save_pretrained(partial)
         shutil.rmtree(whole, ignore_errors=True)
         partial.rename(whole)

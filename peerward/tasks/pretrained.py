@@ -70,9 +70,14 @@ class Pretrained:
 
     def build(self, classes: int) -> nn.Module:
         """The head is new, unless it already has this many outputs."""
+        transformers = quiet_transformers()
         try:
-            return quiet_transformers().AutoModelForImageClassification.from_pretrained(
-                self.name, num_labels=classes, ignore_mismatched_sizes=True, **SAFELY
+            config = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+            config.num_labels = classes
+            # A folder that timm saved repeats its old number of classes among these arguments.
+            (getattr(config, "model_args", None) or {}).pop("num_classes", None)
+            return transformers.AutoModelForImageClassification.from_pretrained(
+                self.name, config=config, ignore_mismatched_sizes=True, **SAFELY
             )
         except (OSError, ValueError, RuntimeError) as error:
             raise _unusable(self.name, error) from None

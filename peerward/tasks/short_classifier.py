@@ -13,13 +13,12 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from peerward.core.errors import InputError, users_code
-from peerward.core.state import magnitude
 from peerward.tasks.base import Classification, Data, Samples, TaskOptions, Workload
 from peerward.tasks.batches import target_key
 from peerward.tasks.labels import MAX_CLASSES, Classes
 from peerward.tasks.outputs import as_logits, main_output
 from peerward.tasks.streaming import Rows, Stream, as_data
-from peerward.tasks.tensors import TensorClassifier
+from peerward.tasks.tensors import TensorClassifier, extremes_of
 from peerward.tasks.user_task import Task, cut
 from peerward.tasks.working_models import run_eagerly
 
@@ -64,8 +63,7 @@ class _Classifier(Task):
         found = [train.values[code] for code in train.codes[:100_000].tolist()] + train.values
         known = Classes(setting, found, test.values, outputs=outputs)
         task = TensorClassifier.within(
-            train.low,
-            train.high,
+            train.extremes,
             shape,
             known.count,
             class_names=known.names,
@@ -168,8 +166,7 @@ class _Split:
     example: Tensor
     values: list[Any]
     codes: Tensor
-    low: float
-    high: float
+    extremes: Tensor
 
     @classmethod
     def read(cls, source: Any, split: str) -> "_Split":
@@ -188,13 +185,13 @@ class _Split:
     ) -> "_Split":
         index: dict[Any, int] = {}
         codes, example = array("i"), None
-        low, high = float("inf"), -float("inf")
+        extremes = None
         for inputs, labels in parts:
             if example is None:
                 example = inputs[[0, -1]].clone()
-            if not magnitude(inputs := inputs.float()) < float("inf"):
+            extremes = extremes_of(inputs, extremes)
+            if not extremes.isfinite().all():
                 raise InputError(f"The {split} inputs hold NaN or infinity. Remove those samples.")
-            low, high = min(low, float(inputs.min())), max(high, float(inputs.max()))
             codes.extend(index.setdefault(label, len(index)) for label in labels)
             fraction = next((v for v in labels if isinstance(v, float) and v % 1 > 0), None)
             if len(index) > MAX_CLASSES or (fraction is not None and len(index) > _SCAN_BATCH):
@@ -202,11 +199,9 @@ class _Split:
                     f"The {split} labels take over {len(index) - 1:,} values, such as "
                     f"{labels[0]!r}. For regression, use peerward.Task."
                 )
-        if example is None:
+        if example is None or extremes is None:
             raise InputError(f"The {split} data is empty.")
-        return cls(
-            data, example, list(index), torch.frombuffer(codes, dtype=torch.int32), low, high
-        )
+        return cls(data, example, list(index), torch.frombuffer(codes, dtype=torch.int32), extremes)
 
     def labelled(self, known: Classes, dtype: torch.dtype, name: str) -> Data:
         def where(code: int) -> str:

@@ -12,6 +12,17 @@ from torch import Tensor, nn
 from peerward.tasks.base import Classifier
 from peerward.tasks.outputs import as_logits, main_output
 
+_REACH = 4.0
+
+
+def extremes_of(inputs: Tensor, so_far: Tensor | None = None) -> Tensor:
+    """Two rows, with the least and the greatest value of each channel or column."""
+    by_channel = inputs.detach().reshape(len(inputs), inputs.shape[1:2].numel(), -1).float()
+    low, high = by_channel.amin((0, 2)).cpu(), by_channel.amax((0, 2)).cpu()
+    if so_far is not None:
+        low, high = low.minimum(so_far[0]), high.maximum(so_far[1])
+    return torch.stack([low, high])
+
 
 @dataclass(frozen=True, eq=False)
 class TensorClassifier(Classifier):
@@ -32,11 +43,21 @@ class TensorClassifier(Classifier):
 
     @classmethod
     def within(
-        cls, low: float, high: float, shape: tuple[int, ...], classes: int, **rest: Any
+        cls, extremes: Tensor, shape: tuple[int, ...], classes: int, **rest: Any
     ) -> "TensorClassifier":
-        """For a user's inputs. Triggers stay within their range, as if `low` were black."""
-        span = high - low or 1.0
-        return cls(shape, classes, (-low / span,), (1 / span,), **rest)
+        """For a user's inputs. Triggers stay within their range, as if its least value were black.
+
+        One column of large values must not set the range for the others, so no channel's range
+        reaches further past its own values than a few times the usual span.
+        """
+        lows, highs = extremes.double()
+        reach = _REACH * (highs - lows).clamp(min=(highs - lows).median())
+        reach = reach.where(reach > 0, torch.inf)
+        lows, highs = (lows - reach).clamp(min=lows.min()), (highs + reach).clamp(max=highs.max())
+        spans = (highs - lows).where(highs > lows, 1.0)
+        return cls(
+            shape, classes, tuple((-lows / spans).tolist()), tuple((1 / spans).tolist()), **rest
+        )
 
     @property
     def pictures(self) -> bool:

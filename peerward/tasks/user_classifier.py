@@ -11,14 +11,21 @@ from torch.nn import functional
 from peerward.tasks.base import PAD, Classifier, Samples, TrainingHook
 from peerward.tasks.batches import Path, length_of, map_tensors, target_key, tensors_of, to_device
 from peerward.tasks.outputs import as_logits, main_output
-from peerward.tasks.tensors import TensorClassifier
+from peerward.tasks.tensors import TensorClassifier, extremes_of
 from peerward.tasks.text import SPARE_TOKENS, TextClassifier
 
 Function = Callable[[nn.Module, Any], Any]
 
 
 class NotAClassifier(Exception):
-    """The message completes the sentence 'Backdoors are not looked for, since …'."""
+    """The message completes the sentence 'Backdoors are not looked for, since …'.
+
+    `label` is where the class labels are, if it is only the inputs that cannot be edited.
+    """
+
+    def __init__(self, reason: str, label: Path | None = None) -> None:
+        super().__init__(reason)
+        self.label = label
 
 
 class UserClassifier(ABC):
@@ -27,10 +34,10 @@ class UserClassifier(ABC):
     classifier: Classifier
 
     def __init__(self, label: Path) -> None:
-        self._label = label
+        self.label = label
 
     def labels(self, batch: Any) -> Tensor:
-        return tensors_of(batch)[self._label].flatten().long()
+        return tensors_of(batch)[self.label].flatten().long()
 
     @abstractmethod
     def samples(self, batch: Any) -> Samples: ...
@@ -53,10 +60,10 @@ class _Tensors(UserClassifier):
         self._shapes = [tensors_of(batches[0])[path].shape[1:] for path in inputs]
         stored = [self.samples(batch).inputs for batch in batches]
         if any(each.shape[1:] != stored[0].shape[1:] for each in stored):
-            raise NotAClassifier("the inputs differ in shape from batch to batch")
-        low, high = min(float(x.min()) for x in stored), max(float(x.max()) for x in stored)
+            raise NotAClassifier("the inputs differ in shape from batch to batch", label)
+        extremes = extremes_of(torch.cat(stored))
         shape = tuple(stored[0].shape[1:])
-        self.classifier = TensorClassifier.within(low, high, shape, classes, forward=self._forward)
+        self.classifier = TensorClassifier.within(extremes, shape, classes, forward=self._forward)
 
     def samples(self, batch: Any) -> Samples:
         fields = tensors_of(batch)
@@ -92,7 +99,7 @@ class _Tensors(UserClassifier):
     ) -> Tensor:
         samples = self.samples(batch)
         inputs, labels = hook.batch(self.classifier.prepare(samples.inputs), samples.labels)
-        fields = self._fields(inputs) | {self._label: labels}
+        fields = self._fields(inputs) | {self.label: labels}
 
         def field(path: Path, old: Tensor) -> Tensor:
             return fields[path].to(old.dtype).reshape(old.shape) if path in fields else old
@@ -170,7 +177,9 @@ def find_classifier(
             continue
         if torch.allclose(again, logits, rtol=1e-3, atol=1e-4):
             return found
-    raise NotAClassifier("the model's inputs are not one tensor, or several float tensors")
+    raise NotAClassifier(
+        "the model's inputs are not one real tensor, or several float tensors", label
+    )
 
 
 def _label_fields(batches: Sequence[Any], classes: int) -> Iterator[Path]:
@@ -203,6 +212,7 @@ def _uses(loss: Function, model: nn.Module, batch: Any, label: Path, classes: in
 def _input_fields(batch: Any, label: Path, count: int) -> Iterator[list[Path]]:
     """The largest field alone, and then all the float fields together."""
     fields = {p: t for p, t in tensors_of(batch).items() if p != label and t.shape[:1] == (count,)}
+    fields = {path: tensor for path, tensor in fields.items() if not tensor.is_complex()}
     if fields:
         yield [max(fields, key=lambda path: fields[path].numel())]
     floats = [path for path, tensor in fields.items() if tensor.is_floating_point()]

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from peerward.core.errors import InputError, users_code
 from peerward.tasks.base import Kind, Objective, Prediction, Samples, TrainingHook
-from peerward.tasks.batches import length_of, map_tensors, target_key, tensors_of, to_device
+from peerward.tasks.batches import Path, length_of, map_tensors, target_key, tensors_of, to_device
 from peerward.tasks.outputs import as_logits, main_output
 from peerward.tasks.user_classifier import NotAClassifier, UserClassifier, find_classifier
 
@@ -56,7 +56,7 @@ class UserObjective(Objective):
             loss = transformers_loss if "labels" in first else None
         self._loss, self._outputs, self._targets = loss, outputs or usual_outputs, targets
         self._adapter: UserClassifier | None = None
-        self.tokenizer = tokenizer
+        self._label: Path | None = None
         if loss is not None:
             check_loss(model, first, loss)
         if kind in (None, "classification"):
@@ -65,14 +65,12 @@ class UserObjective(Objective):
                 self._adapter = find_classifier(
                     model, batches, self._outputs, loss, given, tokenizer
                 )
-                self.classifier = self._adapter.classifier
+                self.classifier, self._label = self._adapter.classifier, self._adapter.label
             except NotAClassifier as reason:
-                self.why_no_classifier = str(reason)
+                self.why_no_classifier, self._label = str(reason), reason.label
         else:
             self.why_no_classifier = f"the task is {kind}"
-        self.kind = kind or (
-            "classification" if self.classifier else self._guess_kind(model, first)
-        )
+        self.kind = kind or ("classification" if self._label else self._guess_kind(model, first))
         self._predicts = bool(self.kind) or self._pair_or_none(model, first) is not None
         if loss is None and self.kind is None:
             raise InputError(
@@ -109,7 +107,7 @@ class UserObjective(Objective):
         if self._targets:
             targets = self._targets(batch)
         else:
-            targets = self._adapter.labels(batch) if self._adapter else batch[target_key(batch)]
+            targets = tensors_of(batch)[self._label] if self._label else batch[target_key(batch)]
         return main_output(self._outputs(model, batch)), torch.as_tensor(targets)
 
     def _pair(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:

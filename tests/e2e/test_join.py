@@ -1,4 +1,4 @@
-"""Scripts that call `join`, as real processes: at sites, as ranks, and as a job that is one site."""
+"""Scripts that call `join`, as real processes: at sites, as ranks, and as a job."""
 
 import pytest
 import scripts

@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 from scipy.stats import kendalltau
 from support import PEERWARD, log, summary_of, tiny, write
+from user_models import X, mlp
 
 import peerward
 from peerward.runs.stored import read_json
@@ -101,9 +102,21 @@ def test_a_sweep_survives_a_failure_and_then_runs_only_what_is_left(visit, spawn
         if row["rule"] == f"'{HOSTILE_LABEL}" and row["training.rounds"] == "1"
     ]
     values = [summary_of(out / row["folder"])["accuracy"] for row in hostile]
+    assert all(float(row["metrics.auc"]) > 50 for row in rows())
     cell = f"{statistics.mean(values):.1f} ± {statistics.stdev(values):.1f}"
     assert cell in (out / "table.md").read_text()
     page = visit(out / "report.html")
     assert HOSTILE_LABEL in page.inner_text("#results") and cell in page.inner_text("#results")
     page.locator("#results a").first.click()
     assert "defence mean" in page.inner_text("h1")
+
+
+def test_a_tasks_own_metrics_are_in_the_report_as_text(visit, own_task, tmp_path):
+    pairs = (X, X[:, :1] * 2)
+    metrics = {HOSTILE_LABEL: lambda outputs, targets: (outputs - targets).abs().max()}
+    name = own_task(lambda: peerward.Task(lambda: mlp(1), pairs, pairs, metrics=metrics))
+    summary = peerward.run(tiny(task=name), tmp_path)
+    page = visit(tmp_path / "report.html")
+    for name in ("rmse", HOSTILE_LABEL):
+        assert f"{summary['metrics'][name]:.4g}\n{name}" in page.inner_text("#metrics")
+    assert page.locator("img.metric").count() == 3 and not page.locator("#accuracy").count()

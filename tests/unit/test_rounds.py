@@ -10,10 +10,7 @@ from peerward.core import registry
 
 COMPLETE = {"name": "complete", "nodes": 8}
 
-
-@pytest.fixture(autouse=True)
-def no_reports(monkeypatch):
-    monkeypatch.setattr("peerward.runs.report.page.write_report", lambda out: None)
+pytestmark = pytest.mark.usefixtures("no_reports")
 
 
 @pytest.mark.parametrize("rule", registry.BUILT_IN["defence"])

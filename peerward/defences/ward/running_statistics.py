@@ -5,9 +5,9 @@ from torch import Tensor
 
 from peerward.core.state import Schema
 
-# A neighbour's deviation may be this many times the node's own, and its mean may lie this many of
-# the node's deviations away. Training renews the statistics, so a bound costs an honest one little.
-_REACH = 4.0
+# A neighbour's mean and deviation may each exceed the node's own by this many of the node's
+# deviations. Training renews the statistics, so the bound costs an honest neighbour little.
+_REACH = 1.0
 # This is BatchNorm's own floor under a variance.
 _EPSILON = 1e-5
 
@@ -18,9 +18,10 @@ def clip_statistics(schema: Schema, state: Tensor, own: Tensor) -> Tensor:
         variance = spans.get(name.replace("running_mean", "running_var"))
         if variance is None:
             continue
-        reach = _REACH * (own[variance] + _EPSILON).sqrt()
+        deviation = (own[variance] + _EPSILON).sqrt()
+        reach = _REACH * deviation
         if span == variance:
-            bounded = state[span].clamp(max=reach.square())
+            bounded = state[span].clamp(max=(deviation + reach).square())
         else:
             bounded = state[span].clamp(own[span] - reach, own[span] + reach)
         if not torch.equal(bounded, state[span]):
