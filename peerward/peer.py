@@ -43,7 +43,8 @@ class PeerSpec:
     role: str
     model: nn.Module
     models: WorkingModels
-    first_state: State
+    # This is a function, so that a first state that nothing else holds is freed after a round.
+    first_state: Callable[[], State]
     rule: Callable[[str], tuple[Rule, NodeContext]]
     secret: str
     seed: int
@@ -63,7 +64,7 @@ class Peer:
         self.id, self.neighbours = spec.id, spec.neighbours
         self.spec, self.store, self.schema = spec, store, spec.models.schema
         self.rule, self.context = spec.rule(saved["secret"] if saved else spec.secret)
-        self.state = self._start = spec.first_state
+        self.state = self._start = spec.first_state()
         # `round` is the last finished round as the neighbours number it. It runs ahead of
         # `rounds_done`, the count of this node's own, once the node has had to catch up.
         self.round = self.rounds_done = 0

@@ -80,7 +80,8 @@ class JobSite:
             schema.load(self._model, vector, extras)
 
     def close(self, finished: bool = True) -> None:
-        """Letting go of the job closes its links, so that no other rank waits for this one."""
+        if self._job:
+            self._job.close()
         self._job = None
         if self._peer:
             self._peer.close(finished)

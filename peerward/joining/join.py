@@ -182,7 +182,7 @@ class _Script:
             role="defender" if node in defenders else "honest",
             model=self.model,
             models=models,
-            first_state=models.schema.read(self.model),
+            first_state=partial(models.schema.read, self.model),
             rule=make_rule,
             secret=secrets.token_hex(16),
             seed=secrets.randbits(63),
@@ -232,6 +232,8 @@ class _Script:
             metrics = Metrics(settings.site.metrics, spec.neighbours)
             held.callback(metrics.close)
         together = job.together if job else _alone
+        if job:
+            held.callback(job.close)
         together(lambda: held.enter_context(hold_folder(settings, spec.id)))
         observer = SiteObserver(lambda text: say(f"node {spec.id}, {text}"), metrics)
         store = Store(node_folder(settings.out, spec.id), spec.id, settings.checkpoints, observer)

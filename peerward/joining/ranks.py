@@ -65,6 +65,10 @@ class Job:
             raise (InputError if is_input else RunError)(text)
         return result
 
+    def close(self) -> None:
+        """Letting go of the group closes its links, so that no other rank waits for this one."""
+        self._group = None
+
     @contextmanager
     def _linked(self) -> Iterator[None]:
         try:

@@ -142,7 +142,7 @@ class Setup:
             role=assignment.role,
             model=models.model,
             models=models,
-            first_state=self._first_state(device, me),
+            first_state=partial(self._first_state, device, me),
             rule=partial(self._rule, assignment, models, audit_data),
             secret=secret or f"{derive(experiment.seed, 'secret', me):x}",
             seed=experiment.seed,
