@@ -12,7 +12,7 @@ x-node: &node
   working_dir: /site
   user: ${PEERWARD_USER:-10001:10001}
   init: true
-  restart: on-failure
+  restart: on-failure:5
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   healthcheck:

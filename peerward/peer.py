@@ -17,17 +17,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from peerward.core.errors import InputError, RunError
+from peerward.core.errors import InputError, RunError, listed
 from peerward.core.randomness import seeded
 from peerward.core.seeds import derive
 from peerward.core.state import State
 from peerward.defences import mixing
 from peerward.defences.base import NodeContext, Round, Rule, Verdict
 from peerward.defences.blocks import distance, length
+from peerward.defences.classic.average import Alone
 from peerward.net.messages import Collected, Message, NetworkOptions
 from peerward.net.transport import Transport
+from peerward.runs.checkpoint import damaged
 from peerward.runs.kept import Kept
 from peerward.runs.store import Store
+from peerward.runs.stored import CHECKPOINT
 from peerward.tasks.working_models import WorkingModels
 
 # However fast a neighbour misbehaves, its refusals reach the log as one count this often.
@@ -65,18 +68,25 @@ class Peer:
         self.spec, self.store, self.schema = spec, store, spec.models.schema
         self.rule, self.context = spec.rule(saved["secret"] if saved else spec.secret)
         self.state = self._start = spec.first_state()
-        # `round` is the last finished round as the neighbours number it. It runs ahead of
-        # `rounds_done`, the count of this node's own, once the node has had to catch up.
-        self.round = self.rounds_done = 0
+        # `round` is the number of the last finished round, and `rounds_done` counts those that this
+        # node ran. They differ once it has skipped rounds to catch up. Messages are numbered
+        # `offset` higher, where it has adopted a neighbour's numbering without skipping any.
+        self.round = self.rounds_done = self.offset = 0
+        self.has_mixed = False
+        self._isolation = ""
+        self._causes: dict[int | None, str] = {}
         self.sent: Message | None = None
         self._number = 0
-        self._trained = self._counted = self._closed = False
+        self._trained = self._sends = self._counted = self._closed = False
         self._constants: list[str] = []
         self._record: dict[str, Any] = {}
         self._verdicts: dict[int, Verdict] = {}
         self._logged = self._reported = time.monotonic()
         if saved:
-            self._restore(saved)
+            try:
+                self._restore(saved)
+            except (KeyError, TypeError, AttributeError) as error:
+                raise damaged(store.folder / CHECKPOINT, repr(error)) from None
 
     def sync(self) -> dict[int, Verdict]:
         """Swaps the model with the neighbours, and mixes what passes into it, in place.
@@ -95,7 +105,7 @@ class Peer:
                 self.schema.load(self.spec.model, self.state.vector, self.state.extras)
         torch.clear_autocast_cache()
         # The neighbours' next states can then arrive while this node trains.
-        self.transport.open(self.round + 1)
+        self.transport.open(self.round + self.offset + 1)
         return self._verdicts
 
     def close(self, finished: bool = True) -> None:
@@ -105,10 +115,22 @@ class Peer:
         self._closed = True
         try:
             self._save_model(finished)
-            self.store.end() if finished else self.store.interrupt(self.round)
+            if not finished:
+                self.store.interrupt(self.round)
+            elif self.isolation:
+                self.store.end(isolated=self.isolation)
+            else:
+                self.store.end()
         finally:
             # A round that was broken off has nothing in it that a neighbour needs.
             self.transport.close(flush=self._number == self.round)
+
+    @property
+    def isolation(self) -> str | None:
+        """Why the node has only ever trained by itself, if that is so."""
+        if self.has_mixed or not self.round:
+            return None
+        return self._isolation or "has mixed with nobody"
 
     def __enter__(self) -> Self:
         return self
@@ -135,21 +157,29 @@ class Peer:
             self.transport.publish(self.sent)
 
     def begin_round(self) -> int:
-        """Returns the round's number. A node that is behind skips to where its neighbours are,
-        and in that round it sends nothing and leaves its own state out of the mix."""
+        """Returns the round's number. A node that is behind goes to where its neighbours are, and
+        sends no state in that round.
+
+        On the word of a single neighbour it adopts only the number, and keeps every round of its
+        training. Its own state stays in the mix, unless it has never finished a round.
+        """
         frontier = min(self.transport.frontier(), self.spec.last_round)
-        behind = self._is_behind(frontier)
+        self._number, behind = self.round + 1, self._is_behind(frontier)
         if behind:
             self.store.note("catch-up", to=frontier)
-        self._number = self.store.round = frontier if behind else self.round + 1
-        self.transport.open(self._number)
+            if self.transport.witnesses(frontier) > 1:
+                self._number = frontier - self.offset
+            self.offset = frontier - self._number
+        self.store.round = self._number
+        self.transport.open(self._number + self.offset)
         self._start, self._record, self._verdicts, self.sent = self.state, {}, {}, None
-        self._counted, self._trained = not behind, False
+        self._sends, self._counted = not behind, not behind or self.rounds_done > 0
+        self._trained = False
         return self._number
 
     def _is_behind(self, frontier: int) -> bool:
         """Neighbours that are in step are at most one round apart."""
-        return frontier >= self.round + 3
+        return frontier >= self.round + self.offset + 3
 
     def take_update(self, trained: State, **facts: Any) -> None:
         """The state after this round's training. `facts` go into the round's event."""
@@ -157,7 +187,7 @@ class Peer:
         norm = distance(self.schema.weights(trained.vector), self.schema.weights(start))
         if fault := self._fault(trained.vector, norm):
             self.store.note("warning", text=f"training ended in {fault} and was undone")
-            self._counted = False
+            self.sit_out()
             return
         self.state, self._trained = trained, norm > 0
         self._record = {**facts, "update_norm": norm}
@@ -166,7 +196,7 @@ class Peer:
 
     def sit_out(self) -> None:
         """The node sends no state in this round, and still mixes."""
-        self._counted = False
+        self._sends = self._counted = False
 
     def steps(self, evaluate: Callable[[], None] | None = None) -> Iterator[None]:
         """The rest of the round. It pauses before each wait for other nodes."""
@@ -174,6 +204,7 @@ class Peer:
         collected = self._collect(self.neighbours)
         for sender, reason in collected.missing.items():
             self.store.note("missing", sender=sender, reason=reason)
+        self._note_isolation(collected)
         self._mix(collected)
         for sender, reason in collected.missing.items():
             if reason == "invalid":
@@ -182,13 +213,29 @@ class Peer:
             evaluate()
         self._finish(len(vectors_of(collected)))
 
+    def _note_isolation(self, collected: Collected) -> None:
+        """A state that the rule refuses has still arrived, so that is no isolation."""
+        self.has_mixed |= bool(collected.messages) or not self.expects_to_mix()
+        if not self.has_mixed and not self._isolation:
+            self._note_refusals()
+            causes = (
+                f"node {n} ({self._causes.get(n, why)})" for n, why in collected.missing.items()
+            )
+            self._isolation = (
+                f"has mixed with nobody, as it got no usable state from {listed(causes, 4)}"
+            )
+            self.store.note("warning", text=self._isolation)
+
+    def expects_to_mix(self) -> bool:
+        return bool(self.neighbours) and not isinstance(self.rule, Alone)
+
     def _send(self) -> Iterator[None]:
-        self._publish(self.state if self._counted else None, self.rule.evidence())
+        self._publish(self.state if self._sends else None, self.rule.evidence())
         yield
         yield
 
     def _publish(self, state: State | None, evidence: tuple[bytes, ...]) -> None:
-        self.sent = Message(self.id, self._number, state, evidence)
+        self.sent = Message(self.id, self._number + self.offset, state, evidence)
         with self.store.timing("send"):
             self.transport.publish(self.sent)
 
@@ -210,6 +257,8 @@ class Peer:
         self._logged = time.monotonic()
         for refused in self.transport.mailbox.refusals():
             self.store.note("dropped", **vars(refused))
+            if refused.sender in self.neighbours:
+                self._causes[refused.sender] = refused.detail
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -270,6 +319,8 @@ class Peer:
         node = {
             "round": number,
             "rounds_done": rounds_done,
+            "offset": self.offset,
+            "has_mixed": self.has_mixed,
             "state": vars(self.state),
             "sent": sent,
             "constants": self._constants,
@@ -288,6 +339,7 @@ class Peer:
         node = saved["node"]
         self.round = self._number = node["round"]
         self.rounds_done = node.get("rounds_done", self.round)
+        self.offset, self.has_mixed = node.get("offset", 0), node.get("has_mixed", self.round > 0)
         self.state = self._start = State(**node["state"])
         self._constants = node.get("constants", [])
         self.rule.memory = node["rule"]
@@ -295,7 +347,7 @@ class Peer:
         if sent := node["sent"]:
             evidence = tuple(item.cpu().numpy().tobytes() for item in sent["evidence"])
             state = sent["state"] and State(**sent["state"])
-            self.sent = Message(self.id, self.round, state, evidence)
+            self.sent = Message(self.id, self.round + self.offset, state, evidence)
 
 
 def vectors_of(collected: Collected) -> dict[int, Tensor]:

@@ -35,7 +35,7 @@ def start_peer(
     store.note("start", pid=os.getpid(), **facts)
     peer.record_start()
     mailbox = Mailbox(spec.neighbours, spec.last_round, spec.network)
-    mailbox.open(peer.round + 1)
+    mailbox.open(peer.round + peer.offset + 1)
     peer.transport = connect(Codec(spec.models.schema, spec.network, device), mailbox)
     return peer
 

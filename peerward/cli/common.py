@@ -62,11 +62,12 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
 def launching(advice: str = "") -> Iterator[None]:
     """For a command that forks: one thread, so that no pool exists to be inherited broken."""
     stop_on_sigterm()
-    # Libraries ask whether there is a GPU. The usual way of asking would forbid CUDA after a fork.
-    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     try:
         import torch
 
+        from peerward.core.machine import keep_cuda_unstarted
+
+        keep_cuda_unstarted()
         torch.set_num_threads(1)
         yield
     except (KeyboardInterrupt, Stopped):

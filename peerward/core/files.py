@@ -26,13 +26,16 @@ def read_text(path: Path, limit: int) -> str:
 
 
 @contextmanager
-def atomically(path: Path) -> Iterator[Path]:
-    """Yields a path to write. It replaces `path` only once it is whole and on the disk."""
+def atomically(path: Path, keep: Path | None = None) -> Iterator[Path]:
+    """Yields a path to write. It replaces `path` only once it is whole and on the disk, and the
+    file that it replaces moves to `keep`."""
     partial = path.with_name(path.name + ".partial")
     try:
         yield partial
         with partial.open("rb") as file:
             os.fsync(file.fileno())
+        if keep and path.exists():
+            path.replace(keep)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -60,25 +63,28 @@ def require_empty(path: Path, advice: str = "Choose another folder with --out.")
 
 
 @contextmanager
-def locked(file: Path, patience: float = 0.0) -> Iterator[None]:
-    """Holds a file, and so its folder, against a second process. The lock dies with its holders."""
-    ends = time.monotonic() + patience
-    with file.open("rb") as handle:
-        while True:
-            try:
-                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if time.monotonic() >= ends:
-                    raise InputError(
-                        f"Another peerward is running in {file.parent}. Stop it first."
-                    ) from None
-                time.sleep(0.1)
-        try:
-            yield
-        finally:
-            # Closing would not be enough while a forked data loader still shares the handle.
-            fcntl.flock(handle, fcntl.LOCK_UN)
+def locked(folder: Path, patience: float = 0.0) -> Iterator[None]:
+    """Makes a folder if it is new, and holds it against a second process until this one ends."""
+    make_folder(folder)
+    ends, handle = time.monotonic() + patience, os.open(folder, os.O_RDONLY)
+    try:
+        while not _try_lock(handle):
+            if time.monotonic() >= ends:
+                raise InputError(f"Another peerward is running in {folder}. Stop it first.")
+            time.sleep(0.1)
+        yield
+    finally:
+        # Closing would not be enough while a forked data loader still shares the handle.
+        fcntl.flock(handle, fcntl.LOCK_UN)
+        os.close(handle)
+
+
+def _try_lock(handle: int) -> bool:
+    try:
+        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def require_format(found: object, supported: int, path: Path) -> None:

@@ -4,12 +4,14 @@ import ctypes
 import os
 import platform
 import re
+import sys
 
 import torch
 
-from peerward.core.errors import InputError
+from peerward.core.errors import PREFIX, InputError
 
 CPU = torch.device("cpu")
+_COUNT_WITH_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -34,6 +36,32 @@ def device_for(setting: str, index: int) -> torch.device:
     if wanted >= gpus:
         raise InputError(f"device is '{setting}' but torch sees {gpus} GPUs. Use 'auto' or 'cpu'.")
     return torch.device("cuda", wanted)
+
+
+def start_device(setting: str, index: int) -> torch.device:
+    """The node's device, ready for use. A process that has called this must not fork nodes."""
+    # From here on torch must ask the driver, or its optimisers would use a GPU that cannot work.
+    os.environ.pop(_COUNT_WITH_NVML, None)
+    device = device_for(setting, index)
+    if device.type == "cuda":
+        try:
+            torch.cuda.set_device(device)
+            # A GPU is counted even where the driver or the card is too old for this torch.
+            torch.ones(1, device=device).item()
+        except RuntimeError as error:
+            cause = f"torch cannot use {device}: {str(error).strip().splitlines()[0]}"
+            fix = "Update the driver, or install a torch that is built for it"
+            if setting.strip().lower() != "auto":
+                raise InputError(f"{cause} {fix}, or set 'device: cpu'.") from None
+            print(f"{PREFIX}warning: running on the CPU, as {cause} {fix}.", file=sys.stderr)
+            return CPU
+    return device
+
+
+def keep_cuda_unstarted() -> None:
+    """Libraries ask torch whether there is a GPU, which by default starts the driver. A child that
+    is forked afterwards could not use it."""
+    os.environ.setdefault(_COUNT_WITH_NVML, "1")
 
 
 def check_nccl(setting: str, ranks: int) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from peerward.core.errors import InputError
-from peerward.core.files import locked, make_folder, write_json
+from peerward.core.files import locked, write_json
 from peerward.joining.settings import Settings
 from peerward.runs.record import node_folder
 from peerward.runs.stored import FORMAT, JOINED, PLAN
@@ -21,14 +21,12 @@ def hold_folder(settings: Settings, node: int) -> Iterator[None]:
         raise InputError(
             f"{out} holds an experiment's run. Set the site's 'out' to another folder."
         )
-    make_folder(home)
-    try:
-        (home / "lock").touch()
-    except OSError as error:
-        raise InputError(f"Cannot write in {out}: {error.strerror}. Change 'out'.") from None
-    with locked(home / "lock", ORPHAN_SECONDS):
-        # Every node writes the same marker, so each makes it in its own folder and then moves it.
+    with locked(home, ORPHAN_SECONDS):
         defence = settings.defence.model_dump(mode="json")
-        write_json(home / JOINED, {"format": FORMAT, "defence": defence})
-        (home / JOINED).replace(out / JOINED)
+        try:
+            # Every node writes the same marker, so each makes it in its own folder and moves it.
+            write_json(home / JOINED, {"format": FORMAT, "defence": defence})
+            (home / JOINED).replace(out / JOINED)
+        except OSError as error:
+            raise InputError(f"Cannot write in {out}: {error.strerror}. Change 'out'.") from None
         yield

@@ -1,13 +1,13 @@
 """The peer of a user's script, which works on the user's own model and holds their folder."""
 
+import os
 import shutil
 import sys
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from peerward.core.errors import InputError, listed
+from peerward.core.errors import PREFIX, InputError, RunError, listed
 from peerward.defences.base import Verdict
-from peerward.defences.classic.average import Alone
 from peerward.net.messages import Collected
 from peerward.peer import Peer, PeerSpec
 from peerward.runs.store import Store
@@ -50,7 +50,7 @@ class ScriptPeer(Peer):
 
     def _holds_to_agreement(self) -> bool:
         over_grpc = hasattr(self.transport, "agreement")
-        return over_grpc and not self.round and not isinstance(self.rule, Alone)
+        return over_grpc and not self.round and self.expects_to_mix()
 
     def _require_agreement(self, everyone: bool) -> None:
         """Without `everyone`, neighbours that have not answered count as not agreeing."""
@@ -63,10 +63,10 @@ class ScriptPeer(Peer):
                 "Every site must start from the same model."
             )
 
-    def _mix(self, collected: Collected) -> None:
+    def _note_isolation(self, collected: Collected) -> None:
         if self._holds_to_agreement():
             self._require_agreement(everyone=False)
-        super()._mix(collected)
+        super()._note_isolation(collected)
 
     def _is_behind(self, frontier: int) -> bool:
         """Neighbours that are past round 1 without this node have left its first model behind."""
@@ -82,12 +82,20 @@ class ScriptPeer(Peer):
         return super().sync()
 
     def close(self, finished: bool = True) -> None:
+        fails = finished and not self._closed and self.isolation
         with self._held:
             super().close(finished)
+        if fails:
+            raise RunError(f"Node {self.id} {self.isolation}. Its model is in {self.store.folder}.")
 
     def close_at_exit(self) -> None:
         """The interpreter sets `sys.last_value` when a script ends with an exception."""
-        self.close(finished=not hasattr(sys, "last_value"))
+        try:
+            self.close(finished=not hasattr(sys, "last_value"))
+        except RunError as error:
+            sys.stdout.flush()
+            print(f"{PREFIX}{error}", file=sys.stderr, flush=True)
+            os._exit(1)  # An exception at exit would leave the status at 0.
 
     def _save_model(self, finished: bool) -> None:
         """After a failure it saves the last finished round, and leaves the model as it is."""

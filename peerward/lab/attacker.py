@@ -35,7 +35,7 @@ class Attacker(Peer):
 
     def _send(self) -> Iterator[None]:
         attack = self.active
-        if attack is None or not self._counted:
+        if attack is None or not self._sends:
             yield from super()._send()
         elif attack.watches and self._honest:
             # Honest nodes send before the first pause, so their states are here after it.
@@ -46,6 +46,9 @@ class Attacker(Peer):
             self._craft(attack, Collected())
             yield
             yield
+
+    def expects_to_mix(self) -> bool:
+        return False
 
     def _craft(self, attack: Attack, heard: Collected) -> None:
         senders = sum(self._takes_part(n, self._number) for n in (self.id, *self.neighbours))

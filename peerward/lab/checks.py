@@ -1,5 +1,6 @@
 """Trials of an experiment's parts on a few samples, so that bad input is refused before any node
-starts. None runs a backward pass, after which a process that sees a GPU may not fork."""
+starts. None runs a backward pass or an optimiser's step: on a machine with a GPU both start CUDA,
+even for a model on the CPU, and the process could then not fork."""
 
 import torch
 
@@ -101,7 +102,5 @@ def _check_training(
     with users_code("The task's optimiser or scheduler fails", fix):
         optimiser = Optimiser(model, recipe, workload.optimizer)
         optimiser.begin_round(1, workload.train.steps(recipe.batch_size))
-        # No parameter has a gradient, so this only shows that a step needs no closure.
-        optimiser.step(loss.detach())
     if workload.optimizer.keep:
         Kept(optimiser.parts()).state()

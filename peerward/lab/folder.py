@@ -1,15 +1,15 @@
 """The run folder: made once, never overwritten, and resumed only with the same settings."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from peerward.core.errors import InputError
-from peerward.core.files import locked, make_folder, require_empty, write_json, write_text
+from peerward.core.errors import InputError, listed
+from peerward.core.files import make_folder, require_empty, write_json, write_text
 from peerward.core.settings import dump_yaml
 from peerward.lab.experiment import Experiment, load
 from peerward.runs.record import Record
-from peerward.runs.stored import CONFIG, PLAN, SUMMARY
+from peerward.runs.stored import CONFIG, PLAN, SUMMARY, read_json
 
 # Where and how patiently a run is carried out may change on a resume; what it computes may not.
 _FREE = ("transport", "device", "threads", "imports", "diffusion")
@@ -55,9 +55,17 @@ def create(out: Path, experiment: Experiment, plan: dict[str, Any]) -> None:
     write_json(out / PLAN, plan)
 
 
-def exclusively(out: Path) -> AbstractContextManager[None]:
-    """Holds the folder against a second launcher."""
-    return locked(out / CONFIG)
+def check_graph(out: Path, neighbours: Mapping[int, Sequence[int]]) -> None:
+    """The settings name a graph file only by its path, so an edit shows only in the plan."""
+    before = read_json(out / PLAN)["nodes"] if (out / PLAN).exists() else []
+    stored = {node["id"]: node["neighbours"] for node in before}
+    for node in sorted(stored.keys() | neighbours.keys()) if stored else ():
+        was, now = (listed(graph.get(node, ())) or "none" for graph in (stored, neighbours))
+        if stored.get(node) != list(neighbours.get(node, ())):
+            raise InputError(
+                f"Cannot resume {out}: the neighbours of node {node} were {was} and are now {now}. "
+                "Use the same graph, or a new folder."
+            )
 
 
 def conclude(out: Path, record: Record, seconds: float) -> dict[str, Any]:

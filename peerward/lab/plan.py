@@ -34,6 +34,10 @@ class Plan:
     def nodes(self) -> range:
         return range(len(self.layout.graph))
 
+    @property
+    def neighbours(self) -> dict[int, tuple[int, ...]]:
+        return {node: self.layout.neighbours(node) for node in self.nodes}
+
     def role(self, node: int) -> str:
         return role_of(node, self.layout.attackers, self.defenders)
 

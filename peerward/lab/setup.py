@@ -127,8 +127,6 @@ class Setup:
     ) -> Trainer:
         """Starts a node's peer from the run folder `out`, and returns its trainer."""
         experiment, me, own = self.experiment, assignment.node, self.workload.optimizer
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
         models, _, scorer = self._shared_on(device)
         data, recipe = self.workload.train[assignment.shard].to(device), experiment.training.recipe
         audit_data = partial(self._audit_data, data, models, me)

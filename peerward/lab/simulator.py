@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from peerward.core.machine import device_for, threads_for
+from peerward.core.machine import start_device, threads_for
 from peerward.lab.setup import Assignment, Setup
 from peerward.lab.trainer import Trainer
 from peerward.net.codec import Codec
@@ -15,7 +15,7 @@ from peerward.net.transport import MemoryTransport
 
 
 def start_all(setup: Setup, assignments: Sequence[Assignment], out: Path) -> list[Trainer]:
-    device, mailboxes = device_for(setup.experiment.device, 0), dict[int, Mailbox]()
+    device, mailboxes = start_device(setup.experiment.device, 0), dict[int, Mailbox]()
 
     def connect(assignment: Assignment, codec: Codec, mailbox: Mailbox) -> MemoryTransport:
         mailboxes[assignment.node] = mailbox

@@ -21,7 +21,7 @@ import torch
 from torch import nn
 
 from peerward.core.errors import InputError, RunError, brief, unknown
-from peerward.core.machine import check_nccl, device_for, keep_freed_memory
+from peerward.core.machine import check_nccl, device_for, keep_freed_memory, start_device
 from peerward.core.state import Schema
 from peerward.launch.processes import cluster, link_locally
 from peerward.net.addresses import is_loopback
@@ -89,9 +89,7 @@ class Exchange:
     """A model of one tensor, and a node's side of swapping it."""
 
     def __init__(self, case: Case, node: int, neighbours: tuple[int, ...], index: int) -> None:
-        device = device_for(case.device, index)
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
+        device = start_device(case.device, index)
         self.node, self.neighbours = node, neighbours
         self.model = nn.ParameterList([torch.full((case.size // 4,), float(node), device=device)])
         self.codec = Codec(Schema(self.model), NetworkOptions(), device)
@@ -200,9 +198,8 @@ def measure_ranks(wanted: list[Case], ranks: Ranks, plaintext: bool) -> Iterator
             link.connect(dict(enumerate(addresses)))
         else:
             store = torch.distributed.PrefixStore(str(number), rendezvous.store)
-            link = DistTransport(
-                me, neighbours, swap.codec, swap.mailbox, store, case.transport == "nccl"
-            )
+            nccl_world = world if case.transport == "nccl" else None
+            link = DistTransport(me, neighbours, swap.codec, swap.mailbox, store, nccl_world)
         times = rendezvous.gather(f"{number}/times", json.dumps(swap.times(link)))
         yield case.result([json.loads(each) for each in times])
 

@@ -4,6 +4,7 @@ Forking after torch and the data are loaded shares both, where fresh interpreter
 seconds and hundreds of megabytes.
 """
 
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -22,6 +23,7 @@ from peerward.core.signals import Stopped, stop_on_sigterm
 
 _GRACE = 3.0
 _FAILED = "failed"
+_PR_SET_PDEATHSIG = 1
 
 
 class Child:
@@ -94,6 +96,7 @@ def _main(work: Callable[[Connection], None], pipe: Connection, parent: int) -> 
     try:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides, and sends SIGTERM.
         stop_on_sigterm()
+        _die_with_parent()
         threading.Thread(target=_follow, args=(parent,), daemon=True).start()
         work(pipe)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It is leaving already.
@@ -107,6 +110,13 @@ def _main(work: Callable[[Connection], None], pipe: Connection, parent: int) -> 
     finally:
         sys.stdout.flush()
         os._exit(status)  # Transport threads may be blocked on a frozen peer.
+
+
+def _die_with_parent() -> None:
+    """Children that noticed one by one would take each other for dead, and finish a round without
+    their neighbours. Linux ends them all at once, and `_follow` serves elsewhere."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _follow(parent: int) -> None:

@@ -15,6 +15,9 @@ from peerward.net.certificates import make_cluster, node_name
 PORT, METRICS_PORT = 7400, 9400
 _HOME = "/site"
 _IMAGE_USER = 10001
+# Compose cannot tell a crash from bad input, which fails the same way at every start.
+_RESTART = "on-failure:5"
+_MAX_MOUNTS = 200
 _CHECKOUT = Path(__file__).parents[2]
 _INPUTS = (("task", "data"), ("task", "model"), ("graph", "path"), ("attack", "trigger"))
 
@@ -30,8 +33,8 @@ def write_cluster(experiment: Experiment, out: Path) -> int:
     assignments(plan, workload)
     Setup(experiment, workload)
 
+    tree, inputs = _contained(experiment, out.resolve())
     make_folder(out)
-    tree, inputs = _contained(experiment)
     write_text(out / "experiment.yaml", dump_yaml(tree))
     make_cluster(out / "certs", len(plan.nodes))
     user = _key_owner(out / "certs")
@@ -67,7 +70,7 @@ def write_cluster(experiment: Experiment, out: Path) -> int:
     return len(services)
 
 
-def _contained(experiment: Experiment) -> tuple[dict[str, Any], dict[str, str]]:
+def _contained(experiment: Experiment, out: Path) -> tuple[dict[str, Any], dict[str, str]]:
     """The settings with their paths as a container sees them, and what to mount for that."""
     tree, mounts = experiment.resolved(), {}
     tree["transport"] = "grpc"
@@ -75,10 +78,34 @@ def _contained(experiment: Experiment) -> tuple[dict[str, Any], dict[str, str]]:
         path = Path(tree[section].get(key) or "")
         if path.is_absolute():
             tree[section][key] = f"inputs/{section}-{key}{path.suffix if path.is_file() else ''}"
-            mounts[tree[section][key]] = str(path)
+            mounts |= _without_keys(tree[section][key], path.resolve(), out)
     modules = {f"inputs/modules-{i}": folder for i, folder in enumerate(tree["imports"])}
     tree["imports"] = list(modules)
-    return tree, mounts | modules
+    for target, folder in modules.items():
+        mounts |= _without_keys(target, Path(folder).resolve(), out, split=True)
+    if len(mounts) > _MAX_MOUNTS:
+        raise InputError(
+            f"Keeping the keys from the services would take over {_MAX_MOUNTS} mounts. Put your "
+            "modules and data in folders of their own, and write the cluster outside them."
+        )
+    return tree, mounts
+
+
+def _without_keys(target: str, source: Path, out: Path, split: bool = False) -> dict[str, str]:
+    """Mounts for all of `source` except private keys, hidden files and the cluster's own folder.
+
+    A folder of modules is always split into its entries, as users go on to make keys in it.
+    """
+    if source == out or source.suffix == ".key":
+        return {}
+    holds_keys = source in out.parents or (source.is_dir() and any(source.rglob("*.key")))
+    if not (split or holds_keys):
+        return {target: str(source)}
+    mounts: dict[str, str] = {}
+    for entry in sorted(source.iterdir()):
+        if not entry.name.startswith(".") and entry.name != "__pycache__":
+            mounts |= _without_keys(f"{target}/{entry.name}", entry.resolve(), out)
+    return mounts
 
 
 def _key_owner(certificates: Path) -> str:
@@ -107,7 +134,7 @@ def _service(node: int, user: str, mounts: dict[str, str]) -> dict[str, Any]:
         "working_dir": _HOME,
         "user": user,
         "init": True,
-        "restart": "on-failure",
+        "restart": _RESTART,
         "cap_drop": ["ALL"],
         "security_opt": ["no-new-privileges:true"],
         "volumes": [

@@ -5,7 +5,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -14,7 +14,7 @@ import psutil
 import torch
 
 from peerward.core.errors import RunError
-from peerward.core.machine import device_for, threads_for
+from peerward.core.machine import start_device, threads_for
 from peerward.lab.setup import Assignment, Setup
 from peerward.launch.children import Child, Children
 from peerward.launch.progress import Progress
@@ -45,23 +45,46 @@ def link_locally(
         return transport
     pipe.send("")
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    store = torch.distributed.FileStore(pipe.recv()[1])
-    return DistTransport(node, neighbours, codec, mailbox, store, nccl=kind == "nccl")
+    started, path, nodes = pipe.recv()
+    if kind == "nccl" and len(started) < nodes:
+        raise RunError("nccl cannot go on without a node that did not start. Use --resume.")
+    for other in set(neighbours) - started.keys():
+        mailbox.lost(other)
+    store = torch.distributed.FileStore(path)
+    return DistTransport(node, neighbours, codec, mailbox, store, nodes if kind == "nccl" else None)
 
 
 @contextmanager
-def cluster(works: Sequence[Callable[[Connection], None]]) -> Iterator[list[Child]]:
-    """Forks a child for each, and tells them all where the others are once all are ready."""
+def cluster(
+    works: Sequence[Callable[[Connection], None]], patience: float = 30.0
+) -> Iterator[list[Child]]:
+    """Forks a child for each, and tells them all where the others are once all are ready.
+
+    The rest go on without a child that is killed, or frozen for `patience`. An error stops all of
+    them, since its cause is in the settings or the folder and can be put right.
+    """
     with tempfile.TemporaryDirectory() as scratch, Children() as group:
         children = [group.fork(work) for work in works]
         addresses = {}
         for node, child in enumerate(children):
-            addresses[node] = child.receive()
-            if addresses[node] is None:
-                raise RunError(f"Node {node} did not start. {child.error or 'It was killed.'}")
+            if (address := _address_of(child, patience)) is not None:
+                addresses[node] = address
+            elif child.error:
+                raise RunError(f"Node {node} did not start. {child.error}")
         for child in children:
-            child.pipe.send((addresses, f"{scratch}/store"))
+            with suppress(OSError):
+                child.pipe.send((addresses, f"{scratch}/store", len(children)))
         yield children
+
+
+def _address_of(child: Child, patience: float) -> object | None:
+    running = time.monotonic()
+    while not child.pipe.poll(0.25) and child.process.is_alive():
+        if not _is_frozen(child):
+            running = time.monotonic()
+        elif time.monotonic() - running > patience:
+            child.process.kill()
+    return child.receive() if child.pipe.poll() else None
 
 
 def run_processes(
@@ -73,7 +96,7 @@ def run_processes(
         partial(_node, setup, assignment, len(assignments), settings, out)
         for assignment in assignments
     ]
-    with cluster(works) as children:
+    with cluster(works, setup.experiment.network.patience) as children:
         _supervise(children, setup.experiment.network, progress)
     return {node: child.error for node, child in enumerate(children) if child.error}
 
@@ -88,7 +111,7 @@ def _node(
 ) -> None:
     experiment = setup.experiment
     torch.set_num_threads(threads_for(experiment.threads, nodes))
-    device = device_for(experiment.device, assignment.node)
+    device = start_device(experiment.device, assignment.node)
     link = partial(link_locally, experiment.transport, assignment.node, assignment.neighbours)
     setup.start(assignment, device, out, partial(link, settings=settings, pipe=pipe)).run()
 
@@ -111,7 +134,7 @@ def _supervise(children: list[Child], network: NetworkOptions, progress: Progres
         if progress.poll(gone | frozen):
             active = time.monotonic()
         idle = time.monotonic() - active
-        hung = network.deadline is not None and idle > 2 * network.deadline + network.patience
+        hung = network.deadline is not None and idle > 3 * network.deadline + network.patience
         if finished and living and (hung or (frozen == living.keys() and idle > 1)):
             for node, child in living.items():
                 progress.say(f"node {node} stalled and was ended")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from peerward.core.errors import RunError, listed
+from peerward.core.files import locked
 from peerward.core.machine import check_nccl, keep_freed_memory
 from peerward.lab import folder
 from peerward.lab.experiment import Experiment
@@ -42,6 +43,7 @@ def run_experiment(
     folder.check(out, experiment, resume)
     plan = make_plan(experiment)
     plan.require_met()
+    folder.check_graph(out, plan.neighbours)
     if experiment.transport == "nccl":
         check_nccl(experiment.device, len(plan.nodes))
     workload = workload or load_workload(experiment, out)
@@ -49,8 +51,8 @@ def run_experiment(
     described = plan.describe()
     record = Record(out, described["nodes"], experiment.training.rounds)
     try:
-        folder.create(out, experiment, described)
-        with folder.exclusively(out):
+        with locked(out):
+            folder.create(out, experiment, described)
             with Progress(record, title(plan, experiment.transport), quiet) as progress:
                 for text in described["unmet"] + described["warnings"]:
                     progress.say(f"warning: {text}")
@@ -70,4 +72,5 @@ def run_experiment(
         raise RunError(f"Node {listed(sorted(failures))} failed. {failures[min(failures)]}")
     if not any(node.scores.get(final.rounds) for node in final.honest):
         raise RunError(f"No honest node finished. Go on from {out} with --resume.")
+    final.require_mixing()
     return summary

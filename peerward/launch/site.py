@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from peerward.core.errors import InputError, listed, unknown
-from peerward.core.machine import device_for, keep_freed_memory
+from peerward.core.files import locked
+from peerward.core.machine import keep_freed_memory, start_device
 from peerward.core.settings import Tree, merged
 from peerward.defences.lookup import check_inputs, defenders_at_site, refuse_unmet
 from peerward.lab import folder
@@ -86,7 +87,7 @@ def run_site(site: Site, tree: Tree, resume: bool, say: Callable[[str], None]) -
         workload = experiment.source.load(experiment.task, None, renumber=False)
     assignment, warnings = _assignment(site, experiment, workload)
     setup = Setup(experiment, workload)
-    device = device_for(experiment.device, site.id)
+    device = start_device(experiment.device, site.id)
     if experiment.threads:
         torch.set_num_threads(experiment.threads)
     for text in warnings:
@@ -96,10 +97,12 @@ def run_site(site: Site, tree: Tree, resume: bool, say: Callable[[str], None]) -
     metrics = Metrics(site.metrics, assignment.neighbours) if site.metrics else None
     require_free(site.listen)
     entry = {"id": site.id, "role": assignment.role, "neighbours": list(assignment.neighbours)}
-    folder.create(site.out, experiment, {"format": FORMAT, "nodes": [entry], "diffusion": None})
-    with folder.exclusively(site.out):
+    with locked(site.out):
+        folder.create(site.out, experiment, {"format": FORMAT, "nodes": [entry], "diffusion": None})
         observer = SiteObserver(say, metrics, experiment.training.rounds)
         connect = connect_site(site, credentials, setup.agreement(), say)
         setup.start(assignment, device, site.out, connect, secrets.token_hex(16), observer).run()
         record = Record(site.out, [entry], experiment.training.rounds)
-        return folder.conclude(site.out, record, time.monotonic() - began)
+        summary = folder.conclude(site.out, record, time.monotonic() - began)
+    record.require_mixing()
+    return summary

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 from peerward.core.errors import InputError, RunError
-from peerward.core.files import make_folder, require_empty, write_json
+from peerward.core.files import locked, make_folder, require_empty, write_json
 from peerward.core.machine import cores
+from peerward.lab.folder import check_graph
 from peerward.lab.plan import make_plan
 from peerward.lab.setup import load_workload
 from peerward.lab.sweep import Cell
@@ -30,9 +31,17 @@ def run_sweep(cells: list[Cell], out: Path, jobs: int | None, say: Callable[[str
     """Raises, once every cell has had its turn, if any failed."""
     if not (out / "cells").is_dir():
         require_empty(out)
-    make_folder(out / "cells")
+    with locked(out):
+        make_folder(out / "cells")
+        _run_cells(cells, out, jobs, say)
+
+
+def _run_cells(cells: list[Cell], out: Path, jobs: int | None, say: Callable[[str], None]) -> None:
     homes = {cell.key: _home(out, cell) for cell in cells}
     unique = {cell.key: cell for cell in cells}.values()
+    for cell in unique:
+        if cell.experiment.graph.path and homes[cell.key].exists():
+            check_graph(homes[cell.key], make_plan(cell.experiment).neighbours)
     due = deque(cell for cell in unique if not _finished(homes[cell.key]))
     say(f"{len(cells)} cells, {len(due)} to run")
     errors: dict[str, str] = {}
@@ -101,7 +110,7 @@ def _finished(home: Path) -> dict[str, Any] | None:
     if not (home / SUMMARY).exists():
         return None
     summary = read_json(home / SUMMARY)
-    return None if summary["fallen"] else summary
+    return None if summary["fallen"] or summary.get("isolated") else summary
 
 
 def _run_cell(cell: Cell, home: Path, workload: Workload, gpu: int | None, _: Connection) -> None:

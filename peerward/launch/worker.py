@@ -4,6 +4,7 @@ import json
 import threading
 import time
 import zlib
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,8 @@ import torch
 
 from peerward.core.errors import InputError, RunError, listed
 from peerward.core.events import LOG
-from peerward.core.files import write_text
-from peerward.core.machine import check_nccl, device_for, keep_freed_memory, threads_for
+from peerward.core.files import locked, write_text
+from peerward.core.machine import check_nccl, keep_freed_memory, start_device, threads_for
 from peerward.lab import folder
 from peerward.lab.experiment import Experiment
 from peerward.lab.plan import make_plan
@@ -41,6 +42,13 @@ def run_worker(
     experiment: Experiment, out: Path, resume: bool, ranks: Ranks
 ) -> dict[str, Any] | None:
     """Returns the summary at rank 0."""
+    with ExitStack() as held:
+        return _run_rank(experiment, out, resume, ranks, held)
+
+
+def _run_rank(
+    experiment: Experiment, out: Path, resume: bool, ranks: Ranks, held: ExitStack
+) -> dict[str, Any] | None:
     began = time.monotonic()
     keep_freed_memory()
     experiment = _fitted(experiment, ranks)
@@ -51,6 +59,7 @@ def run_worker(
             "Make them equal."
         )
     plan.require_met()
+    folder.check_graph(out, plan.neighbours)
     nccl = experiment.transport == "nccl"
     if nccl:
         check_nccl(experiment.device, ranks.local_world)
@@ -59,14 +68,15 @@ def run_worker(
     described = plan.describe() if ranks.local_rank == 0 else {}
     rendezvous = Rendezvous(ranks, experiment.network.startup)
     _agree(rendezvous, setup)
-    _prepare(rendezvous, experiment, out, resume, described)
+    _prepare(rendezvous, experiment, out, resume, described, held)
 
     torch.set_num_threads(threads_for(experiment.threads, ranks.local_world))
-    device = device_for(experiment.device, ranks.local_rank)
+    device = start_device(experiment.device, ranks.local_rank)
 
     def connect(codec: Codec, mailbox: Mailbox) -> DistTransport:
         store, neighbours = rendezvous.store, assignment.neighbours
-        return DistTransport(ranks.rank, neighbours, codec, mailbox, store, nccl, fragile=True)
+        world = ranks.world if nccl else None
+        return DistTransport(ranks.rank, neighbours, codec, mailbox, store, world, fragile=True)
 
     trainer = setup.start(assignment, device, out, connect)
     rendezvous.gather("linked")
@@ -95,6 +105,7 @@ def run_worker(
     if stalled:
         places = (f"rank {rank} in round {number}" for rank, number in sorted(stalled.items()))
         raise RunError(f"Stalled: {listed(places)}. The others finished; see {out}.")
+    final.require_mixing()
     return summary
 
 
@@ -112,13 +123,19 @@ def _agree(rendezvous: Rendezvous, setup: Setup) -> None:
 
 
 def _prepare(
-    rendezvous: Rendezvous, experiment: Experiment, out: Path, resume: bool, plan: dict[str, Any]
+    rendezvous: Rendezvous,
+    experiment: Experiment,
+    out: Path,
+    resume: bool,
+    plan: dict[str, Any],
+    held: ExitStack,
 ) -> None:
     """Every rank checks the folder before any makes it. A restart resumes this job's own run."""
     ranks = rendezvous.ranks
     folder.check(out, experiment, resume or rendezvous.has_run)
     rendezvous.gather("checked")
     if ranks.rank == 0:
+        held.enter_context(locked(out))
         rendezvous.mark_run()
         folder.create(out, experiment, plan)
     rendezvous.gather("made")

@@ -1,14 +1,16 @@
 """Point-to-point torch.distributed, for clusters whose processes are trusted to follow it.
 
 Each edge has a gloo group of its own, since one failure breaks every link in a group. With nccl,
-gloo still carries the headers, and states go from GPU to GPU in a group for each direction.
+gloo still carries the headers, and states go from GPU to GPU through a `Communicator`.
 """
 
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,14 +20,18 @@ from torch import Tensor
 
 from peerward.core.errors import RunError, listed
 from peerward.net.codec import Codec, ReceiveBuffer
+from peerward.net.communicator import Communicator
+from peerward.net.liveness import State
 from peerward.net.mailbox import Mailbox
 from peerward.net.messages import Collected, Message
 from peerward.net.peer_pb2 import Header
 from peerward.net.transport import Transport
 
-# A frame starts with the length of its header, or with one of these.
+# A frame starts with the length of its header, or with one of these. Where there is a deadline, a
+# heartbeat is a number below them, which tells the sender's round.
 _HEARTBEAT, _GOODBYE = 0, -1
 _GOODBYE_SECONDS = 1.0
+_NCCL_SECONDS = 600.0
 # The mailbox keeps the time. A timeout within gloo would close the link for good.
 _FOREVER = timedelta(days=365)
 # Within a group, "ready to receive" queues behind whatever is being sent, so the two directions
@@ -34,7 +40,8 @@ _LARGE = 1 << 24
 
 
 class DistTransport(Transport):
-    """With `fragile`, a broken link is an error, so that torchrun restarts every rank."""
+    """With `nccl_world`, the number of ranks, states travel over nccl. With `fragile`, a broken
+    link is an error, so that torchrun restarts every rank."""
 
     def __init__(
         self,
@@ -43,17 +50,27 @@ class DistTransport(Transport):
         codec: Codec,
         mailbox: Mailbox,
         store: dist.Store,
-        nccl: bool = False,
+        nccl_world: int | None = None,
         fragile: bool = False,
     ) -> None:
         super().__init__(neighbours, codec, mailbox)
-        self._nccl, self._fragile = nccl, fragile
-        # Making a group waits for its other end. In this order the waits cannot form a cycle.
+        self._fragile, options = fragile, mailbox.options
+        self._nccl = None
+        if nccl_world:
+            # Only a rank that freezes in the middle of a transfer lets this time run out.
+            timeout = timedelta(seconds=max(options.patience, _NCCL_SECONDS))
+            self._nccl = Communicator(node, nccl_world, store, codec.device, timeout)
         self._edges = [
-            _Edge(node, other, store, codec, mailbox, nccl) for other in sorted(neighbours)
+            _Edge(node, other, store, codec, mailbox, self._nccl) for other in sorted(neighbours)
         ]
+        # Under torchrun every rank comes up or all restart. Elsewhere the rest go on without one.
+        ends = time.monotonic() + (options.startup if fragile else options.patience)
         for edge in self._edges:
-            edge.start()
+            while not edge.linked.wait(0.05) and time.monotonic() < ends and not edge.broken:
+                if edge.other in mailbox.in_state(State.DOWN):
+                    break
+            if not edge.linked.is_set():
+                mailbox.lost(edge.other)
 
     def publish(self, message: Message) -> None:
         payload = self.codec.encode(message.state) if message.state else None
@@ -80,45 +97,54 @@ class DistTransport(Transport):
         # A thread that is still inside gloo when the interpreter exits would abort the process.
         now = time.monotonic()
         for edge in self._edges:
-            patient = flush and not self.mailbox.is_down(edge.other)
+            patient = flush and edge.other not in self.mailbox.in_state(State.DOWN)
             edge.join(now + (self.mailbox.options.patience if patient else _GOODBYE_SECONDS))
+        if self._nccl:
+            self._nccl.close(_GOODBYE_SECONDS)
 
 
 class _Edge:
+    """Each links up in a thread of its own, so that a lost neighbour holds up no other edge."""
+
     def __init__(
-        self, node: int, other: int, store: dist.Store, codec: Codec, mailbox: Mailbox, nccl: bool
+        self,
+        node: int,
+        other: int,
+        store: dist.Store,
+        codec: Codec,
+        mailbox: Mailbox,
+        nccl: Communicator | None,
     ) -> None:
         self.other = other
         self.broken = False
+        self.linked = threading.Event()
         self._codec, self._mailbox, self._nccl = codec, mailbox, nccl
         self._receive_buffer = ReceiveBuffer(codec.size)
         self._queue: deque[tuple[Tensor, Tensor | None]] = deque(maxlen=2)
         self._leaving = False
         self._changed = threading.Condition()
-        rank, self._peer = int(node > other), int(node < other)
-        name = f"edge-{min(node, other)}-{max(node, other)}"
-        patience = timedelta(seconds=mailbox.options.startup)
+        self._rank, self._peer = int(node > other), int(node < other)
+        # A store's client serves one waiting thread at a time, so each edge has its own.
+        own = dist.PrefixStore(f"edge-{min(node, other)}-{max(node, other)}", store.clone())
+        self._threads = [threading.Thread(target=self._link, args=(own,), daemon=True)]
+        self._threads[0].start()
+
+    def _link(self, store: dist.Store) -> None:
+        timeout = timedelta(seconds=self._mailbox.options.startup)
 
         def gloo(name: str) -> Any:
-            return dist.ProcessGroupGloo(dist.PrefixStore(name, store), rank, 2, patience)
+            return dist.ProcessGroupGloo(dist.PrefixStore(name, store), self._rank, 2, timeout)
 
-        groups = [gloo(name)]
-        groups.append(gloo(f"{name}/back") if codec.size >= _LARGE and not nccl else groups[0])
-        self._headers_out = self._out = groups[rank]
-        self._headers_in = self._in = groups[self._peer]
-        if nccl:
-            kind = dist.ProcessGroupNCCL
-            stores = (dist.PrefixStore(f"{name}/{sender}", store) for sender in (0, 1))
-            lanes = [kind(lane, rank, 2, kind.Options()) for lane in stores]
-            self._out, self._in = lanes[rank], lanes[self._peer]
-        self._threads = [
-            threading.Thread(target=self._guarded, args=(loop,), daemon=True)
-            for loop in (self._sending, self._receiving)
-        ]
-
-    def start(self) -> None:
-        for thread in self._threads:
-            thread.start()
+        with self._guarded():
+            groups = [gloo("forth")]
+            apart = self._codec.size >= _LARGE and not self._nccl
+            groups.append(gloo("back") if apart else groups[0])
+            self._out, self._in = groups[self._rank], groups[self._peer]
+            receiver = threading.Thread(target=self._run, args=(self._receiving,), daemon=True)
+            receiver.start()
+            self._threads.append(receiver)
+            self.linked.set()
+            self._run(self._sending)
 
     def send(self, header: Tensor, payload: Tensor | None) -> None:
         with self._changed:
@@ -135,12 +161,15 @@ class _Edge:
         for thread in self._threads:
             thread.join(max(0.0, ends - time.monotonic()))
 
-    def _guarded(self, loop: Callable[[], bool]) -> None:
-        try:
-            if self._nccl:
-                torch.cuda.set_device(self._codec.device)
-            while loop():
+    def _run(self, step: Callable[[], bool]) -> None:
+        with self._guarded(), self._mailbox.receiving():
+            while step():
                 pass
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
         except RuntimeError:
             self.broken = True
             self._mailbox.lost(self.other)
@@ -149,36 +178,33 @@ class _Edge:
     def _sending(self) -> bool:
         with self._changed:
             self._changed.wait_for(
-                lambda: self._queue or self._leaving, self._mailbox.options.patience / 4
+                lambda: self._queue or self._leaving, self._mailbox.options.heartbeat
             )
             header, payload = self._queue.popleft() if self._queue else (None, None)
-            length = (
-                len(header) if header is not None else _GOODBYE if self._leaving else _HEARTBEAT
-            )
-        for group, part in (
-            (self._headers_out, torch.tensor([length])),
-            (self._headers_out, header),
-            (self._out, payload),
-        ):
-            if part is not None:
-                group.send([part], self._peer, 0).wait(_FOREVER)
+            beat = _GOODBYE - self._mailbox.round if self._mailbox.options.deadline else _HEARTBEAT
+            length = len(header) if header is not None else _GOODBYE if self._leaving else beat
+        self._send(torch.tensor([length]))
+        if header is not None:
+            self._send(header)
+        if payload is not None:
+            self._transfer(payload, sends=True)
         return length != _GOODBYE
 
     def _receiving(self) -> bool:
-        length = int(self._receive(self._headers_in, torch.zeros(1, dtype=torch.int64)))
+        length = int(self._receive(torch.zeros(1, dtype=torch.int64)))
         if length == _GOODBYE:
             self._mailbox.lost(self.other)
             self.leave()
             return False
-        self._mailbox.heard(self.other)
-        if length == _HEARTBEAT:
+        self._mailbox.heard(self.other, position=max(0, _GOODBYE - length))
+        if length <= _HEARTBEAT:
             return True
-        frame = self._receive(self._headers_in, torch.empty(length, dtype=torch.uint8))
+        frame = self._receive(torch.empty(length, dtype=torch.uint8))
         header = Header.FromString(frame.numpy().tobytes())
         if header.round <= self._mailbox.rounds:
             self._mailbox.wait_for_round(self.other, header.round)
         # Even a state that will be refused must be read, into a buffer of exactly its length.
-        payload = self._receive(self._in, self._buffer(header.size)) if header.size else None
+        payload = self._transfer(self._buffer(header.size), sends=False) if header.size else None
 
         def decode() -> Message:
             state = None if payload is None else self._codec.decode(payload)
@@ -194,6 +220,19 @@ class _Edge:
             size, dtype=torch.uint8, device=self._codec.device if self._nccl else "cpu"
         )
 
-    def _receive(self, group: Any, into: Tensor) -> Tensor:
-        group.recv([into], self._peer, 0).wait(_FOREVER)
+    def _transfer(self, payload: Tensor, sends: bool) -> Tensor:
+        if self._nccl:
+            # The signals for each direction have a tag of their own, apart from the frames.
+            tag = 1 + (self._rank if sends else self._peer)
+            tell, hear = (partial(way, torch.zeros(1), tag) for way in (self._send, self._receive))
+            self._nccl.transfer(payload, self.other, sends, tell, hear)
+            return payload
+        return self._send(payload) if sends else self._receive(payload)
+
+    def _send(self, tensor: Tensor, tag: int = 0) -> Tensor:
+        self._out.send([tensor], self._peer, tag).wait(_FOREVER)
+        return tensor
+
+    def _receive(self, into: Tensor, tag: int = 0) -> Tensor:
+        self._in.recv([into], self._peer, tag).wait(_FOREVER)
         return into

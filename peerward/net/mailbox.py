@@ -4,11 +4,17 @@ It holds at most one message a neighbour for this round and one for the next. Ev
 called from any thread.
 """
 
+import math
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
+import torch
+
+from peerward.core.errors import RunError
+from peerward.net.liveness import MAX_HOPS, Cause, Liveness, State
 from peerward.net.messages import Collected, Message, NetworkOptions
 from peerward.net.refusal import Refused
 
@@ -19,13 +25,9 @@ _MAX_REFUSAL_KINDS = 256
 
 @dataclass
 class _Peer:
-    accepted: int = 0  # The last round for which its message was settled.
+    liveness: Liveness
+    accepted: int = 0  # This is the last round for which its message was settled.
     passed: int = 0  # It will send nothing more for rounds up to this one.
-    down: bool = False
-    quiet: bool = False  # It missed a deadline and has sent no state since.
-    starting: bool = False  # It has not come up yet, or waits for a node that has not.
-    silence: float = 0.0
-    waited: float = 0.0
 
 
 @dataclass
@@ -37,17 +39,25 @@ class RefusalCount:
 
 
 class Mailbox:
-    def __init__(self, neighbours: Collection[int], rounds: int, options: NetworkOptions) -> None:
+    def __init__(
+        self,
+        neighbours: Collection[int],
+        rounds: int,
+        options: NetworkOptions,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._clock = clock
         self.round = 0
         self.rounds = rounds
         self.options = options
-        self._peers = {node: _Peer() for node in neighbours}
+        self._peers = {node: _Peer(Liveness(options)) for node in neighbours}
         self._settled: dict[tuple[int, int], Message | None] = {}
         self._refusals: dict[tuple[int | None, str], RefusalCount] = {}
         self._awaited: set[int] = set()
         self._given_up: dict[int, str] = {}
-        self._startup_ends = 0.0
+        self._startup_ends = math.inf
         self._closed = False
+        self._failure: str | None = None
         self._changed = threading.Condition()
 
     def open(self, number: int) -> None:
@@ -62,7 +72,7 @@ class Mailbox:
             self._given_up = {}
             self._settled = {key: m for key, m in self._settled.items() if key[1] >= number}
             for peer in self._peers.values():
-                peer.waited = 0.0
+                peer.liveness.begin_round()
             self._changed.notify_all()
 
     def screen(self, sender: int, number: int) -> None:
@@ -75,7 +85,7 @@ class Mailbox:
                 raise Refused("future", f"round {number}, while this node is in {self.round}")
             if number <= peer.accepted:
                 raise Refused("replay", f"round {number} again, in round {self.round}")
-            peer.quiet = False
+            peer.liveness.on(Cause.MESSAGE)
             if number < self.round:
                 raise Refused("late", f"round {number} had closed")
             # A neighbour sends in order, so nothing older is on its way.
@@ -94,12 +104,27 @@ class Mailbox:
         try:
             self.screen(sender, number)
             try:
-                self.deliver(decode())
+                with self.receiving():
+                    self.deliver(decode())
             except Refused:
                 self.give_up(sender, number)
                 raise
         except Refused as refusal:
             self.refuse(sender, refusal)
+
+    @contextmanager
+    def receiving(self) -> Iterator[None]:
+        """Running out of memory in here is this node's failure and not the sender's. It happens in
+        a transport's thread, so it is kept for `collect` to raise."""
+        try:
+            yield
+        except (MemoryError, torch.OutOfMemoryError) as error:
+            with self._changed:
+                self._failure = (
+                    f"This node ran out of memory while it received a state ({error}). It needs "
+                    "room for one state a neighbour. Finished rounds are safe."
+                )
+                self._changed.notify_all()
 
     def _settle(self, sender: int, number: int, message: Message | None) -> None:
         with self._changed:
@@ -110,6 +135,8 @@ class Mailbox:
             elif peer.accepted < number <= max(self.round, 1) + 1:
                 self._settled[sender, number] = message
                 peer.accepted = number
+                if sender not in self._given_up:
+                    peer.liveness.delivered(number)
                 self._changed.notify_all()
 
     def refuse(self, sender: int | None, refusal: Refused) -> None:
@@ -125,35 +152,41 @@ class Mailbox:
             counts, self._refusals = list(self._refusals.values()), {}
         return counts
 
-    def heard(self, sender: int, starting: bool = False, position: int = 0) -> None:
+    def heard(self, sender: int, hops: int = 0, position: int = 0) -> None:
         """A sign of life. A neighbour two rounds on has stopped waiting for this node."""
         with self._changed:
             peer = self._peers[sender]
-            peer.down, peer.silence, peer.starting = False, 0.0, starting
+            peer.liveness.greeted(position, hops)
             peer.passed = max(peer.passed, position - 2)
             self._changed.notify_all()
 
-    def lost(self, sender: int, was_up: bool = True) -> None:
+    def lost(self, sender: int, cause: Cause = Cause.GOODBYE) -> None:
         with self._changed:
-            self._peers[sender].down = True
-            self._peers[sender].starting &= not was_up
+            self._peers[sender].liveness.on(cause)
             self._changed.notify_all()
 
     def allow_startup(self, seconds: float) -> None:
         """For this long, no clock runs against a neighbour that has not come up."""
         with self._changed:
-            self._startup_ends = time.monotonic() + seconds
+            self._startup_ends = self._clock() + seconds
             for peer in self._peers.values():
-                peer.starting = True
+                peer.liveness.begin_startup()
 
     def end_startup(self) -> None:
-        self._startup_ends = 0.0
+        with self._changed:
+            self._startup_ends = math.inf
+            for peer in self._peers.values():
+                peer.liveness.end_startup()
 
-    def excused(self, sender: int) -> bool:
-        return self._peers[sender].starting and time.monotonic() < self._startup_ends
+    def in_state(self, state: State) -> set[int]:
+        return {node for node, peer in self._peers.items() if peer.liveness.state is state}
 
-    def is_down(self, sender: int) -> bool:
-        return self._peers[sender].down and not self.excused(sender)
+    def starting_hops(self) -> int:
+        """How many edges away the nearest node is that has not come up, or 0 if none is known."""
+        if self.in_state(State.STARTING):
+            return 1
+        claims = [self._peers[node].liveness.hops for node in self.in_state(State.UP)]
+        return min((hops + 1 for hops in claims if 0 < hops < MAX_HOPS), default=0)
 
     def awaited(self) -> frozenset[int]:
         with self._changed:
@@ -178,31 +211,41 @@ class Mailbox:
         """Waits until each sender has answered or is given up. `tick` is told who has not."""
         while True:
             with self._changed:
-                self._awaited = {sender for sender in senders if self._pending(sender)}
-                if not self._awaited:
+                if self._failure:
+                    raise RunError(self._failure)
+                if not self.pending(senders):
                     return self._outcome(senders)
-                began = time.monotonic()
+                began = self._clock()
                 self._changed.wait(_TICK)
-                # Capped, so that time for which this process was suspended counts against nobody.
-                passed = min(time.monotonic() - began, 4 * _TICK)
-                for sender in self._awaited:
-                    if not self.excused(sender):
-                        self._peers[sender].silence += passed
-                        self._peers[sender].waited += passed
+                # Time for which this process was suspended must not count against a neighbour.
+                self.wait(min(self._clock() - began, 4 * _TICK))
             if tick:
                 tick(self.awaited())
 
-    def _pending(self, sender: int) -> bool:
-        peer, deadline = self._peers[sender], self.options.deadline
+    def pending(self, senders: Collection[int]) -> frozenset[int]:
+        """Those of the senders that are still waited for in this round."""
+        with self._changed:
+            self._awaited = {sender for sender in senders if self._is_pending(sender)}
+            return frozenset(self._awaited)
+
+    def wait(self, seconds: float) -> None:
+        """Counts this time against the senders that are pending."""
+        with self._changed:
+            if self._clock() >= self._startup_ends:
+                self.end_startup()
+            for sender in self._awaited:
+                if (sender, self.round) not in self._settled:
+                    self._peers[sender].liveness.wait(seconds, self.round)
+
+    def _is_pending(self, sender: int) -> bool:
+        peer = self._peers[sender]
         if sender in self._given_up or (sender, self.round) in self._settled:
             return False
-        peer.down |= peer.silence > self.options.patience
-        peer.quiet |= deadline is not None and peer.waited > deadline
-        if self.is_down(sender):
-            self._given_up[sender] = "down"
-        elif peer.quiet or peer.passed >= self.round:
-            self._given_up[sender] = "late"
-        return sender not in self._given_up
+        # A node that has adopted a neighbour's numbering may be past everybody's last round.
+        over = peer.passed >= self.round or self.round > self.rounds
+        if reason := peer.liveness.why_not_awaited or ("late" if over else ""):
+            self._given_up[sender] = reason
+        return not reason
 
     def _outcome(self, senders: Collection[int]) -> Collected:
         outcome = Collected()

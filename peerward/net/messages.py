@@ -17,6 +17,11 @@ class NetworkOptions(Options):
     max_value: Positive = MAX_VALUE
     min_rate: Positive = 65_536.0
 
+    @property
+    def heartbeat(self) -> float:
+        """A neighbour that is waited for gives a sign of life at least this often."""
+        return min(self.patience, self.deadline or self.patience) / 4
+
 
 @dataclass(frozen=True, eq=False)
 class Message:

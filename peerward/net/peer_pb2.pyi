@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Greeting(_message.Message):
-    __slots__ = ("protocol", "sender", "settings", "round", "starting", "boot", "leaving")
+    __slots__ = ("protocol", "sender", "settings", "round", "starting", "boot", "leaving", "starting_hops")
     class SettingsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -21,6 +21,7 @@ class Greeting(_message.Message):
     STARTING_FIELD_NUMBER: _ClassVar[int]
     BOOT_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
+    STARTING_HOPS_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     sender: int
     settings: _containers.ScalarMap[str, str]
@@ -28,7 +29,8 @@ class Greeting(_message.Message):
     starting: bool
     boot: int
     leaving: bool
-    def __init__(self, protocol: _Optional[int] = ..., sender: _Optional[int] = ..., settings: _Optional[_Mapping[str, str]] = ..., round: _Optional[int] = ..., starting: bool = ..., boot: _Optional[int] = ..., leaving: bool = ...) -> None: ...
+    starting_hops: int
+    def __init__(self, protocol: _Optional[int] = ..., sender: _Optional[int] = ..., settings: _Optional[_Mapping[str, str]] = ..., round: _Optional[int] = ..., starting: bool = ..., boot: _Optional[int] = ..., leaving: bool = ..., starting_hops: _Optional[int] = ...) -> None: ...
 
 class Header(_message.Message):
     __slots__ = ("protocol", "sender", "settings", "round", "size", "checksum", "evidence")

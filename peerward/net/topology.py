@@ -1,8 +1,9 @@
 """Graphs by name, with nodes numbered from 0."""
 
 import math
+import random
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import networkx as nx
 from pydantic import Field, model_validator
@@ -48,7 +49,7 @@ def build(options: GraphOptions, seed: int) -> nx.Graph:
                 f"No connected graph has {n} nodes of degree {options.degree}. graph.degree must "
                 "be from 2 to graph.nodes − 1, and their product even."
             )
-        return nx.random_regular_graph(options.degree, n, seed=seed)
+        return _random_regular(options.degree, n, seed)
     if options.name == "grid":
         columns = grid_columns(n)
         graph = nx.empty_graph(n)
@@ -56,6 +57,30 @@ def build(options: GraphOptions, seed: int) -> nx.Graph:
         graph.add_edges_from((i, i + columns) for i in range(n - columns))
         return graph
     return nx.cycle_graph(n) if options.name == "ring" else nx.complete_graph(n)
+
+
+class _LimitedRandom(random.Random):
+    """It stops a search that has shuffled this many items, which takes about a second."""
+
+    left = 3_000_000
+
+    def shuffle(self, items: Any) -> None:  # type: ignore[override]
+        self.left -= len(items)
+        if self.left < 0:
+            raise TimeoutError
+        super().shuffle(items)
+
+
+def _random_regular(degree: int, nodes: int, seed: int) -> nx.Graph:
+    """networkx starts over at each dead end, and for a dense graph may never get through. The
+    complement of a sparse graph then serves. It is only the fallback, so that a seed still gives
+    the graph of a stored run."""
+    if 2 * degree < nodes:
+        return nx.random_regular_graph(degree, nodes, seed=seed)
+    try:
+        return nx.random_regular_graph(degree, nodes, seed=_LimitedRandom(seed))
+    except TimeoutError:
+        return nx.complement(nx.random_regular_graph(nodes - 1 - degree, nodes, seed=seed))
 
 
 def grid_columns(nodes: int) -> int:

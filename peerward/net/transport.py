@@ -33,6 +33,10 @@ class Transport(ABC):
         """The round that most reachable neighbours have come to, where the transport can tell."""
         return 0
 
+    def witnesses(self, number: int) -> int:
+        """How many reachable neighbours say that they have come to this round."""
+        return 0
+
     @abstractmethod
     def close(self, flush: bool = True) -> None:
         """With `flush`, first gives what was published a bounded time to arrive."""

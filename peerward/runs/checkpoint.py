@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from peerward.core.errors import InputError, RunError
 from peerward.core.files import atomically, require_format
+from peerward.core.state import checksum
 
 FORMAT = 1
 _TENSOR = "$tensor"
@@ -27,7 +29,26 @@ def save(path: Path, tree: dict[str, Any]) -> None:
         return {_TENSOR: tensors.setdefault(id(value), (str(len(tensors)), value))[0]}
 
     text = json.dumps(tree, default=place)
-    _write(path, dict(tensors.values()), {"peerward": str(FORMAT), "tree": text})
+    named = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.values()}
+    metadata = {"peerward": str(FORMAT), "tree": text, "checksum": _checksum(text, named)}
+    _write(path, named, metadata, keep=previous(path))
+
+
+def previous(path: Path) -> Path:
+    return path.with_suffix(f".previous{path.suffix}")
+
+
+def _checksum(text: str, tensors: dict[str, Tensor]) -> str:
+    ordered = [tensors[name] for name in sorted(tensors)]
+    layout = repr([text, *((tuple(tensor.shape), tensor.dtype) for tensor in ordered)])
+    return checksum(ordered) + xxhash.xxh3_64_hexdigest(layout.encode())
+
+
+def damaged(path: Path, cause: object) -> InputError:
+    fix = "Delete it to go on from the one before" if previous(path).exists() else "Restore it"
+    return InputError(
+        f"The checkpoint {path} is damaged ({cause}). {fix}, or start in a new folder."
+    )
 
 
 def load(path: Path, device: torch.device) -> dict[str, Any]:
@@ -36,15 +57,17 @@ def load(path: Path, device: torch.device) -> dict[str, Any]:
             metadata = file.metadata() or {}
             require_format(json.loads(metadata.get("peerward", "null")), FORMAT, path)
             names = file.keys()
-            tensors = {name: file.get_tensor(name).to(device, copy=True) for name in names}
+            tensors = {name: file.get_tensor(name) for name in names}
+        # Early checkpoints have no checksum.
+        if "checksum" in metadata and metadata["checksum"] != _checksum(metadata["tree"], tensors):
+            raise damaged(path, "it does not match its checksum")
+        tensors = {name: tensor.to(device, copy=True) for name, tensor in tensors.items()}
         return json.loads(
             metadata["tree"],
             object_hook=lambda value: tensors[value[_TENSOR]] if _TENSOR in value else value,
         )
     except (SafetensorError, OSError, KeyError, json.JSONDecodeError) as error:
-        raise InputError(
-            f"The checkpoint {path} is damaged ({error}). Restore it, or start in a new folder."
-        ) from None
+        raise damaged(path, error) from None
 
 
 def save_model(path: Path, model: nn.Module) -> None:
@@ -52,7 +75,9 @@ def save_model(path: Path, model: nn.Module) -> None:
     _write(path, model.state_dict(), {"format": "pt"})
 
 
-def _write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+def _write(
+    path: Path, tensors: dict[str, Tensor], metadata: dict[str, str], keep: Path | None = None
+) -> None:
     apart, seen = {}, set()
     for name, tensor in tensors.items():
         tensor = tensor.detach().cpu().contiguous()
@@ -60,7 +85,7 @@ def _write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> 
         # The format cannot store two tensors that share memory.
         apart[name] = tensor.clone() if memory in seen else tensor
         seen.add(memory)
-    with atomically(path) as partial:
+    with atomically(path, keep) as partial:
         try:
             save_file(apart, partial, metadata)
         except SafetensorError as error:

@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from peerward.core.errors import RunError, listed
 from peerward.core.events import LOG, Event, Tail
 from peerward.runs.stored import FORMAT
 
@@ -27,6 +28,8 @@ class NodeRecord:
     neighbours: list[int]
     pid: int | None = None
     done: bool = False
+    # This says why it mixed with nobody, if it finished so.
+    isolated: str | None = None
     rounds: dict[int, dict[str, Any]] = field(default_factory=dict)
     scores: dict[int, dict[str, Any]] = field(default_factory=dict)
     others: dict[str, list[Event]] = field(default_factory=lambda: defaultdict(list))
@@ -39,7 +42,7 @@ class NodeRecord:
         if event.kind == "start":
             self.pid, self.done = event.data["pid"], False
         elif event.kind == "done":
-            self.done = True
+            self.done, self.isolated = True, event.data.get("isolated")
         elif event.kind == "round":
             self.rounds[event.round] = event.data
         elif event.kind == "score":
@@ -101,6 +104,12 @@ class Record:
             if other in self.nodes and (self.nodes[other].role == "attacker") == hostile
         )
 
+    def require_mixing(self) -> None:
+        """A run in which a node only trained by itself is no success."""
+        if isolated := [node for node in self.honest if node.isolated]:
+            others = f" Nor has node {listed(n.id for n in isolated[1:])}." if isolated[1:] else ""
+            raise RunError(f"Node {isolated[0].id} {isolated[0].isolated}.{others}")
+
     def summary(self, seconds: float) -> dict[str, Any]:
         last = {node.id: node.scores.get(self.rounds, {}) for node in self.nodes.values()}
         success = [last[node.id].get("attack_success") for node in self.honest]
@@ -113,6 +122,7 @@ class Record:
             "worst_attack_success": max((s for s in success if s is not None), default=None),
             "honest_refused": self.refused(hostile=False),
             "hostile_refused": self.refused(hostile=True),
+            "isolated": [node.id for node in self.honest if node.isolated],
             "fallen": [node.id for node in self.nodes.values() if not node.done],
             "nodes": [
                 {

@@ -36,8 +36,9 @@ class Store:
         self._seconds: dict[str, float] = defaultdict(float)
 
     def saved(self, device: torch.device) -> dict[str, Any] | None:
-        path = self.folder / CHECKPOINT
-        return checkpoint.load(path, device) if path.exists() else None
+        """Where the latest checkpoint is absent, the one before it is the last that is whole."""
+        paths = (self.folder / CHECKPOINT, checkpoint.previous(self.folder / CHECKPOINT))
+        return next((checkpoint.load(path, device) for path in paths if path.exists()), None)
 
     def begin(self, last_round: int, description: Mapping[str, Any]) -> None:
         """Cuts the log back to the last round that a checkpoint holds."""
@@ -81,8 +82,8 @@ class Store:
         with self._writing():
             checkpoint.save_model(self.folder / MODEL, model)
 
-    def end(self) -> None:
-        self.note("done")
+    def end(self, **facts: Any) -> None:
+        self.note("done", **facts)
         self.flush()
 
     def interrupt(self, last_round: int) -> None:

@@ -1,6 +1,8 @@
 """The named image tasks: each is a size, a network, a recipe and a way to find its rows."""
 
+import math
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +13,7 @@ from pydantic import Field
 from torch import nn
 
 from peerward.core.errors import InputError
+from peerward.core.files import locked
 from peerward.tasks.base import Classification, DataOptions, Recipe, Samples, Source, Workload
 from peerward.tasks.networks import SmallCnn, torchvision_model
 from peerward.tasks.pictures import decode, picture_splits
@@ -40,6 +43,8 @@ class ImageSet(Source):
     deviation: tuple[float, ...] = (0.25, 0.25, 0.25)
     widths = (32, 64, 128)
     pools = 2
+    # This is the folder that torchvision makes within `data` when it downloads the set.
+    download_place: str | None = None
     recipe = Recipe(rounds=15, epochs=2)
 
     def load(
@@ -99,22 +104,30 @@ class ImageSet(Source):
         return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def rows(self, options: ImageOptions, group_column: str | None) -> tuple[list[Row], list[Row]]:
-        if not options.download:
+        folder, place = options.data, self.download_place
+        if not options.download and not (folder and place and (folder / place).is_dir()):
             columns = [options.image_column, options.label_column]
             return picture_splits(data_path(options), columns, group_column)
-        if options.data is None:
+        if not place:
+            raise InputError(
+                "Only gtsrb, cifar10 and cifar100 can be downloaded. Remove task.download."
+            )
+        if folder is None:
             raise InputError("task.download needs task.data, the folder to download into.")
         try:
-            return self.download(options.data, True), self.download(options.data, False)
+            # One process downloads. Other ranks and sites on this disk wait, and find it there.
+            with locked(folder, math.inf) if options.download else nullcontext():
+                sets = [self.dataset(folder, train, options.download) for train in (True, False)]
+            return _rows(sets[0], folder), _rows(sets[1], folder)
         except (OSError, RuntimeError) as error:
+            action = "download" if options.download else "read the download of"
             raise InputError(
-                f"Could not download {options.name}: {error}. Give a local copy in task.data."
+                f"Could not {action} {options.name}: {error}. Give a local copy in task.data."
             ) from None
 
-    def download(self, folder: Path, train: bool) -> list[Row]:
-        raise InputError(
-            "Only gtsrb, cifar10 and cifar100 can be downloaded. Remove task.download."
-        )
+    def dataset(self, folder: Path, train: bool, download: bool) -> Any:
+        """torchvision's data set, for a task that has a `download_place`."""
+        raise NotImplementedError
 
 
 def _pretrained(options: ImageOptions) -> Pretrained | None:
@@ -152,28 +165,31 @@ class Gtsrb(ImageSet):
     mean, deviation = (0.3337, 0.3064, 0.3171), (0.2672, 0.2564, 0.2629)
     widths = (16, 32, 128)
     recipe = Recipe(rounds=15, epochs=5)
+    download_place = "gtsrb/GTSRB/Training"
 
-    def download(self, folder: Path, train: bool) -> list[Row]:
+    def dataset(self, folder: Path, train: bool, download: bool) -> Any:
         from torchvision.datasets import GTSRB
 
-        return _rows(GTSRB(folder, "train" if train else "test", download=True), folder)
+        return GTSRB(folder, "train" if train else "test", download=download)
 
 
 class Cifar10(ImageSet):
     classes = 10
     mean, deviation = (0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616)
     recipe = _SGD
+    download_place = "cifar-10-batches-py"
 
-    def download(self, folder: Path, train: bool) -> list[Row]:
+    def dataset(self, folder: Path, train: bool, download: bool) -> Any:
         # torchvision opens these archives only once they match its pinned checksums.
         from torchvision.datasets import CIFAR10, CIFAR100
 
         kind = CIFAR10 if self.classes == 10 else CIFAR100
-        return _rows(kind(folder, train, download=True), folder)
+        return kind(folder, train, download=download)
 
 
 class Cifar100(Cifar10):
     classes = 100
+    download_place = "cifar-100-python"
     mean, deviation = (0.5071, 0.4865, 0.4409), (0.2673, 0.2564, 0.2762)
 
 

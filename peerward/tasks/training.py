@@ -1,5 +1,6 @@
 """One round of local training."""
 
+import inspect
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -24,6 +25,9 @@ class Optimiser:
         if not isinstance(self._optimizer, torch.optim.Optimizer):
             raise InputError("optimizer must be a function(model) that returns a torch optimiser.")
         self._scheduler = self._own.scheduler and self._own.scheduler(self._optimizer)
+        if self._own.optimizer:
+            # An optimiser whose step needs a closure raises here, before any training.
+            inspect.signature(type(self._optimizer).step).bind(self._optimizer)
 
     def _built_in(self) -> torch.optim.Optimizer:
         """Half precision loses small updates and Adam's second moment, so the optimiser works on

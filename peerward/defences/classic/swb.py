@@ -57,7 +57,9 @@ class Swb(MatrixRule):
         streams = [np.random.default_rng(seed) for seed in seeds]
         result = blank_like(inputs.rows[0]).zero_()
         for columns, matrix in blocks(inputs.rows, multiple=size, scale=2):
-            width = matrix.shape[1]
+            # A rotation adds values up and a distance squares them, which must not overflow.
+            width, largest = matrix.shape[1], torch.finfo(matrix.dtype).max ** 0.4
+            matrix.clamp_(-largest, largest)
             padded = functional.pad(matrix, (0, -width % size)) if width % size else matrix
             chunks = padded.view(n, -1, size)
             for stream in streams:

@@ -57,7 +57,8 @@ class Pool:
             self.exhibits.append(exhibit)
 
     def read(self, message: bytes, origin: int) -> Exhibit:
-        return Exhibit(evidence.decode(message, self._searcher, self._classes), message, origin)
+        """The trigger is encoded again, so that nothing unchecked is stored or passed on."""
+        return Exhibit.of(evidence.decode(message, self._searcher, self._classes), origin)
 
     def proven(self) -> list[Exhibit]:
         """The most powerful first."""

@@ -250,10 +250,12 @@ def _heard(view: Round, pool: Pool, rng: torch.Generator, notes: Notes) -> list[
     for node, messages in view.evidence.items():
         if len(messages) > 1:
             drop(node, "only the first of its triggers is tried")
-        if messages and messages[0] not in seen:
+        if messages:
             try:
-                heard.append(pool.read(messages[0], node))
-                seen.add(messages[0])
+                exhibit = pool.read(messages[0], node)
             except ValueError as error:
                 drop(node, str(error))
+                continue
+            heard += [] if exhibit.message in seen else [exhibit]
+            seen.add(exhibit.message)
     return [heard[i] for i in torch.randperm(len(heard), generator=rng)[:_HEARD_A_ROUND]]

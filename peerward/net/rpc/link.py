@@ -11,6 +11,7 @@ import grpc
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from peerward.net.liveness import Cause
 from peerward.net.mailbox import Mailbox
 from peerward.net.peer_pb2 import Greeting, Receipt
 from peerward.net.refusal import Refused
@@ -19,6 +20,7 @@ from peerward.net.rpc import wire
 # A neighbour counts as down once its port has refused connections for this long.
 _UNREACHABLE_SECONDS = 2.0
 _RETRY_SECONDS = 0.25
+_LOOKUP_SECONDS = 1.0
 _GREET_SECONDS = 3.0
 _GOODBYE_SECONDS = 1.0
 _FAILURES = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError, DecodeError)
@@ -33,12 +35,16 @@ class EncodedMessage:
 
 
 class Link:
-    """`greeting` makes this node's; `learn` checks the neighbour's and acts on it."""
+    """`greeting` makes this node's; `learn` checks the neighbour's and acts on it.
+
+    Greetings have a connection of their own. Behind a state on a slow link they would time out,
+    and a neighbour that is taking that state would count as down.
+    """
 
     def __init__(
         self,
         node: int,
-        channel: grpc.aio.Channel,
+        dial: Callable[[], grpc.aio.Channel],
         mailbox: Mailbox,
         greeting: Callable[[], Greeting],
         learn: Callable[[Greeting], None],
@@ -48,16 +54,20 @@ class Link:
         self.boot: int | None = None
         self.reachable = True
         self._left: int | None = None
-        self._heard_at = 0.0
+        self._heard_at, self._unresolved = 0.0, False
         self._failing_since: float | None = None
-        self._channel, self._mailbox = channel, mailbox
+        self._dial, self._mailbox = dial, mailbox
         self._greeting, self._learn = greeting, learn
-        self._greet = channel.unary_unary(f"/{wire.SERVICE}/Greet")
-        self._push = channel.stream_stream(f"/{wire.SERVICE}/Push")
+        self._for_greetings, self._for_states = dial(), dial()
+        # At the slowest rate that is allowed, a chunk still arrives well within `patience`.
+        options = mailbox.options
+        self._chunk = int(
+            min(wire.CHUNK, max(wire.MIN_CHUNK, options.min_rate * options.patience / 1.5))
+        )
         # A neighbour in step needs at most the last two. One further behind skips ahead.
         self._queue: deque[EncodedMessage] = deque(maxlen=2)
         self._latest: EncodedMessage | None = None
-        self._call: grpc.aio.StreamStreamCall | None = None
+        self._offering: asyncio.Task[bool] | None = None
         self._queued, self._suspect = asyncio.Event(), asyncio.Event()
         self._tasks = [asyncio.create_task(self._deliver()), asyncio.create_task(self._watch())]
 
@@ -66,11 +76,16 @@ class Link:
         return not self._queue or not self.reachable
 
     def send(self, message: EncodedMessage) -> None:
-        if len(self._queue) == self._queue.maxlen and self._call:
-            self._call.cancel()
+        if len(self._queue) == self._queue.maxlen:
+            self._abandon_offer()
         self._queue.append(message)
         self._latest = message
         self._queued.set()
+
+    def _abandon_offer(self) -> None:
+        """The task is cancelled and not its call, as a write to a cancelled call may never end."""
+        if self._offering:
+            self._offering.cancel()
 
     def forget(self) -> None:
         """A new round has begun, so a neighbour that restarts will be sent that one."""
@@ -89,7 +104,7 @@ class Link:
         self.boot, self.reachable = greeting.boot, True
         self._heard_at, self._failing_since = time.monotonic(), None
         self.position = greeting.round if greeting.round <= self._mailbox.rounds else 0
-        self._mailbox.heard(self.node, greeting.starting, self.position)
+        self._mailbox.heard(self.node, greeting.starting_hops or greeting.starting, greeting.round)
 
     async def close(self) -> None:
         """A last greeting tells the neighbour that this node is leaving."""
@@ -97,20 +112,31 @@ class Link:
             task.cancel()
         if self.reachable:
             with suppress(*_FAILURES):
-                await self._greet(self._greeting().SerializeToString(), timeout=_GOODBYE_SECONDS)
-        await self._channel.close()
+                await self._greet(_GOODBYE_SECONDS)
+        await asyncio.gather(self._for_greetings.close(), self._for_states.close())
+
+    async def _greet(self, timeout: float) -> bytes:
+        call = self._for_greetings.unary_unary(f"/{wire.SERVICE}/Greet")
+        return await call(self._greeting().SerializeToString(), timeout=timeout)
+
+    async def _redial(self) -> None:
+        """After a partition, TCP may take minutes to retry on the old connections. gRPC takes as
+        long to look up again a name that did not resolve."""
+        self._abandon_offer()
+        old = self._for_greetings, self._for_states
+        self._for_greetings, self._for_states = self._dial(), self._dial()
+        await asyncio.gather(*(channel.close() for channel in old))
 
     async def _deliver(self) -> None:
         while await self._queued.wait():
             self._queued.clear()
             while self._queue:
                 message = self._queue[0]
-                self._call = self._push()
-                # The offer has a task of its own, as cancelling a call cancels whoever awaits it.
-                (done,) = await asyncio.gather(
-                    self._offer(self._call, message), return_exceptions=True
-                )
-                self._call.cancel()
+                call = self._for_states.stream_stream(f"/{wire.SERVICE}/Push")()
+                self._offering = asyncio.create_task(self._offer(call, message))
+                (done,) = await asyncio.gather(self._offering, return_exceptions=True)
+                self._offering = None
+                call.cancel()
                 if done is not True:
                     self._suspect.set()
                     await asyncio.sleep(_RETRY_SECONDS)
@@ -124,8 +150,8 @@ class Link:
         receipt = await _receipt(call)
         if message.payload is not None and not receipt.refusal:
             with suppress(*_FAILURES):  # If the neighbour cut in, its receipt says why.
-                for at in range(0, len(message.payload), wire.CHUNK):
-                    await call.write(message.payload[at : at + wire.CHUNK].tobytes())
+                for at in range(0, len(message.payload), self._chunk):
+                    await call.write(message.payload[at : at + self._chunk].tobytes())
                 await call.done_writing()
             receipt = await _receipt(call)
         return receipt.refusal not in wire.RETRYABLE
@@ -133,25 +159,35 @@ class Link:
     async def _watch(self) -> None:
         """Greets whenever it matters whether the neighbour is alive. Slow is not dead: a node
         answers while it trains."""
-        patience = self._mailbox.options.patience
+        options, answered = self._mailbox.options, False
         while True:
             began = time.monotonic()
             self._suspect.clear()
-            idle = self.boot is not None and self._failing_since is None and not self._queue
-            if (idle and self.node not in self._mailbox.awaited()) or await self._greeted(patience):
+            # Until it has answered, a new connection must carry a call, or the neighbour would
+            # report it as a failed handshake.
+            idle = answered and not self._queue and self.node not in self._mailbox.awaited()
+            # Once it is unreachable, short attempts notice sooner that it is back.
+            timeout = options.patience if self.reachable else options.patience / 3
+            if answered := idle or await self._greeted(timeout):
                 await asyncio.sleep(_RETRY_SECONDS)
+                pause = min(_GREET_SECONDS, max(0.0, options.heartbeat - _RETRY_SECONDS))
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._suspect.wait(), min(_GREET_SECONDS, patience / 4))
+                    await asyncio.wait_for(self._suspect.wait(), pause)
                 continue
             self._failing_since = self._failing_since or max(began, self._heard_at)
-            if time.monotonic() - self._failing_since >= min(_UNREACHABLE_SECONDS, patience):
+            now = time.monotonic()
+            if now - self._failing_since >= min(_UNREACHABLE_SECONDS, options.patience):
                 self.reachable = False
-                self._mailbox.lost(self.node, was_up=self.boot is not None)
+                self._mailbox.lost(self.node, Cause.UNREACHABLE)
+            if now - began >= 0.9 * timeout or self._unresolved:
+                await asyncio.sleep(_LOOKUP_SECONDS * self._unresolved)
+                await self._redial()
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _greeted(self, timeout: float) -> bool:
+        self._unresolved = False
         try:
-            reply = await self._greet(self._greeting().SerializeToString(), timeout=timeout)
+            reply = await self._greet(timeout)
             greeting = Greeting.FromString(reply)
             if greeting.sender != self.node:
                 raise Refused("identity", f"its address is answered by node {greeting.sender}")
@@ -163,6 +199,11 @@ class Link:
             detail = error.details() or ""
             if error.code() == grpc.StatusCode.PERMISSION_DENIED:
                 self._mailbox.refuse(self.node, Refused("unwelcome", f"it answered {detail!r}"))
+                if detail.startswith("stranger"):
+                    # It is up and does not list this node, so waiting for it to start is no use.
+                    self._mailbox.lost(self.node)
+            elif "resol" in detail.lower():
+                self._unresolved = True
             elif any(
                 word in detail.lower() for word in ("ssl", "tls", "certificate", "verification")
             ):

@@ -134,7 +134,10 @@ class Server:
                 header = _decoded(Header, await self._read(context), wire.MAX_FRAME)
                 sender = header.sender if certified is None else certified
                 self._admit(header, certified)
-                await self._take(header, context)
+                receipt = Receipt(refusal="busy")
+                with self._mailbox.receiving():
+                    await self._take(header, context)
+                    receipt = Receipt()
             self._admission.charge(sender, -1)  # A message that was used is not part of a flood.
         except Refused as refusal:
             self._mailbox.refuse(sender, refusal)

@@ -5,6 +5,7 @@ import secrets
 import threading
 import time
 from collections.abc import Coroutine, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 import grpc
@@ -33,6 +34,11 @@ def _shared_loop() -> asyncio.AbstractEventLoop:
             _loops.append(asyncio.new_event_loop())
             threading.Thread(target=_loops[0].run_forever, name="grpc", daemon=True).start()
         return _loops[0]
+
+
+def majority_round(positions: list[int]) -> int:
+    """The latest round that more than half of these have come to."""
+    return sorted(positions)[(len(positions) - 1) // 2] if positions else 0
 
 
 class GrpcTransport(Transport):
@@ -71,12 +77,18 @@ class GrpcTransport(Transport):
         return self._wait(self._server.start(address))
 
     def connect(self, addresses: Mapping[int, str], settle: float = 0.0) -> None:
-        """Waits up to `settle` seconds to learn how far the neighbours have come."""
+        """Waits up to `settle` seconds to learn how far the neighbours have come. One that has no
+        address was lost before it could give one."""
 
         async def link() -> None:
             for node in self.neighbours:
-                channel = wire.open_channel(grpc.aio, addresses[node], node, self._credentials)
-                self._links[node] = Link(node, channel, self.mailbox, self._greeting, self._learn)
+                if node not in addresses:
+                    self.mailbox.lost(node)
+                    continue
+                dial = partial(
+                    wire.open_channel, grpc.aio, addresses[node], node, self._credentials
+                )
+                self._links[node] = Link(node, dial, self.mailbox, self._greeting, self._learn)
 
         self._wait(link())
         self.await_neighbours(settle)
@@ -118,12 +130,16 @@ class GrpcTransport(Transport):
 
         For a node that is new, neighbours that have not come up yet count as being at the start.
         """
-        positions = sorted(
+        positions = [
             link.position
             for link in list(self._links.values())
             if link.reachable or (self._fresh and link.boot is None)
-        )
-        return positions[(len(positions) - 1) // 2] if positions else 0
+        ]
+        return majority_round(positions)
+
+    def witnesses(self, number: int) -> int:
+        links = list(self._links.values())
+        return sum(link.reachable and link.position >= number for link in links)
 
     def close(self, flush: bool = True) -> None:
         async def finish() -> None:
@@ -140,12 +156,14 @@ class GrpcTransport(Transport):
         self._wait(finish())
 
     def _greeting(self) -> Greeting:
+        hops = self.mailbox.starting_hops()
         return Greeting(
             protocol=wire.PROTOCOL,
             sender=self._node,
             settings=self.agreement.offer(),
             round=self.mailbox.round,
-            starting=any(map(self.mailbox.excused, self.mailbox.awaited())),
+            starting=hops == 1,
+            starting_hops=hops,
             boot=self._boot,
             leaving=self._leaving,
         )

@@ -104,6 +104,9 @@ def write_tables(out: Path) -> str:
 
 def _inert(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
+    if isinstance(value, str):
+        # A bare carriage return would start a new row, and the text after it a new cell.
+        value = re.sub(r"\r\n?", "\n", value)
     risky = isinstance(value, str) and re.match(r"\s*[=+\-@]", value)
     return f"'{value}" if risky and not re.fullmatch(r"-[\d.]+(e-?\d+)?", value) else value
 
