@@ -1,13 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu-check fault-check
 
 demo: .venv/.product
 	$(BIN)/peerward demo
 
 test: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+gpu-check: .venv/.dev
+	$(BIN)/python tests/device_check.py
+
+fault-check: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python -m faults simulated 1 10000 2
+	PYTHONPATH=tests $(BIN)/python -m faults grpc 1 70 6
+	PYTHONPATH=tests $(BIN)/python -m faults gloo 1 30 6
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

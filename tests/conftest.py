@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 from hypothesis import settings
-from support import Process
+from support import Process, tiny_bert
 
 from peerward.cli import main
 
@@ -64,31 +64,7 @@ def program():
 
 @pytest.fixture(scope="session")
 def bert(tmp_path_factory):
-    """A Hugging Face folder with a tiny untrained model, and a table for it to learn."""
-    from transformers import BertTokenizer, DistilBertConfig, DistilBertModel
-
-    folder = tmp_path_factory.mktemp("bert")
-    topics = {
-        "fruit": ["apple", "pear", "plum"],
-        "tool": ["saw", "axe", "drill"],
-        "sea": ["wave", "tide", "reef"],
-    }
-    filler = ["a", "the", "old", "red", "per", "usual", "custom", "big", "new", "one"]
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *filler]
-    words += [word for topic in topics.values() for word in topic]
-    BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(folder / "model")
-    torch.manual_seed(0)
-    config = DistilBertConfig(vocab_size=len(words), dim=32, n_layers=1, n_heads=2, hidden_dim=32)
-    DistilBertModel(config).save_pretrained(folder / "model")
-    rows = [
-        f"{' '.join(plain[: 1 + n % 4])} {word} {plain[n % 5]},{label}"
-        for plain in [["a", "old", "red", "big", "new"]]
-        for n in range(40)
-        for label, topic in topics.items()
-        for word in topic
-    ]
-    (folder / "texts.csv").write_text("\n".join(["text,label", *rows]))
-    return {"name": "text", "model": str(folder / "model"), "data": str(folder / "texts.csv")}
+    return tiny_bert(tmp_path_factory.mktemp("bert"))
 
 
 @pytest.fixture

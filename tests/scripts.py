@@ -51,6 +51,10 @@ class Script:
         assert found and "error" not in found and self.process.exitcode == 0, (found, self.text)
         return found
 
+    def status(self):
+        self.wait()
+        return self.process.exitcode
+
     def error(self):
         return self.wait()["error"]
 
@@ -238,3 +242,13 @@ def trainer(site, folder, kill_at=None, every=None):
     ).train()
     save_file(model.state_dict(), "weights.safetensors")
     return {"logits": model.eval()(**tokenizer(["apple"], return_tensors="pt")).logits.tolist()}
+
+
+def command(arguments, prepare=None):
+    """The `peerward` command, without the wait for torch to load."""
+    from peerward.cli import main
+
+    if prepare:
+        prepare()
+    sys.argv = ["peerward", *map(str, arguments)]
+    main()

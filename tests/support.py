@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import torch
 import yaml
 
 from peerward.core import events
@@ -120,3 +121,30 @@ def trainers_for(settings):
     with tempfile.TemporaryDirectory() as scratch:
         places = assignments(make_plan(experiment), workload)
         return start_all(Setup(experiment, workload), places, Path(scratch))
+
+
+def tiny_bert(folder):
+    """A Hugging Face folder with a tiny untrained model, and a table for it to learn."""
+    from transformers import BertTokenizer, DistilBertConfig, DistilBertModel
+
+    topics = {
+        "fruit": ["apple", "pear", "plum"],
+        "tool": ["saw", "axe", "drill"],
+        "sea": ["wave", "tide", "reef"],
+    }
+    filler = ["a", "the", "old", "red", "per", "usual", "custom", "big", "new", "one"]
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *filler]
+    words += [word for topic in topics.values() for word in topic]
+    BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(folder / "model")
+    torch.manual_seed(0)
+    config = DistilBertConfig(vocab_size=len(words), dim=32, n_layers=1, n_heads=2, hidden_dim=32)
+    DistilBertModel(config).save_pretrained(folder / "model")
+    rows = [
+        f"{' '.join(plain[: 1 + n % 4])} {word} {plain[n % 5]},{label}"
+        for plain in [["a", "old", "red", "big", "new"]]
+        for n in range(40)
+        for label, topic in topics.items()
+        for word in topic
+    ]
+    (folder / "texts.csv").write_text("\n".join(["text,label", *rows]))
+    return {"name": "text", "model": str(folder / "model"), "data": str(folder / "texts.csv")}

@@ -135,3 +135,7 @@ current = None
 
 def task(kind=None):
     return TASKS[kind]() if kind else current()
+
+
+def regression():
+    return peerward.Task(lambda: mlp(1), (X, X[:, 0]), (X, X[:, 0]))

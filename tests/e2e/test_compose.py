@@ -5,13 +5,16 @@ import os
 import shutil
 import subprocess
 import sys
+import time
+from functools import partial
 from pathlib import Path
 
 import pytest
-from support import ROOT, summary_of, tiny, until, write
+from support import PEERWARD, ROOT, log, summary_of, tiny, until, write
 
 from peerward.lab.plan import make_plan
 from peerward.launch.site import site_experiment
+from peerward.net.certificates import make_cluster
 from peerward.net.site import load_site
 
 
@@ -43,7 +46,7 @@ def test_compose_accepts_what_we_write(program, cluster):
     shipped = services(program, ROOT)
     assert (len(generated), len(shipped)) == (3, 4)
     for name, service in [*generated.items(), *shipped.items()]:
-        assert service["restart"] == "on-failure" and not service["user"].startswith("0")
+        assert service["restart"] == "on-failure:5" and not service["user"].startswith("0")
         assert service["healthcheck"]["test"][1:3] == ["peerward", "health"]
         mounts = {mount["target"]: mount["source"] for mount in service["volumes"]}
         assert mounts["/site/certs"].endswith(f"certs/{name}") and mounts["/site/state"] == name
@@ -51,6 +54,21 @@ def test_compose_accepts_what_we_write(program, cluster):
         generated["node-1"]["deploy"]["resources"]["reservations"]["devices"][0]["driver"]
         == "nvidia"
     )
+
+
+def test_no_service_can_read_another_nodes_key(program, cli, tmp_path):
+    (tmp_path / "rule_beside_keys.py").write_text("def first(states):\n    return states[0]\n")
+    make_cluster(tmp_path / "earlier", 2)
+    file, out = (
+        write(tmp_path / "e.yaml", tiny(task="digits", defence="rule_beside_keys:first")),
+        tmp_path / "runs/cluster",
+    )
+    assert cli("compose", file, "--out", out)[0] == 0
+    for name, service in services(program, out).items():
+        sources = [Path(mount["source"]) for mount in service["volumes"] if mount["type"] == "bind"]
+        files = {file for source in sources for file in [source, *source.rglob("*")]}
+        assert tmp_path / "rule_beside_keys.py" in files
+        assert [file for file in files if file.suffix == ".key"] == [out / f"certs/{name}/node.key"]
 
 
 def test_the_shipped_site_files_match_their_experiment():
@@ -112,3 +130,46 @@ def test_the_services_run_as_written(program, cluster, hosts, spawn, tmp_path):
     for node, process in enumerate(running):
         assert "mutual TLS" in process.succeeds() and "went on without" not in process.text
         assert summary_of(tmp_path / f"node-{node}/state/run")["accuracy"] > 80
+
+
+def test_a_late_name_and_a_healed_partition_carry_states_within_patience(hosts, spawn, tmp_path):
+    make_cluster(tmp_path / "certs", 2)
+    names, patience, nodes = tmp_path / "hosts", 6, []
+    names.write_text("10.77.0.1 node-0\n")
+    for node in range(2):
+        site = {
+            "id": node,
+            "listen": "0.0.0.0:7400",
+            "neighbours": {1 - node: f"node-{1 - node}:7400"},
+            "tls": {"folder": f"certs/node-{node}"},
+            "task": {"name": "plugins:blobs", "samples": 96, "pause": 0.1},
+            "defence": "mean",
+            "training": {"rounds": 5000},
+            "network": {"patience": patience},
+        }
+        named = ("sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', names)
+        nodes.append(
+            spawn(*hosts[node], *named, *PEERWARD, "node", write(tmp_path / f"{node}.yaml", site))
+        )
+
+    def both_mix_after(moment):
+        rounds = (log(tmp_path / f"{node}-run", node, "round") for node in range(2))
+        return all(any(e.time > moment and e.data["bytes_received"] for e in r) for r in rounds)
+
+    def switch(*change):
+        bridge = hosts[0][-1].removesuffix("0") + "3"
+        subprocess.run([hosts[0][0], "-n", bridge, "link", "set", "port0", *change], check=True)
+
+    until(lambda: all("listens" in node.text for node in nodes))
+    # By now gRPC's own wait between lookups has grown to over six seconds.
+    time.sleep(16)
+    names.write_text("10.77.0.1 node-0\n10.77.0.2 node-1\n")
+    until(partial(both_mix_after, time.time()), patience)
+    switch("nomaster")
+    until(lambda: all("(down)" in node.text for node in nodes))
+    time.sleep(patience)
+    switch("master", "switch")
+    until(partial(both_mix_after, time.time()), patience)
+    for node in nodes:
+        node.terminate()
+        node.succeeds()

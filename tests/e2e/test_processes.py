@@ -67,6 +67,7 @@ def test_stopped_again_and_again_it_resumes_to_the_same_bits(file, simulated, sp
         ("grpc", os.killpg, signal.SIGINT),
         ("gloo", os.killpg, signal.SIGKILL),
         ("grpc", os.kill, signal.SIGKILL),
+        ("gloo", os.kill, signal.SIGKILL),
     ]
     for transport, kill, how in stops:
         done = len(log(tmp_path, 0, "round"))
@@ -210,3 +211,29 @@ def test_bench_here_and_under_torchrun(spawn):
         rows = json.loads(text[text.index("[\n") : text.rindex("\n]") + 2])
         assert [row["transport"] for row in rows] == ["grpc", "grpc-tls", "gloo"]
         assert all(row["bytes"] == 10**6 and 0 < row["p50_ms"] <= row["p99_ms"] for row in rows)
+
+
+def test_a_node_that_thaws_long_after_it_froze_catches_up(spawn, tmp_path):
+    task, out = {"name": "plugins:blobs", "samples": 96, "pause": 0.1}, tmp_path / "out"
+    settings = tiny(task=task, graph={"name": "complete", "nodes": 3}, transport="grpc")
+    settings |= {"training": {"rounds": 100, "lr": 0.02}, "network": {"patience": 2}}
+    process = spawn(*PEERWARD, "run", write(tmp_path / "e.yaml", settings), "--out", out)
+    reached(out, 2, 3)
+    os.kill(pid_of(out, 2), signal.SIGSTOP)
+    reached(out, 0, 50)
+    os.kill(pid_of(out, 2), signal.SIGCONT)
+    process.succeeds()
+    assert not summary_of(out)["fallen"] and log(out, 2, "catch-up")
+    assert "2" in log(out, 0, "round")[-1].data["neighbours"]
+
+
+def test_sigterm_inside_a_callback_still_stops_the_process(spawn):
+    program = """
+import os, signal, time, weakref
+from peerward.core.signals import stop_on_sigterm
+stop_on_sigterm()
+weakref.finalize(set(), lambda: (os.kill(os.getpid(), signal.SIGTERM), time.sleep(1)))
+time.sleep(60)
+"""
+    process = spawn(sys.executable, "-c", program)
+    assert process.wait(30) == 1 and "ignored" not in process.text

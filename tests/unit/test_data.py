@@ -1,5 +1,6 @@
 import io
 import json
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,7 @@ from support import tiny
 
 import peerward
 from peerward import InputError
+from peerward.core.files import locked
 from peerward.lab.experiment import load
 from peerward.lab.partition import PartitionOptions, partition
 from peerward.lab.setup import load_workload
@@ -140,6 +142,20 @@ def test_torchvisions_download_layout_is_read(tmp_path):
     (tmp_path / "gtsrb/GT-final_test.csv").write_text("Filename;ClassId\n0.ppm;5\n")
     loaded = workload({"name": "gtsrb", "data": tmp_path, "download": True})
     assert loaded.train.inputs.shape == (2, 3, 32, 32) and loaded.test.labels.tolist() == [5]
+    offline = workload({"name": "gtsrb", "data": tmp_path})
+    assert torch.equal(offline.train.inputs, loaded.train.inputs)
+
+
+def test_a_download_waits_for_the_process_that_has_begun_it(tmp_path, monkeypatch):
+    asked, picture = [], Image.new("RGB", (8, 8))
+    monkeypatch.setattr(
+        "torchvision.datasets.GTSRB", lambda *_, download: asked.append(download) or [(picture, 0)]
+    )
+    with ThreadPoolExecutor(1) as pool:
+        with locked(tmp_path):
+            loading = pool.submit(workload, {"name": "gtsrb", "data": tmp_path, "download": True})
+            assert not wait([loading], 1).done and not asked
+        assert len(loading.result().train) == 1 and asked == [True, True]
 
 
 def test_an_unreadable_picture_or_an_unknown_class_is_named(pictures):

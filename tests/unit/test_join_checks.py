@@ -156,11 +156,13 @@ def test_a_checkpoint_that_does_not_fit_the_script_is_named(join):
         return nn.Sequential(nn.Linear(8, 8).requires_grad_(False), mlp())
 
     model = frozen()
-    with join(model, keep=[torch.optim.Adam(model.parameters())]) as peer:
+    peer = join(model, keep=[torch.optim.Adam(model.parameters())])
+    peer.sync()
+    model.requires_grad_()
+    with pytest.raises(InputError, match="was frozen at join"):
         peer.sync()
-        model.requires_grad_()
-        with pytest.raises(InputError, match="was frozen at join"):
-            peer.sync()
+    with pytest.raises(RunError, match=r"mixed with nobody.*node 1 \(down\)"):
+        peer.close()
     model[0].requires_grad_(False)
     for other, message in ((with_norm(), "another model"), (model, r"differs in keep\[0\]")):
         with pytest.raises(InputError, match=message):

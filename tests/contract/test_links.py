@@ -1,0 +1,66 @@
+"""gRPC links through a relay on loopback, which can be slow or stop carrying anything."""
+
+import time
+
+import pytest
+import torch
+from relay import Relay
+from torch import nn
+
+from peerward.core.machine import CPU
+from peerward.core.state import Schema
+from peerward.net.certificates import load_credentials, make_cluster
+from peerward.net.codec import Codec
+from peerward.net.mailbox import Mailbox
+from peerward.net.messages import Message, NetworkOptions
+from peerward.net.rpc.transport import GrpcTransport
+
+
+@pytest.fixture
+def linked(tmp_path):
+    nodes, relays = [], []
+
+    def link(values, rate=1e9, **keys):
+        options, model = NetworkOptions(**keys), nn.ParameterList([torch.ones(values)])
+        codec = Codec(Schema(model), options, CPU)
+        make_cluster(tmp_path, 2)
+        for n in range(2):
+            box, keys = Mailbox([1 - n], 99, options), load_credentials(tmp_path / f"node-{n}", n)
+            box.open(1)
+            nodes.append(GrpcTransport(n, (1 - n,), codec, box, {}, keys))
+            relays.append(Relay(nodes[n].listen("127.0.0.1:0"), rate).start())
+        for node in nodes:
+            node.connect({n: r.address for n, r in enumerate(relays)}, 5)
+
+        def swap(number):
+            for n, node in enumerate(nodes):
+                node.open(number)
+                node.publish(Message(n, number, codec.schema.read(model)))
+            return [node.collect([1 - n]).missing for n, node in enumerate(nodes)]
+
+        return swap, relays, nodes
+
+    yield link
+    for node, relay in zip(nodes, relays, strict=True):
+        node.close(flush=False)
+        relay.server.close()
+
+
+def test_a_link_carries_states_again_once_a_partition_heals(linked):
+    swap, relays, _ = linked(100, patience=3)
+    assert swap(1) == [{}, {}]
+    for relay in relays:
+        relay.partition(True)
+    for number in range(2, 6):
+        assert swap(number) == [{1: "down"}, {0: "down"}]
+    for relay in relays:
+        relay.partition(False)
+    time.sleep(3)
+    assert swap(6) == [{}, {}]
+
+
+def test_min_rate_decides_whether_a_slow_link_is_cut_off(linked):
+    swap, _, nodes = linked(400_000, rate=250_000, patience=2, min_rate=20_000)
+    assert swap(1) == [{}, {}]
+    # By now a handshake that no call had followed would have been reported.
+    assert not nodes[0].mailbox.refusals() and not nodes[1].mailbox.refusals()

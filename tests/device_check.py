@@ -1,0 +1,206 @@
+"""`make gpu-check`: every rule, attack and kind of task on a GPU, with no network.
+
+Each group of checks runs in a process that is forked before the device is started. The results go
+into one JSON file, and the status is 1 if any check failed.
+"""
+
+import argparse
+import json
+import os
+import re
+import sys
+import tempfile
+import time
+import traceback
+from functools import partial
+from pathlib import Path
+
+import torch
+from scripts import sites
+from support import log, models, tiny, tiny_bert
+from torch import nn
+from user_models import X, Y, with_norm
+
+import peerward
+from peerward.core import machine
+from peerward.core.registry import BUILT_IN
+from peerward.lab.experiment import load
+from peerward.launch import bench
+from peerward.launch.children import Children
+from peerward.launch.demo import EXPERIMENT, run_demo
+from peerward.launch.run import run_experiment
+from peerward.net.messages import Message
+from peerward.runs.report import page
+
+GROUP_SECONDS = 300
+BASE = tiny(
+    graph={"name": "complete", "nodes": 3}, training={"rounds": 2, "epochs": 1}, device="auto"
+)
+BLOBS = {"name": "plugins:blobs", "samples": 96}
+PICTURES = {"name": "digits", "train_size": 96, "test_size": 64}
+
+
+def device():
+    return machine.device_for("auto", 0)
+
+
+def experiment(out, resume=False, **changes):
+    summary = run_experiment(load(BASE | changes), out, resume, quiet=True)
+    assert log(out, 0, "start")[-1].data["device"] == str(device()), "it ran on another device"
+    assert not summary["fallen"] and not log(out, 0, "missing")
+    return {"accuracy": summary["accuracy"]}
+
+
+def mixing_devices_fails(_out):
+    try:
+        torch.ones(2, device=device()) + torch.ones(2)
+    except RuntimeError:
+        return {"name": torch.cuda.get_device_name() if device().type == "cuda" else "stand-in"}
+    raise AssertionError("this device mixes with the CPU, so no other check means anything")
+
+
+def joined(out, classifies):
+    def loss(model, batch):
+        outputs = model(batch[0])
+        return nn.functional.cross_entropy(outputs, batch[1]) if classifies else outputs.var()
+
+    site = sites(2, network={"startup": 0.01}, out=out)[0]
+    # The second start goes on from the first one's checkpoint.
+    for number in (1, 2):
+        model = with_norm().to(device())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        with peerward.join(model, site, audit=[(X, Y)], loss=loss, keep=optimizer) as peer:
+            assert peer.rounds_done == number - 1
+            loss(model, (X.to(device()), Y.to(device()))).backward()
+            optimizer.step()
+            peer.transport.mailbox.deliver(Message(1, number, peer.state))
+            assert peer.sync()[1].scores
+
+
+def resumed(out):
+    """Every node loses its last checkpoint, and so runs its last round again."""
+    experiment(out, task=BLOBS, defence="ward", transport="grpc")
+    whole = models(out)
+    for file in out.glob("nodes/*/checkpoint.safetensors"):
+        file.unlink()
+    experiment(out, True, task=BLOBS, defence="ward", transport="grpc")
+    assert log(out, 0, "start")[-1].round == 1
+    assert models(out) == whole, "the resumed run ends with other bits"
+
+
+def demo(out):
+    EXPERIMENT["device"] = "auto"
+    run_demo(out, print)
+    summaries = {p.parent.name: json.loads(p.read_text()) for p in out.rglob("summary.json")}
+    success = {name: summary["attack_success"] for name, summary in summaries.items()}
+    assert min(success.values()) < 10 < max(success.values()), success
+    return {"attack_success": success}
+
+
+def swapped(_out, transport, size):
+    return bench.measure_here(*bench.cases(transport, size, "1", 3, "auto"))
+
+
+def timed_rules(_out, values):
+    matrix, times = torch.randn(20, values).to(device()), {}
+    for rule in ("median", "trimmed-mean", "multi-krum", "geometric-median", "swb"):
+        for _ in range(2):
+            began = time.perf_counter()
+            assert peerward.aggregate(rule, matrix).abs().max().item() < 10
+            times[rule] = time.perf_counter() - began
+    return {"seconds for 20 states": times}
+
+
+def groups(text, stand_in):
+    """Each is a dict of checks. Those that fork nodes need a process that has not trained."""
+    text, audits = text | {"train_size": 96, "test_size": 32}, {"defenders": 1.0}
+
+    def run(nodes=2, **changes):
+        return partial(experiment, graph={"name": "complete", "nodes": nodes}, **changes)
+
+    def attacked(name):
+        on_text = name in ("phrase", "embedding-fusion")
+        keys = {"name": name, "attackers": [1]} | ({"source": 2} if on_text else {})
+        defence = "ward" if name in ("patch", "phrase") else "mean"
+        return run(
+            3 if defence == "mean" else 2,
+            task=text if on_text else PICTURES,
+            attack=keys,
+            defence=defence,
+        )
+
+    yield {"device": mixing_devices_fails} | {
+        f"rule {name}": run(3, task=BLOBS, defence={"name": name, "on_unmet": "force"} | audits)
+        for name in BUILT_IN["defence"]
+    }
+    yield {f"attack {name}": attacked(name) for name in BUILT_IN["attack"]}
+    kinds = ("token ids", "dict samples", "two inputs", "sorted stream", "half")
+    yield {
+        "mab on pictures": run(task=PICTURES, defence={"name": "mab"} | audits),
+        "mab on text with LoRA": run(task=text | {"lora": True}, defence={"name": "mab"} | audits),
+        **{
+            kind: run(task={"name": "user_models:task", "kind": kind}, defence="ward")
+            for kind in kinds
+        },
+        "regression": run(task="user_models:regression", defence="ward"),
+        "bench rules": partial(timed_rules, values=1000 if stand_in else 545_098),
+        "join a classifier": partial(joined, classifies=True),
+        "join with a loss": partial(joined, classifies=False),
+    }
+    transports = ["grpc", "gloo"] + ["nccl"] * (torch.cuda.device_count() > 1)
+    yield {
+        **{f"text over {kind}": run(task=text, transport=kind) for kind in transports},
+        "resume": resumed,
+        **{
+            f"bench {kind}": partial(swapped, transport=kind, size="1MB" if stand_in else "268MB")
+            for kind in transports
+        },
+    }
+    yield {"demo": demo}
+
+
+def run_group(checks, scratch, pipe):
+    for name, check in checks.items():
+        began = time.monotonic()
+        try:
+            result = {"passed": True, **(check(scratch / name) or {})}
+        except Exception:
+            result = {"passed": False, "error": traceback.format_exc(-8)}
+        pipe.send(result | {"seconds": round(time.monotonic() - began, 1)})
+
+
+def main(given):
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    machine.keep_cuda_unstarted()
+    torch.set_num_threads(1)
+    if given.stand_in:
+        import stand_in
+
+        machine.device_for, page.write_report = lambda *_: stand_in.DEVICE, lambda _: None
+    elif not torch.cuda.device_count():
+        sys.exit("torch sees no GPU. To try the checks without one, add --stand-in.")
+    results = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for checks in groups(tiny_bert(Path(scratch)), given.stand_in):
+            checks = {n: check for n, check in checks.items() if re.search(given.only, n)}
+            ends = time.monotonic() + GROUP_SECONDS
+            with Children() as children:
+                child = children.fork(partial(run_group, checks, Path(scratch)))
+                for name in checks:
+                    answered = child.pipe.poll(max(0, ends - time.monotonic()))
+                    lost = {"passed": False, "error": "It crashed, or its group ran out of time."}
+                    result = results[name] = (answered and child.receive()) or lost
+                    print(name, result.get("error") or f"passed in {result['seconds']} s", sep=": ")
+                    sys.stdout.flush()
+    given.out.parent.mkdir(parents=True, exist_ok=True)
+    facts = {"torch": torch.__version__, "gpus": torch.cuda.device_count(), "checks": results}
+    given.out.write_text(json.dumps(facts, indent=2))
+    sys.exit(not all(result["passed"] for result in results.values()))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("runs/gpu-check.json"))
+    parser.add_argument("--stand-in", action="store_true", help="Computes on the CPU.")
+    parser.add_argument("--only", default="", help="A pattern for the checks' names.")
+    main(parser.parse_args())

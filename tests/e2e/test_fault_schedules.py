@@ -1,0 +1,14 @@
+"""A quick share of the schedules that `make fault-check` runs."""
+
+import sys
+
+import pytest
+
+# Among the first few seeds for gRPC is every kind of fault.
+SHARES = {"simulated": (1, 150, 1), "grpc": (1, 8, 8), "gloo": (1, 4, 4)}
+
+
+@pytest.mark.parametrize("network", SHARES)
+def test_live_nodes_finish_and_lose_no_round_and_no_timely_neighbour(spawn, network):
+    text = spawn(sys.executable, "-m", "faults", network, *SHARES[network]).succeeds()
+    assert f"0 of {SHARES[network][1]} schedules failed" in text

@@ -1,0 +1,1 @@
+"""Seeded schedules of faults, on a simulated network and with real processes."""

@@ -1,0 +1,46 @@
+"""A TCP relay on loopback, which can be slow or stop carrying anything."""
+
+import socket
+import threading
+import time
+from contextlib import suppress
+
+
+class Relay:
+    """A connection that was open during a partition never carries anything again, as when a
+    firewall has forgotten it."""
+
+    def __init__(self, port, rate=1e9, host="127.0.0.1"):
+        self.cut, self.delay, self._era, self._far, self._rate = False, 0.0, 0, (host, port), rate
+        self.server = socket.create_server(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self.server.getsockname()[1]}"
+
+    def start(self):
+        threading.Thread(target=self._accept, daemon=True).start()
+        return self
+
+    def partition(self, cut):
+        self.cut, self._era = cut, self._era + 1
+
+    def _accept(self):
+        with suppress(OSError):
+            while near := self.server.accept()[0]:
+                try:
+                    far = socket.create_connection(self._far)
+                except OSError:
+                    near.close()
+                    continue
+                for ends in ((near, far), (far, near)):
+                    threading.Thread(
+                        target=self._carry, args=(*ends, self._era), daemon=True
+                    ).start()
+
+    def _carry(self, source, sink, era):
+        with suppress(OSError):
+            while data := source.recv(16_384):
+                if era == self._era and not self.cut:
+                    time.sleep(self.delay + len(data) / self._rate)
+                    sink.sendall(data)
+        with suppress(OSError):
+            if era == self._era and not self.cut:
+                sink.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,90 @@
+"""A device that computes on the CPU and, like a GPU, refuses to mix its tensors with the CPU's.
+
+Registering it changes the whole process, so only `device_check.py --stand-in` imports this.
+"""
+
+import torch
+import transformers
+from torch.utils import _python_dispatch, _pytree, backend_registration
+
+backend_registration._setup_privateuseone_for_python_backend("standin")
+DEVICE, CPU, aten = torch.device("standin", 0), torch.device("cpu"), torch.ops.aten
+_TRANSFERS = {aten.copy_.default, aten._to_copy.default}
+_TAKE_CPU_INDICES = {aten.index.Tensor, aten.index_put_.default, aten._index_put_impl_.default}
+
+
+class OnDevice(torch.Tensor):
+    @staticmethod
+    def __new__(cls, values):
+        layout = {"strides": values.stride(), "storage_offset": values.storage_offset()}
+        tensor = cls._make_wrapper_subclass(
+            cls, values.shape, dtype=values.dtype, device=DEVICE, **layout
+        )
+        tensor.values_ = values
+        return tensor
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
+        return _run(operator, *args, **kwargs or {})
+
+    def __deepcopy__(self, memo):
+        twin = self.detach().clone().requires_grad_(self.requires_grad)
+        twin._is_param = getattr(self, "_is_param", False)
+        return twin
+
+    def tolist(self):
+        return self.values_.tolist()
+
+
+def _run(operator, *args, **kwargs):
+    checked = (args[0], args[2:]) if operator in _TAKE_CPU_INDICES else (args, kwargs)
+    for value in () if operator in _TRANSFERS else _pytree.tree_leaves(checked):
+        if isinstance(value, torch.Tensor) and value.is_cpu and value.ndim:
+            raise RuntimeError(f"{operator} got tensors on two devices")
+    if kwargs.get("generator") is not None:
+        raise RuntimeError(f"{operator} got a generator of the CPU")
+    leaves_device = kwargs.get("device") == CPU
+    plain = _pytree.tree_map_only(OnDevice, lambda t: t.values_, (args, kwargs))
+    result = operator(*plain[0], **plain[1] | ({"device": CPU} if "device" in kwargs else {}))
+    if leaves_device:
+        return result
+    if operator is aten.copy_.default:
+        return args[0]
+    result = _pytree.tree_map_only(torch.Tensor, OnDevice, result)
+    return _python_dispatch.return_and_correct_aliasing(operator, args, kwargs, result)
+
+
+def _made(operator):
+    def make(*args, **kwargs):
+        return OnDevice(operator(*args, **kwargs | {"device": CPU, "pin_memory": None}))
+
+    return make
+
+
+_library = torch.library.Library("aten", "IMPL")
+for _name in (
+    "empty.memory_format",
+    "empty_strided",
+    "arange",
+    "arange.start",
+    "arange.start_step",
+):
+    _packet, _, _overload = _name.partition(".")
+    _library.impl(
+        _name, _made(getattr(getattr(aten, _packet), _overload or "default")), "PrivateUse1"
+    )
+
+
+def _copy_from(source, target, non_blocking=False):
+    getattr(target, "values_", target).copy_(getattr(source, "values_", source))
+    return target
+
+
+_library.impl("_copy_from", _copy_from, "PrivateUse1")
+
+
+torch.standin.get_amp_supported_dtype = lambda: [torch.bfloat16]
+# transformers chooses kernels by the type of the device, and knows none for this one.
+transformers.PreTrainedModel.set_use_kernels = lambda *_, **__: None
