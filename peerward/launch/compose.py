@@ -72,7 +72,7 @@ def write_cluster(experiment: Experiment, out: Path) -> int:
 
 def _contained(experiment: Experiment, out: Path) -> tuple[dict[str, Any], dict[str, str]]:
     """The settings with their paths as a container sees them, and what to mount for that."""
-    tree, mounts = experiment.resolved(), {}
+    tree, mounts = experiment.resolved(), dict[str, str]()
     tree["transport"] = "grpc"
     for section, key in _INPUTS:
         path = Path(tree[section].get(key) or "")
