@@ -91,7 +91,9 @@ class Cluster:
         return link
 
     def node(self, node, _pipe):
-        peer = self.schedule.start(node, self.folder, partial(self.connect, node), _NETWORK)
+        peer = self.schedule.start(
+            node, self.folder, partial(self.connect, node), lambda: self.now, _NETWORK
+        )
         assert peer.round >= self.committed[node], f"node {node} lost a finished round"
         while peer.round < ROUNDS:
             peer.begin_round()

@@ -16,7 +16,7 @@ from peerward.startup import start_peer
 from peerward.tasks.base import Recipe
 from peerward.tasks.working_models import WorkingModels
 
-ROUNDS = 8
+ROUNDS = 16
 NETWORK = NetworkOptions(deadline=10, patience=6, startup=60)
 # No wait is longer than `startup`, or than two deadlines in a round, and no fault outlasts 100 s.
 LONGEST = 100 + NETWORK.startup + ROUNDS * (2 * NETWORK.deadline + 5)
@@ -31,6 +31,17 @@ class Fault:
     other: int
     begins: float
     ends: float
+
+
+class TimedStore(Store):
+    """Events carry the schedule's own time."""
+
+    def __init__(self, folder, node, clock):
+        super().__init__(folder, node)
+        self._clock = clock
+
+    def note(self, kind, **data):
+        super().note(kind, at=self._clock(), **data)
 
 
 @dataclass
@@ -69,7 +80,7 @@ class Schedule:
     def _active(self, now):
         return (fault for fault in self.faults if fault.begins <= now < fault.ends)
 
-    def start(self, node, folder, connect, network=NETWORK):
+    def start(self, node, folder, connect, clock, network=NETWORK):
         neighbours, model = self.neighbours[node], _MODELS.model
 
         def rule(secret):
@@ -82,7 +93,7 @@ class Schedule:
         spec = PeerSpec(
             node, neighbours, "honest", model, _MODELS, first, rule, "", 0, network, ROUNDS
         )
-        peer = start_peer(spec, Store(folder / str(node), node), connect, Peer)
+        peer = start_peer(spec, TimedStore(folder / str(node), node, clock), connect, Peer)
         peer.resend()
         return peer
 
@@ -108,7 +119,21 @@ class Schedule:
                 if not {node, other} & struck and (other, number - 1) not in missed:
                     held = waits.get((other, number - 1), 0) >= 2 * NETWORK.deadline - 2
                     assert held, f"node {node} dropped timely node {other} in round {number}"
+            for event in logs[node]:
+                if event.kind == "missing" and event.data["reason"] == "down":
+                    self._check_down(event, waits[node, event.round], logs[event.data["sender"]])
         return held
+
+    def _check_down(self, event, waited, their_log):
+        """Once its faults have been over for `patience`, a link must be back."""
+        ends, link = event.data["at"], {event.node, event.data["sender"]}
+        since = ends - waited - NETWORK.patience - 1
+        recent = (f for f in self.faults if f.begins <= ends and f.ends >= since)
+        struck = any(
+            {f.node, f.other} == link if f.kind == "partition" else f.node in link for f in recent
+        )
+        finished = any(e.round == ROUNDS and e.data["at"] <= ends for e in their_log)
+        assert struck or finished, f"a link stays dead: {event}"
 
 
 def trained(peer):

@@ -77,7 +77,7 @@ class World:
             mailbox.allow_startup(NETWORK.patience if mailbox.round > 1 else NETWORK.startup)
             return Wire(self.schedule.neighbours[node.id], codec, mailbox)
 
-        node.peer = self.schedule.start(node.id, self.folder, connect)
+        node.peer = self.schedule.start(node.id, self.folder, connect, lambda: self.now)
         assert node.peer.round >= node.committed, f"node {node.id} lost a finished round"
         node.boots, node.work = node.boots + 1, self.life(node)
 
