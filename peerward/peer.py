@@ -160,14 +160,14 @@ class Peer:
         """Returns the round's number. A node that is behind goes to where its neighbours are, and
         sends no state in that round.
 
-        On the word of a single neighbour it adopts only the number, and keeps every round of its
-        training. Its own state stays in the mix, unless it has never finished a round.
+        Unless all of several neighbours say so, it adopts only the number, and keeps every round of
+        its training. Its own state stays in the mix, unless it has never finished a round.
         """
         frontier = min(self.transport.frontier(), self.spec.last_round)
         self._number, behind = self.round + 1, self._is_behind(frontier)
         if behind:
             self.store.note("catch-up", to=frontier)
-            if self.transport.witnesses(frontier) > 1:
+            if self.transport.all_vouch(frontier):
                 self._number = frontier - self.offset
             self.offset = frontier - self._number
         self.store.round = self._number

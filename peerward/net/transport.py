@@ -33,9 +33,9 @@ class Transport(ABC):
         """The round that most reachable neighbours have come to, where the transport can tell."""
         return 0
 
-    def witnesses(self, number: int) -> int:
-        """How many reachable neighbours say that they have come to this round."""
-        return 0
+    def all_vouch(self, number: int) -> bool:
+        """Whether several neighbours are reachable, and all say that they are near this round."""
+        return False
 
     @abstractmethod
     def close(self, flush: bool = True) -> None:

@@ -39,5 +39,5 @@ if __name__ == "__main__":
     with ProcessPoolExecutor(jobs, get_context("fork")) as pool:
         found = Counter(pool.map(partial(outcome, network), range(first, last + 1)))
     print(f"{network}: {found['failed']} of {found.total()} schedules failed")
-    print(f"in {found['held']}, a node was dropped after a third had held it for two deadlines")
+    print(f"in {found['held']}, a node was dropped that was held for two deadlines or among liars")
     sys.exit(found["failed"] > 0)

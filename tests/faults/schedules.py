@@ -98,9 +98,11 @@ class Schedule:
         return peer
 
     def check_logs(self, folder, scale):
-        """Returns whether a neighbour was dropped that was no longer timely through no fault of its
-        own. A node waits two deadlines at most, so whoever holds a node for both of them makes that
-        node miss its other neighbours' two. No bound that is the same at every node avoids this."""
+        """Returns whether a node was dropped within a limit that the threat model states.
+
+        A node waits two deadlines at most, so whoever holds it for both makes it miss its other
+        neighbours' two. And a node follows the round that most of its neighbours claim.
+        """
         on_edges = {f.other for f in self.faults if f.kind in ("partition", "delay")}
         struck, held = {fault.node for fault in self.faults} | on_edges, False
         logs = {node: events.read(folder / str(node) / events.LOG) for node in self.neighbours}
@@ -110,19 +112,32 @@ class Schedule:
             for event in log
             if event.kind == "round"
         }
+        missed = {
+            node: {(e.data["sender"], e.round) for e in log if e.kind == "missing"}
+            for node, log in logs.items()
+        }
         for node in self.survivors:
             numbers = [event.round for event in logs[node] if event.kind == "round"]
             assert numbers == sorted(set(numbers)) and numbers[-1] == ROUNDS, "a log lacks a round"
-            missed = {(e.data["sender"], e.round) for e in logs[node] if e.kind == "missing"}
-            for other, number in missed:
-                # One that was dropped is not waited for until it has caught up.
-                if not {node, other} & struck and (other, number - 1) not in missed:
+            for other, number in missed[node]:
+                # Two nodes that have lost step go on missing each other until one has caught up.
+                follows = (other, number - 1) in missed[node] or any(
+                    lost == node and earlier < number for lost, earlier in missed[other]
+                )
+                if not {node, other} & struck and not follows:
                     held = waits.get((other, number - 1), 0) >= 2 * NETWORK.deadline - 2
+                    held |= any(self._among_liars(each) for each in (node, other))
                     assert held, f"node {node} dropped timely node {other} in round {number}"
             for event in logs[node]:
                 if event.kind == "missing" and event.data["reason"] == "down":
                     self._check_down(event, waits[node, event.round], logs[event.data["sender"]])
         return held
+
+    def _among_liars(self, node):
+        liars = {fault.node for fault in self.faults if fault.kind == "lie"}
+        lying = liars & set(self.neighbours[node])
+        absent = {f.node for f in self.faults if f.kind != "lie"} - lying
+        return len(lying) > len(set(self.neighbours[node]) - lying - absent)
 
     def _check_down(self, event, waited, their_log):
         """Once its faults have been over for `patience`, a link must be back."""

@@ -14,7 +14,7 @@ from unittest import mock
 from faults.schedules import LONGEST, NETWORK, ROUNDS, Schedule, trained
 from peerward import RunError
 from peerward.net.liveness import MAX_HOPS, Cause, State
-from peerward.net.rpc.transport import majority_round
+from peerward.net.rpc.transport import all_near, majority_round
 from peerward.net.transport import Transport
 from peerward.peer import Peer
 from peerward.runs import checkpoint
@@ -37,8 +37,8 @@ class Wire(Transport):
     def frontier(self):
         return majority_round([self.positions.get(node, 0) for node in self._reachable()])
 
-    def witnesses(self, number):
-        return sum(self.positions.get(node, 0) >= number for node in self._reachable())
+    def all_vouch(self, number):
+        return all_near([self.positions.get(node, 0) for node in self._reachable()], number)
 
     def _reachable(self):
         return set(self.neighbours) - self.mailbox.in_state(State.DOWN)

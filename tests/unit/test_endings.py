@@ -73,7 +73,7 @@ def test_a_lone_neighbours_claim_costs_no_round_and_widens_no_clipping(tmp_path)
     for number in (1, 2):
         run_round([honest, liar], number)
     transport, state = honest.peer.transport, liar.peer.state
-    transport.frontier, transport.witnesses = lambda: 8, lambda _: 1
+    transport.frontier = lambda: 8
     steps = honest.steps()
     next(steps)
     far = type(state)(state.vector.abs() + 3, state.extras)

@@ -20,7 +20,7 @@ from peerward.net.rpc import wire
 # A neighbour counts as down once its port has refused connections for this long.
 _UNREACHABLE_SECONDS = 2.0
 _RETRY_SECONDS = 0.25
-_LOOKUP_SECONDS = 1.0
+_REDIAL_SECONDS = 3.0
 _GREET_SECONDS = 3.0
 _GOODBYE_SECONDS = 1.0
 _FAILURES = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError, DecodeError)
@@ -54,7 +54,7 @@ class Link:
         self.boot: int | None = None
         self.reachable = True
         self._left: int | None = None
-        self._heard_at, self._unresolved = 0.0, False
+        self._heard_at = 0.0
         self._failing_since: float | None = None
         self._dial, self._mailbox = dial, mailbox
         self._greeting, self._learn = greeting, learn
@@ -121,7 +121,7 @@ class Link:
 
     async def _redial(self) -> None:
         """After a partition, TCP may take minutes to retry on the old connections. gRPC takes as
-        long to look up again a name that did not resolve."""
+        long to give up an attempt to connect, or to look up a name again."""
         self._abandon_offer()
         old = self._for_greetings, self._for_states
         self._for_greetings, self._for_states = self._dial(), self._dial()
@@ -159,7 +159,7 @@ class Link:
     async def _watch(self) -> None:
         """Greets whenever it matters whether the neighbour is alive. Slow is not dead: a node
         answers while it trains."""
-        options, answered = self._mailbox.options, False
+        options, answered, worked = self._mailbox.options, False, time.monotonic()
         while True:
             began = time.monotonic()
             self._suspect.clear()
@@ -169,6 +169,7 @@ class Link:
             # Once it is unreachable, short attempts notice sooner that it is back.
             timeout = options.patience if self.reachable else options.patience / 3
             if answered := idle or await self._greeted(timeout):
+                worked = time.monotonic()
                 await asyncio.sleep(_RETRY_SECONDS)
                 pause = min(_GREET_SECONDS, max(0.0, options.heartbeat - _RETRY_SECONDS))
                 with suppress(TimeoutError):
@@ -179,13 +180,12 @@ class Link:
             if now - self._failing_since >= min(_UNREACHABLE_SECONDS, options.patience):
                 self.reachable = False
                 self._mailbox.lost(self.node, Cause.UNREACHABLE)
-            if now - began >= 0.9 * timeout or self._unresolved:
-                await asyncio.sleep(_LOOKUP_SECONDS * self._unresolved)
+            if now - worked >= min(_REDIAL_SECONDS, options.patience / 3):
                 await self._redial()
+                worked = now
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _greeted(self, timeout: float) -> bool:
-        self._unresolved = False
         try:
             reply = await self._greet(timeout)
             greeting = Greeting.FromString(reply)
@@ -202,8 +202,6 @@ class Link:
                 if detail.startswith("stranger"):
                     # It is up and does not list this node, so waiting for it to start is no use.
                     self._mailbox.lost(self.node)
-            elif "resol" in detail.lower():
-                self._unresolved = True
             elif any(
                 word in detail.lower() for word in ("ssl", "tls", "certificate", "verification")
             ):

@@ -41,6 +41,11 @@ def majority_round(positions: list[int]) -> int:
     return sorted(positions)[(len(positions) - 1) // 2] if positions else 0
 
 
+def all_near(positions: list[int], number: int) -> bool:
+    """Neighbours that are in step with each other may be one round apart."""
+    return len(positions) > 1 and min(positions) >= number - 1
+
+
 class GrpcTransport(Transport):
     """Call `listen`, then `connect`. `settings` are what neighbours must agree on."""
 
@@ -137,9 +142,9 @@ class GrpcTransport(Transport):
         ]
         return majority_round(positions)
 
-    def witnesses(self, number: int) -> int:
+    def all_vouch(self, number: int) -> bool:
         links = list(self._links.values())
-        return sum(link.reachable and link.position >= number for link in links)
+        return all_near([link.position for link in links if link.reachable], number)
 
     def close(self, flush: bool = True) -> None:
         async def finish() -> None:
