@@ -34,6 +34,9 @@ def atomically(path: Path, keep: Path | None = None) -> Iterator[Path]:
         yield partial
         with partial.open("rb") as file:
             os.fsync(file.fileno())
+            if hasattr(os, "posix_fadvise"):
+                # Checkpoints are large and seldom read, so they would only fill the page cache.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         if keep and path.exists():
             path.replace(keep)
         partial.replace(path)

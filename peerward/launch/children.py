@@ -96,8 +96,7 @@ def _main(work: Callable[[Connection], None], pipe: Connection, parent: int) -> 
     try:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides, and sends SIGTERM.
         stop_on_sigterm()
-        _die_with_parent()
-        threading.Thread(target=_follow, args=(parent,), daemon=True).start()
+        _die_with_parent(parent)
         work(pipe)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It is leaving already.
         status = 0
@@ -112,11 +111,13 @@ def _main(work: Callable[[Connection], None], pipe: Connection, parent: int) -> 
         os._exit(status)  # Transport threads may be blocked on a frozen peer.
 
 
-def _die_with_parent() -> None:
+def _die_with_parent(parent: int) -> None:
     """Children that noticed one by one would take each other for dead, and finish a round without
     their neighbours. Linux ends them all at once, and `_follow` serves elsewhere."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if sys.platform != "linux" or os.getppid() != parent:
+        threading.Thread(target=_follow, args=(parent,), daemon=True).start()
 
 
 def _follow(parent: int) -> None:
