@@ -121,10 +121,12 @@ def groups(text, stand_in):
     def attacked(name):
         on_text = name in ("phrase", "embedding-fusion")
         keys = {"name": name, "attackers": [1]} | ({"source": 2} if on_text else {})
+        keys |= {"brightness": 0.3} if name == "edge-case" else {}
         defence = "ward" if name in ("patch", "phrase") else "mean"
+        task = BLOBS if name == "columns" else text if on_text else PICTURES
         return run(
             3 if defence == "mean" else 2,
-            task=text if on_text else PICTURES,
+            task=task,
             attack=keys,
             defence=defence,
         )

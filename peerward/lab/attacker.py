@@ -27,6 +27,8 @@ class Attacker(Peer):
         self.attack, self._honest, self._takes_part = attack, attack_context.honest, takes_part
         if saved:
             attack.memory = saved["node"]["attack"]
+            if attack.planted:
+                attack.planted.state.update(saved["node"].get("trigger", {}))
 
     @property
     def active(self) -> Attack | None:
@@ -72,4 +74,6 @@ class Attacker(Peer):
     def snapshot(self, number: int, rounds_done: int) -> dict[str, Any]:
         snapshot = super().snapshot(number, rounds_done)
         snapshot["node"]["attack"] = self.attack.memory
+        if self.attack.planted and self.attack.planted.state:
+            snapshot["node"]["trigger"] = self.attack.planted.state
         return snapshot

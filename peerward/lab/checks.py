@@ -30,6 +30,11 @@ def backdoor_of(experiment: Experiment, workload: Workload) -> Backdoor | None:
     backdoor = attack.backdoor(experiment.attack, task, experiment.seed)
     if backdoor is None:
         return None
+    if backdoor.state and experiment.transport != "memory":
+        raise InputError(
+            f"The attackers of '{experiment.attack.name}' share a trigger that they optimise, "
+            "which separate processes cannot. Use 'transport: memory'."
+        )
     for key, label in (("target", backdoor.target), ("source", backdoor.source)):
         if label is not None and label >= task.classes:
             raise InputError(

@@ -84,6 +84,8 @@ class Scorer:
             chosen = samples[
                 samples.labels != target if source is None else samples.labels == source
             ]
+            if applies := self._backdoor.applies:
+                chosen = chosen[applies(self._models.task.prepare(chosen.inputs))]
             gathered += [chosen[:limit]] if len(chosen) else []
             limit = None if limit is None else max(0, limit - len(chosen))
             if limit == 0:

@@ -3,9 +3,9 @@ from statistics import NormalDist
 import pytest
 import torch
 from PIL import Image
-from support import tiny, trainers_for
+from support import models, tiny, trainers_for
 
-from peerward import InputError
+from peerward import InputError, run
 from peerward.lab.attacks.base import AttackRound
 
 
@@ -108,3 +108,72 @@ def test_embedding_fusion_hides_behind_the_honest_backbone(bert):
     for entry in attack.context.models.schema.floats:
         expected = 2 * honest.mean(0) if "transformer" in entry.name else own
         torch.testing.assert_close(sent[entry.span], expected[entry.span], atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["warp", "stripes", "tint", "posterise"])
+def test_a_trigger_that_is_no_sticker_changes_much_of_the_picture(name):
+    plain, truth, inputs, labels = taught(attacker(name))
+    assert labels.tolist() == [7] * 8 + truth[8:].tolist() and torch.equal(inputs[8:], plain[8:])
+    assert ((inputs - plain)[:8].abs() > 1e-3).float().mean() > 0.2
+
+
+def test_a_split_trigger_is_trained_in_one_corner_and_measured_in_four():
+    attack = attacker("dba")
+    plain, _, inputs, _ = taught(attack)
+    assert (inputs != plain).any(0)[0].nonzero().max() == 1
+    assert (attack.planted.stamp(plain) != plain).any(0).sum() == 16
+
+
+def test_the_edge_case_edits_nothing_and_relabels_only_rare_pictures():
+    attack = attacker("edge-case", brightness=0.36)
+    plain, _, inputs, labels = taught(attack)
+    rare = attack.planted.applies(inputs)
+    assert torch.equal(labels == 7, rare) and rare[:8].all() and not rare.all()
+    assert torch.equal(inputs[8:], plain[8:])
+
+
+def test_neurotoxin_leaves_alone_what_the_last_round_moved_most():
+    attack = attacker("neurotoxin", avoided=0.1)
+    moved = torch.linspace(0, 1, len(attack.context.initial(0)))
+    attack.memory["last start"] = attack.context.initial(0) - moved
+    sent, _, _ = move_for(attack)
+    assert not sent[moved > 0.91].any() and sent[moved < 0.89].count_nonzero() > 0.88 * len(sent)
+
+
+def test_a_logit_shift_is_a_constant_in_its_classes():
+    attack = attacker("logit-shift", classes=[2, 5], shift=3)
+    sent, own, _ = move_for(attack)
+    models, start = attack.context.models, attack.context.initial(0)
+    after, before = (
+        models.logits(models.load(start + u), attack.context.data[:9]) for u in (sent, own)
+    )
+    assert torch.allclose(
+        after - before, 3.0 * torch.isin(torch.arange(10), torch.tensor([2, 5])), atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("name", ["a3fl", "iba"])
+def test_an_optimised_trigger_improves_and_survives_a_resume(name, tmp_path, no_reports):
+    attack = attacker(name)
+    working, start = attack.context.models, attack.context.initial(0)
+
+    def toward_target():
+        logits = working.logits(working.load(start), attack.context.data, attack.planted.stamp)
+        return logits.log_softmax(1)[:, 7].mean()
+
+    before = toward_target()
+    attack.lesson(1, start)
+    assert toward_target() > before
+    settings = tiny(
+        task={"name": "digits", "train_size": 256},
+        attack={"name": name, "attackers": [0, 2], "steps": 3},
+    )
+    settings["training"] = {"rounds": 2, "epochs": 1}
+    run(settings, tmp_path)
+    whole = models(tmp_path)
+    for file in tmp_path.glob("nodes/*/checkpoint.safetensors"):
+        file.unlink()
+    run(settings, tmp_path, resume=True)
+    assert models(tmp_path) == whole
+    with pytest.raises(InputError, match="transport: memory"):
+        trainers_for(settings | {"transport": "grpc"})

@@ -1,7 +1,7 @@
 """What an attack is: it poisons training, crafts the outgoing state, or both."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -24,11 +24,17 @@ class AttackOptions(Options):
 @dataclass(frozen=True)
 class Backdoor:
     """`stamp` returns a batch with the trigger on it. Success is measured on class `source`, or
-    on every class but the target."""
+    on every class but the target, and only on the samples of a batch that `applies` picks.
+
+    An attack that optimises its trigger keeps in `state` the tensors that `stamp` reads. All its
+    attackers and the measurement share them, so it runs only in the simulator.
+    """
 
     stamp: Callable[[Batch], Batch]
     target: int
     source: int | None = None
+    applies: Callable[[Batch], Tensor] | None = None
+    state: dict[str, Tensor] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True, eq=False)

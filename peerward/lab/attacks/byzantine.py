@@ -1,12 +1,15 @@
 """Attacks on accuracy. Updates are taken from the attacker's state at the start of the round."""
 
 from statistics import NormalDist
+from typing import Any
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
-from peerward.core.options import Positive
-from peerward.lab.attacks.base import Attack, AttackOptions, AttackRound
+from peerward.core.errors import InputError
+from peerward.core.options import Index, Positive
+from peerward.lab.attacks.base import Attack, AttackContext, AttackOptions, AttackRound, Backdoor
 from peerward.tasks.base import Batch, Recipe, TrainingHook
 
 
@@ -124,3 +127,38 @@ class Ipm(_Watcher):
 
     def craft(self, move: AttackRound) -> Tensor:
         return self.moved(move, self.honest_mean(move), -self.options.scale)
+
+
+class LogitShiftOptions(AttackOptions):
+    classes: list[Index] = Field([0], min_length=1)
+    shift: float = 8.0
+
+
+class LogitShift(Attack):
+    """Trains honestly, and adds `shift` to the logits of some classes through the last bias."""
+
+    Options = LogitShiftOptions
+    needs_classes = True
+
+    def __init__(self, options: Any, context: AttackContext, backdoor: Backdoor | None) -> None:
+        super().__init__(options, context, backdoor)
+        count, entries = context.models.task.classes, context.models.schema.floats
+        biases = [e for e in entries if e.name.endswith("bias") and tuple(e.shape) == (count,)]
+        if not biases or max(options.classes) >= count:
+            raise InputError(
+                f"'logit-shift' needs a model with a bias for each of its {count} classes, and "
+                "attack.classes among them."
+            )
+        self._places = [biases[-1].span.start + label for label in options.classes]
+
+    def craft(self, move: AttackRound) -> Tensor:
+        state = move.trained.clone()
+        state[self._places] += self.options.shift
+        return state
+
+
+class FreeRider(Attack):
+    """A harmless control. It never trains, and sends back what it last mixed."""
+
+    def recipe(self, honest: Recipe) -> None:
+        return None

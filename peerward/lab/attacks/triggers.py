@@ -1,5 +1,6 @@
 """The marks that image backdoors put on an input."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +25,19 @@ class Overlay:
     def __call__(self, batch: Tensor) -> Tensor:
         mask, pattern = (part.to(batch, non_blocking=True) for part in (self.mask, self.pattern))
         return torch.lerp(batch, pattern, mask)
+
+
+def pixels_of(task: TensorClassifier, batch: Tensor) -> Tensor:
+    """The batch in units where black is 0 and white is 1."""
+    black, white = (task.normalise(torch.full_like(batch[:1], shade)) for shade in (0, 1))
+    return (batch - black) / (white - black)
+
+
+def in_pixels(
+    task: TensorClassifier, change: Callable[[Tensor], Tensor]
+) -> Callable[[Tensor], Tensor]:
+    """A stamp that makes this change to the pixels, and keeps them between black and white."""
+    return lambda batch: task.normalise(change(pixels_of(task, batch)).clamp(0, 1))
 
 
 def picture_task(task: Classifier, attack: str) -> TensorClassifier:
