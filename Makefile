@@ -7,7 +7,7 @@ demo: .venv/.product
 	$(BIN)/peerward demo
 
 test: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 
 gpu-check: .venv/.dev
 	$(BIN)/python tests/device_check.py

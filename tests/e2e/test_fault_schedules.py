@@ -4,7 +4,6 @@ import sys
 
 import pytest
 
-# Among the first few seeds for gRPC is every kind of fault.
 SHARES = {"simulated": (1, 150, 1), "grpc": (1, 8, 8), "gloo": (1, 4, 4)}
 
 
