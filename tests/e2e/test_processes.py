@@ -216,11 +216,11 @@ def test_bench_here_and_under_torchrun(spawn):
 def test_a_node_that_thaws_long_after_it_froze_catches_up(spawn, tmp_path):
     task, out = {"name": "plugins:blobs", "samples": 96, "pause": 0.1}, tmp_path / "out"
     settings = tiny(task=task, graph={"name": "complete", "nodes": 3}, transport="grpc")
-    settings |= {"training": {"rounds": 100, "lr": 0.02}, "network": {"patience": 2}}
+    settings |= {"training": {"rounds": 120, "lr": 0.02}, "network": {"patience": 6}}
     process = spawn(*PEERWARD, "run", write(tmp_path / "e.yaml", settings), "--out", out)
     reached(out, 2, 3)
     os.kill(pid_of(out, 2), signal.SIGSTOP)
-    reached(out, 0, 50)
+    reached(out, 0, 60)
     os.kill(pid_of(out, 2), signal.SIGCONT)
     process.succeeds()
     assert not summary_of(out)["fallen"] and log(out, 2, "catch-up")
