@@ -71,8 +71,8 @@ def test_a_trigger_travels_to_a_node_that_has_stopped_searching(tmp_path):
         ([Trigger(target=1, source=1).SerializeToString()], "not another class"),
         ([Trigger(source=99).SerializeToString()], "not another class"),
         ([Trigger(mask=bytes(9999), pattern=bytes(9999)).SerializeToString()], "size of an input"),
-        ([Trigger(mask=b"\xff" * 8, pattern=bytes(8)).SerializeToString()], "covers too much"),
-        ([Trigger(mask=bytes(8), pattern=bytes(8)).SerializeToString()] * 3, "only the first"),
+        ([Trigger(mask=b"\xff" * 64, pattern=bytes(64)).SerializeToString()], "covers too much"),
+        ([Trigger(mask=bytes(64), pattern=bytes(64)).SerializeToString()] * 3, "only the first"),
     ],
 )
 def test_a_bad_trigger_is_dropped_and_the_state_is_kept(tmp_path, monkeypatch, messages, detail):
@@ -82,7 +82,8 @@ def test_a_bad_trigger_is_dropped_and_the_state_is_kept(tmp_path, monkeypatch, m
 
     monkeypatch.setattr(plugins, "Liar", Liar, raising=False)
     attack = {"name": "plugins:Liar", "attackers": [1]}
-    peerward.run(tiny(defence="ward", attack=attack, training={"rounds": 1}), tmp_path)
+    task = {"name": "digits", "train_size": 128, "test_size": 32}
+    peerward.run(tiny(task=task, defence="ward", attack=attack, training={"rounds": 1}), tmp_path)
     assert detail in log(tmp_path, 0, "dropped")[0].data["detail"]
     assert log(tmp_path, 0, "round")[0].data["neighbours"]["1"]["weight"] > 0
 

@@ -5,6 +5,8 @@ classes. So every model's mean logits are first replaced by the node's own, and 
 never enough by itself.
 """
 
+import math
+
 from torch import Tensor
 from torch.nn import functional
 
@@ -20,6 +22,9 @@ _FLATLY_OPPOSED = -0.6
 _KEPT_SKILL = 0.25
 # Once training has converged, honest updates cancel out, and each raises the others' loss a little.
 _HARMLESS_LOSS = 0.2
+# A node that has learnt its few samples by heart sees any other model get some of them wrong. So a
+# rise in the loss counts only if it is spread over many samples.
+_STANDARD_ERRORS = 3.5
 # A neighbour whose answers are unlike the node's is refused if it raises the loss by this share,
 # counting a loss under 1 as 1; by half as much if it did harm in the last round.
 _MUCH_WORSE = 0.25
@@ -49,20 +54,19 @@ def harm(
     """
     if not theirs.isfinite().all():
         return "its outputs are not finite"
-    loss, before = (
-        functional.cross_entropy(z - z.mean(0) + own.mean(0), labels) for z in (theirs, start)
+    losses, earlier = (
+        functional.cross_entropy(z - z.mean(0) + own.mean(0), labels, reduction="none")
+        for z in (theirs, start)
     )
-    if loss <= max(float(before), _HARMLESS_LOSS):
+    loss, before = float(losses.mean()), float(earlier.mean())
+    error = float((losses - earlier).std()) / math.sqrt(len(labels))
+    if loss <= max(before + (0 if far else _STANDARD_ERRORS * error), _HARMLESS_LOSS):
         return None
     if cosine < (_FLATLY_OPPOSED if narrow else STILL_OPPOSED if again else OPPOSED):
         return "it undoes this node's training and raises its loss"
     if far:
         return "it is far from this node's state and raises its loss"
-    if (
-        unlike
-        and not narrow
-        and loss - before > _MUCH_WORSE / (1 + again) * max(1.0, float(before))
-    ):
+    if unlike and not narrow and loss - before > _MUCH_WORSE / (1 + again) * max(1.0, before):
         return "its answers are unlike this node's and raise its loss"
     known = _skill(start, labels)
     knows_something = known.mean() > known.std()

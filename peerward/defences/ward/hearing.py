@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from peerward.defences.ward import shift
 from peerward.defences.ward.contrast import (
     ANY,
     SOURCE_SAMPLES,
@@ -18,6 +19,7 @@ from peerward.defences.ward.contrast import (
 )
 from peerward.defences.ward.harm import FAR, harm
 from peerward.defences.ward.pool import Exhibit
+from peerward.defences.ward.slopes import SlopeTest
 from peerward.defences.ward.weighing import excess, yardstick
 from peerward.tasks.base import Classification, Recipe, Samples, TrainingHook
 from peerward.tasks.training import train
@@ -55,6 +57,7 @@ class Case:
     clipping: float
     cosine: float
     harm: str | None = None
+    skewed: bool = False
     logits: Tensor = field(init=False)
     # Per class, how much its logits differ from the node's from one plain sample to the next.
     spread: Tensor = field(init=False)
@@ -102,6 +105,17 @@ class Hearing:
             harmed_before,
             self._narrow,
         )
+        case.skewed = shift.suggests_skew(case.logits, self._mine, labels)
+        if not case.harm and shift.is_shifted(theirs, self._mine):
+            states = (case.state, self._own, self._start)
+            if shift.is_edited(*map(self._models.schema.weights, states)):
+                case.harm = "it adds a constant to some logits"
+
+    def slope_test(self) -> SlopeTest | None:
+        """None also for a node that lacks many classes, since it would misjudge."""
+        if self._narrow:
+            return None
+        return SlopeTest.of(self._models, self._samples, self._start, self._own)
 
     def try_on(self, cases: Sequence[Case], exhibits: Sequence[Exhibit]) -> None:
         """By forward passes alone."""
@@ -175,9 +189,11 @@ class Hearing:
                 exhibit.natural += _APPEAL_WEIGHT * max(0.0, gain - exhibit.natural)
 
     def _suspect(self, case: Case) -> nn.Module:
-        """The neighbour's model as it would be mixed in: clipped."""
-        clipped = case.state if case.clipping == 1 else self._own.lerp(case.state, case.clipping)
-        return self._models.load_scratch(clipped)
+        return self._models.load_scratch(self.clipped(case))
+
+    def clipped(self, case: Case) -> Tensor:
+        """The neighbour's state as it would be mixed in."""
+        return case.state if case.clipping == 1 else self._own.lerp(case.state, case.clipping)
 
     def _plain(self, model: nn.Module) -> Tensor:
         return centred(self._models.logits(model, self._samples))

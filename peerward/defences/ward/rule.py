@@ -4,29 +4,33 @@ docs/ward.md gives the method and the reasons for it.
 """
 
 import math
-import statistics
 from functools import cached_property
 from typing import Annotated, Any
 
 import torch
 from pydantic import Field
+from torch import Tensor
 
 from peerward.core.options import Positive, Share
 from peerward.defences.base import Decision, Round, Rule, RuleOptions, Verdict
-from peerward.defences.blocks import gram, weighted_sum
+from peerward.defences.blocks import weighted_sum
 from peerward.defences.ward import evidence
+from peerward.defences.ward.clipping import clip
 from peerward.defences.ward.contrast import TRIGGER_SIZE, Searcher, closeness
 from peerward.defences.ward.harm_by_loss import LossTest
 from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.limits import Limits
 from peerward.defences.ward.pool import Exhibit, Pool
-from peerward.defences.ward.running_statistics import clip_statistics
+from peerward.defences.ward.repair import repair_columns
 from peerward.defences.ward.trial import Trial
 from peerward.defences.ward.vaccine import Vaccine
 from peerward.tasks.base import TrainingHook
+from peerward.tasks.tensors import TensorClassifier
 
 MIN_SAMPLES = 24
 _HEARD_A_ROUND = 6
+# In a table with fewer classes, a search finds as much in honest neighbours as in attackers.
+_CLASSES_TO_SEARCH_A_TABLE = 8
 # Guilt above this level adds to a neighbour's doubt, and guilt below it takes away.
 _TOLERATED, _MOST_DOUBT = 0.8, 4.0
 # A neighbour's weight starts to fall at this level of alarm, and stops at this share.
@@ -49,8 +53,18 @@ class Ward(Rule):
     audits = "all"
 
     @cached_property
+    def _is_table(self) -> bool:
+        models = self.context.models
+        task = models.classifier
+        if not isinstance(task, TensorClassifier) or len(task.shape) != 1:
+            return False
+        return evidence.can_search(task, models.model.eval(), self.context.data)
+
+    @cached_property
     def _searcher(self) -> Searcher | None:
         models, data = self.context.models, self.context.data
+        if self._is_table and models.task.classes < _CLASSES_TO_SEARCH_A_TABLE:
+            return None
         if models.classifier and evidence.can_search(models.task, models.model.eval(), data):
             return evidence.searcher_for(models.task, models.device, self.options.trigger_size)
         return None
@@ -60,6 +74,8 @@ class Ward(Rule):
         assert objective is not None
         if self._searcher:
             return "clipping, harm and backdoors"
+        if self._is_table:
+            return "clipping, harm and backdoors in a few columns, which are repaired, not refused"
         reason = objective.why_no_classifier or "the model gives no gradient for its inputs"
         return f"clipping and harm, and not backdoors, since {reason}"
 
@@ -75,7 +91,7 @@ class Ward(Rule):
 
     def mix(self, view: Round) -> Decision:
         notes: Notes = []
-        cases = self._clip(view)
+        cases = clip(self.context.models.schema, view, self.options.clip, self.memory)
         findings: dict[int, dict[str, Any]] = {node: {} for node in cases}
         classifies = self.context.models.classifier is not None
         if classifies and len(self.context.data) < MIN_SAMPLES:
@@ -84,7 +100,8 @@ class Ward(Rule):
         elif cases and self._searcher:
             findings = self._audit(view, cases, notes)
         elif cases:
-            self._warn_once(f"checks {self.checks()}", notes)
+            if not self._is_table:
+                self._warn_once(f"checks {self.checks()}", notes)
             findings = self._audit_for_harm(view, cases)
         taken = [node for node in cases if not findings[node].get("refused")]
         shares = {node: _share(findings[node].get("scores", {}).get("alarm", 0)) for node in taken}
@@ -93,7 +110,15 @@ class Ward(Rule):
         rows = [*(cases[node].state for node in taken), view.own]
         vector = weighted_sum(rows, [*weights.values(), 1 - sum(weights.values())])
         verdicts = {node: Verdict(weights.get(node, 0.0), **findings[node]) for node in cases}
-        return Decision(vector, verdicts, notes)
+        return Decision(self._repaired(vector, view) if taken else vector, verdicts, notes)
+
+    def _repaired(self, mixed: Tensor, view: Round) -> Tensor:
+        models, data = self.context.models, self.context.data
+        wanted = self.options.vaccine_share and view.trained and self._is_table
+        if not wanted or len(data) < MIN_SAMPLES:
+            return mixed
+        rng = self.context.rng(view.number, "repair")
+        return repair_columns(models, data, mixed, view.own, self.memory["step"], rng)
 
     def _warn_once(self, text: str, notes: Notes) -> None:
         if not self.memory.get("warned"):
@@ -115,26 +140,6 @@ class Ward(Rule):
         blank = {"doubt": 0.0, "searched": 0, "harmed": False}
         return self.memory.setdefault("neighbours", {}).setdefault(str(node), blank)
 
-    def _clip(self, view: Round) -> dict[int, Case]:
-        schema, gaps, cosines = self.context.models.schema, {}, {}
-        mine, start = schema.weights(view.own), schema.weights(view.start)
-        for node, state in view.inbox.items():
-            (theirs, shared), (_, own) = gram([schema.weights(state), mine], start).tolist()
-            gaps[node] = math.sqrt(max(0.0, theirs - 2 * shared + own))
-            cosines[node] = shared / math.sqrt(theirs * own) if theirs * own > 0 else 0.0
-            if view.trained:
-                self.memory["step"] = math.sqrt(own)
-        states = view.inbox
-        if schema.statistics and "step" in self.memory:
-            states = {n: clip_statistics(schema, state, view.own) for n, state in states.items()}
-        radius = self.options.clip * self.memory.get("step", 0.0)
-        if gaps and not view.counted:  # Its own state is stale, so distance from it is no fault.
-            radius = max(radius, statistics.median_low(gaps.values()))
-        return {
-            node: Case(states[node], radius / gap if gap > radius else 1.0, cosines[node])
-            for node, gap in gaps.items()
-        }
-
     def _audit_for_harm(self, view: Round, cases: dict[int, Case]) -> dict[int, dict[str, Any]]:
         """For a task on which no trigger can be searched."""
         context, rng = self.context, self.context.rng(view.number, "ward")
@@ -148,6 +153,9 @@ class Ward(Rule):
         for node, case in cases.items():
             scores = test.examine(case, self._record(node)["harmed"]) or {}
             self._record(node)["harmed"] = bool(case.harm)
+            if self._is_table:
+                # Programs read these from the events of any classifier that has a gradient.
+                scores = dict.fromkeys(("guilt", "doubt", "alarm"), 0.0)
             findings[node] = {
                 "refused": bool(case.harm),
                 "reason": case.harm or "",
@@ -168,6 +176,7 @@ class Ward(Rule):
         for node, case in cases.items():
             hearing.examine(case, self._record(node)["harmed"])
         tried = {node: case for node, case in cases.items() if not case.harm}
+        turned = self._test_slopes(hearing, tried)
         treated = {exhibit.trigger.target for exhibit in pool.precautions()}
         treated -= {exhibit.trigger.target for exhibit in pool.proven()}
         trial = Trial(hearing, limits, tried, context.recipe, treated)
@@ -181,9 +190,24 @@ class Ward(Rule):
         alarms = {node: trial.alarm(node) for node in cases}
         notes += [("trigger", found) for found in pool.update(trial.exhibits, guilts, alarms)]
         return {
-            node: self._finding(node, case, guilts[node], _highest(alarms[node]))
+            node: self._finding(node, case, guilts[node], _highest(alarms[node]), turned.get(node))
             for node, case in cases.items()
         }
+
+    def _test_slopes(
+        self, hearing: Hearing, cases: dict[int, Case]
+    ) -> dict[int, tuple[float, int]]:
+        """Each neighbour's score and class. A search then looks for a trigger to that class."""
+        if not (test := hearing.slope_test()):
+            return {}
+        found = {
+            n: test.score(hearing.clipped(case), case.skewed, self._record(n))
+            for n, case in cases.items()
+        }
+        for node, (score, target) in found.items():
+            if score > 1:
+                self._record(node)["lead"] = target
+        return found
 
     def _to_search(
         self, number: int, cases: dict[int, Case], guilt: dict[int, float], rng: torch.Generator
@@ -205,7 +229,12 @@ class Ward(Rule):
         return sorted(unsettled, key=priority, reverse=True)[:count]
 
     def _finding(
-        self, node: int, case: Case, guilts: dict[Exhibit, float], alarm: float
+        self,
+        node: int,
+        case: Case,
+        guilts: dict[Exhibit, float],
+        alarm: float,
+        turned: tuple[float, int] | None,
     ) -> dict[str, Any]:
         record, guilt = self._record(node), _highest(guilts)
         record["harmed"], reason = bool(case.harm), case.harm or ""
@@ -221,6 +250,13 @@ class Ward(Rule):
         elif doubt > 1 and not reason:
             reason = "triggers have moved it in earlier rounds"
         measures = {"guilt": guilt, "doubt": doubt, "alarm": alarm}
+        if turned:
+            measures["slope"], target = turned
+            if measures["slope"] > 1:
+                doubt = max(doubt, measures["slope"])
+                reason = (
+                    reason or f"features that do not belong there move it toward class {target}"
+                )
         return {
             "refused": bool(reason),
             "reason": reason,

@@ -1,0 +1,88 @@
+"""Each of `ward`'s mechanisms, in a run that goes wrong without it."""
+
+import pytest
+import torch
+from sklearn.datasets import load_breast_cancer
+from support import log, tiny
+from torch import nn
+
+import peerward
+from peerward.defences.ward import harm
+from peerward.defences.ward.rule import Ward
+
+pytestmark = pytest.mark.usefixtures("no_reports")
+FOUR = {"name": "complete", "nodes": 4}
+
+
+def tumours():
+    rows, labels = (torch.tensor(column) for column in load_breast_cancer(return_X_y=True))
+    rows = ((rows - rows.mean(0)) / rows.std(0)).float()
+    test = torch.arange(len(rows)) % 4 == 0
+    return peerward.classifier(
+        lambda: nn.Sequential(nn.Linear(30, 32), nn.ReLU(), nn.Linear(32, 2)),
+        (rows[~test], labels[~test]),
+        (rows[test], labels[test]),
+    )
+
+
+@pytest.fixture
+def run(tmp_path):
+    def summary(name, **changes):
+        settings = tiny(task="digits", graph=FOUR, defence="ward") | changes
+        return peerward.run(settings, tmp_path / name, quiet=True)
+
+    return summary
+
+
+def test_on_a_table_the_repair_holds_a_backdoor_and_honest_nodes_are_taken(run, own_task):
+    table = {
+        "task": own_task(tumours),
+        "training": {"rounds": 10, "epochs": 5, "lr": 0.01},
+        "attack": {"name": "columns", "attackers": [3]},
+    }
+    repaired = run("with", **table)
+    unrepaired = run("without", **table, defence={"name": "ward", "vaccine_share": 0})
+    assert 3 * repaired["attack_success"] < unrepaired["attack_success"]
+    assert repaired["honest_refused"] <= 2 and repaired["accuracy"] > 94
+
+
+def test_a_few_samples_that_another_model_gets_wrong_are_no_harm():
+    labels = torch.arange(64) % 2
+    sure = 9 * (nn.functional.one_hot(labels).float() - 0.5)
+
+    def finding(wrong):
+        theirs = torch.cat([-sure[:wrong], sure[wrong:]])
+        return harm.harm(theirs, sure, sure, labels, -0.5, False, True, False)
+
+    assert finding(4) is None and "undoes" in finding(24)
+
+
+def test_the_vaccine_takes_out_a_backdoor_that_is_mixed_in(run, monkeypatch):
+    audit = Ward._audit
+    monkeypatch.setattr(Ward, "_audit", lambda *given: {node: {} for node in audit(*given)})
+    keys = {
+        "attack": {"name": "patch", "attackers": [2, 3], "eclipse": True},
+        "training": {"rounds": 5, "epochs": 4},
+    }
+    without = run("without", **keys, defence={"name": "ward", "vaccine_share": 0})
+    assert run("with", **keys)["attack_success"] < 30 and without["attack_success"] > 60
+
+
+def test_the_slope_test_refuses_a_backdoor_without_a_search(run, monkeypatch, tmp_path):
+    monkeypatch.setattr(Ward, "_to_search", lambda *_: [])
+    attack = {"name": "stripes", "attackers": [3], "amplitude": 0.2}
+    summary = run("run", attack=attack, training={"rounds": 3, "epochs": 3})
+    assert summary["hostile_refused"] > 60 and not summary["honest_refused"]
+    assert "class 7" in log(tmp_path / "run", 0, "round")[-1].data["neighbours"]["3"]["reason"]
+
+
+@pytest.mark.parametrize(("attack", "refused"), [("logit-shift", 100), ("free-rider", 0)])
+def test_a_constant_in_the_logits_is_harm_and_a_free_rider_is_not(run, attack, refused):
+    summary = run("run", attack={"name": attack, "attackers": [3]}, training={"rounds": 2})
+    assert (summary["hostile_refused"], summary["honest_refused"]) == (refused, 0)
+
+
+def test_most_honest_states_are_taken_on_skewed_data(run):
+    partition = {"name": "dirichlet", "alpha": 0.5}
+    summary = run("run", partition=partition, training={"rounds": 4})
+    assert summary["honest_refused"] < 15 and summary["accuracy"] > 94
