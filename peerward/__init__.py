@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from peerward.defences.classic.functional import aggregate
     from peerward.integrations.huggingface import PeerCallback
     from peerward.joining.join import join
+    from peerward.joining.two_models import audit
     from peerward.lab.attacks.base import Attack, Backdoor
     from peerward.launch.api import run
     from peerward.peer import Peer
@@ -31,6 +32,7 @@ __all__ = [
     "Task",
     "Verdict",
     "aggregate",
+    "audit",
     "classifier",
     "join",
     "run",
@@ -47,6 +49,7 @@ _HOMES = {
     "Task": "tasks.user_task",
     "Verdict": "defences.base",
     "aggregate": "defences.classic.functional",
+    "audit": "joining.two_models",
     "classifier": "tasks.short_classifier",
     "join": "joining.join",
     "run": "launch.api",

@@ -172,10 +172,19 @@ def audit(
     changes: Set = None,
     seed: Annotated[int | None, typer.Option(help="Default: fresh probes each time.")] = None,
     as_json: Json = False,
+    reference: Annotated[
+        Path | None, typer.Option(help="A model that you trust. A finding then gives status 1.")
+    ] = None,
 ) -> None:
-    """Scores saved models and ranks them, the most suspect first."""
-    from peerward.lab.saved_models import audit_models
+    """Tests a saved model against a reference, or ranks several, the most suspect first."""
+    from peerward.lab.saved_models import audit_against, audit_models
 
+    if reference:
+        if len(models) > 1:
+            raise InputError("--reference tests one model. Run the command once for each.")
+        result = audit_against(models[0], reference, task, assignments(changes or []), seed)
+        say(json.dumps(vars(result), indent=2) if as_json else str(result))
+        raise typer.Exit(1 if result.finding else 0)
     rows = audit_models(models, task, assignments(changes or []), seed)
     if as_json:
         say(json.dumps(rows, indent=2, allow_nan=False))

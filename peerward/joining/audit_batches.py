@@ -12,8 +12,10 @@ from peerward.core.errors import InputError, users_code
 from peerward.core.randomness import generators_in, global_generators, reseeded, seeded
 from peerward.core.state import generator
 from peerward.defences.ward.rule import MIN_SAMPLES
+from peerward.tasks.base import Recipe
 from peerward.tasks.batches import audit_sample, length_of, tensors_of, to_device
 from peerward.tasks.streaming import reloaded
+from peerward.tasks.text import TextClassifier
 from peerward.tasks.user_objective import Loss, Outputs, UserObjective, is_transformers_model
 from peerward.tasks.working_models import WorkingModels
 
@@ -53,6 +55,11 @@ def _spread_over(audit: Any) -> Iterator[Any]:
 
 def _shuffled(items: list[Any]) -> list[Any]:
     return [items[i] for i in torch.randperm(len(items), generator=generator(0)).tolist()]
+
+
+def usual_recipe(models: WorkingModels) -> Recipe:
+    """How a defence trains a copy of a model whose optimiser it has not been shown."""
+    return Recipe(lr=5e-5) if isinstance(models.classifier, TextClassifier) else Recipe()
 
 
 def find_objective(

@@ -18,7 +18,7 @@ from peerward.core.state import checksum
 from peerward.defences.base import NodeContext, Rule
 from peerward.defences.lookup import check_inputs, defenders_at_site, refuse_unmet
 from peerward.joining import loop_state
-from peerward.joining.audit_batches import find_objective, read_batches
+from peerward.joining.audit_batches import find_objective, read_batches, usual_recipe
 from peerward.joining.folder import ORPHAN_SECONDS, hold_folder
 from peerward.joining.job_site import JobSite, RankGenerators
 from peerward.joining.ranks import Job
@@ -38,7 +38,6 @@ from peerward.runs.record import node_folder
 from peerward.runs.store import Store
 from peerward.startup import Connect, connect_site, model_agreement, start_peer
 from peerward.tasks.base import Recipe
-from peerward.tasks.text import TextClassifier
 from peerward.tasks.working_models import WorkingModels
 
 # A script's rounds are not counted in advance. This bounds what a neighbour can claim, well below
@@ -219,7 +218,7 @@ class _Script:
             if groups := getattr(item, "param_groups", None):
                 rate = float(groups[0].get("initial_lr", groups[0].get("lr", 0))) or Recipe.lr
                 return Recipe(optimizer="adam" if "betas" in groups[0] else "sgd", lr=rate)
-        return Recipe(lr=5e-5) if isinstance(self.models.classifier, TextClassifier) else Recipe()
+        return usual_recipe(self.models)
 
     def _start(
         self, spec: PeerSpec, connect: Connect, on_failure: ExitStack, job: Job | None = None

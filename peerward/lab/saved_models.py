@@ -1,4 +1,4 @@
-"""`peerward audit`: scores and ranks saved models against each other, with no cluster."""
+"""`peerward audit`: tests a saved model against a reference, or ranks several."""
 
 import math
 import secrets
@@ -19,6 +19,7 @@ from peerward.core.seeds import derive
 from peerward.defences.base import NodeContext, Round, Verdict
 from peerward.defences.blocks import central_row, gram, squared_distances
 from peerward.defences.mab.scores import anomalies, probe_scores
+from peerward.defences.ward.pair import Audit, compare
 from peerward.defences.ward.rule import Ward, WardOptions
 from peerward.lab.experiment import load
 from peerward.lab.setup import load_workload
@@ -36,15 +37,7 @@ def audit_models(
 ) -> list[dict[str, Any]]:
     """The most suspect first: those that a trigger convicts, then by z plus guilt."""
     paths = list(dict.fromkeys(model for path in paths for model in _models_in(path)))
-    workload, recipe, setting = _task_for(paths[0], task, changes)
-    if workload.task is None:
-        reason = workload.objective.why_no_classifier
-        raise InputError(f"`audit` compares classifiers, and {reason}.")
-    device = device_for(setting, 0)
-    with seeded(0, device):
-        models = WorkingModels(workload.build_model().to(device), workload.objective)
-        data = models.audit_data(audit_sample(workload.train[:_SAMPLES].batches(_SAMPLES // 16)))
-    assert isinstance(data, Samples)
+    models, data, recipe = _models_and_data(paths[0], task, changes)
     secret = secrets.token_hex(16) if seed is None else str(seed)
     states, scores = {}, {}
     for number, path in enumerate(paths):
@@ -63,6 +56,47 @@ def audit_models(
         rows.append({"model": str(path), **finite, "finding": faults[number] or verdict.reason})
     order = sorted(z, key=lambda n: (not rows[n]["finding"], -z[n] - (rows[n]["guilt"] or 0)))
     return [{"rank": rank, **rows[number]} for rank, number in enumerate(order, 1)]
+
+
+def audit_against(
+    path: Path, reference: Path, task: str | None, changes: Mapping[str, Any], seed: int | None
+) -> Audit:
+    """The task is looked for beside the reference, as a suspect's own files could run code."""
+    paths = []
+    for given in (path, reference):
+        if len(found := _models_in(given)) > 1:
+            raise InputError(f"{given} holds {len(found)} models. Name one, such as {found[0]}.")
+        paths += found
+    if task is None and paths[1].is_dir():
+        raise InputError("An audit needs your data. Give --task FILE, an experiment that names it.")
+    (models, data, recipe), states = _models_and_data(paths[1], task, changes, whole=True), []
+    for each in paths:
+        _load_into(models, each)
+        states.append(models.schema.read(models.model).vector)
+    secret = secrets.token_hex(16) if seed is None else str(seed)
+    with seeded(0, models.device), models.auditing():
+        return compare(models, data, states[0], states[1], recipe, secret)
+
+
+def _models_and_data(
+    path: Path, task: str | None, changes: Mapping[str, Any], whole: bool = False
+) -> tuple[WorkingModels, Samples, Recipe]:
+    """With `whole`, frozen weights are part of the state too, since a suspect may differ in any."""
+    workload, recipe, setting = _task_for(path, task, changes)
+    if workload.task is None:
+        reason = workload.objective.why_no_classifier
+        raise InputError(f"`audit` compares classifiers, and {reason}.")
+    device = device_for(setting, 0)
+    with seeded(0, device):
+        model = workload.build_model().to(device)
+        models = WorkingModels(model.requires_grad_() if whole else model, workload.objective)
+        train = workload.train
+        if whole and train.size:
+            # The data may be sorted by class.
+            train = train[torch.randperm(train.size)[:_SAMPLES]]
+        data = models.audit_data(audit_sample(train[:_SAMPLES].batches(_SAMPLES // 16)))
+    assert isinstance(data, Samples)
+    return models, data, recipe
 
 
 def _compare(

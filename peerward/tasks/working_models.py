@@ -5,7 +5,7 @@ Nodes keep their states as vectors, so all the nodes of one process can share th
 
 import copy
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
@@ -95,9 +95,11 @@ class WorkingModels:
 
 
 @torch.no_grad()
-def copy_of(model: nn.Module) -> nn.Module:
-    """A copy that shares the frozen weights, and has no gradients."""
-    memo: dict[int, Any] = {id(p): p for p in model.parameters() if not p.requires_grad}
+def copy_of(model: nn.Module, trainable: Iterable[Tensor] = ()) -> nn.Module:
+    """A copy that has no gradients, and shares the frozen weights that are not in `trainable`."""
+    thawed = set(map(id, trainable))
+    frozen = (p for p in model.parameters() if not p.requires_grad and id(p) not in thawed)
+    memo: dict[int, Any] = {id(p): p for p in frozen}
     for module in model.modules():
         for value in vars(module).values():
             # Pruning and weight norm keep a computed weight, which cannot be copied with its
@@ -109,7 +111,7 @@ def copy_of(model: nn.Module) -> nn.Module:
     twin = copy.deepcopy(model, memo)
     # TorchScript copies its parameters as plain tensors.
     for original, parameter in zip(model.parameters(), twin.parameters(), strict=True):
-        parameter.requires_grad_(original.requires_grad)
+        parameter.requires_grad_(original.requires_grad or id(original) in thawed)
     return twin
 
 

@@ -1,0 +1,78 @@
+"""Tests one finished model against another, as a node tests a neighbour in its first round."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from peerward.core.errors import InputError
+from peerward.defences.base import NodeContext, Round
+from peerward.defences.ward.rule import MIN_SAMPLES, Ward, WardOptions
+from peerward.tasks.base import Recipe, Samples
+from peerward.tasks.working_models import WorkingModels
+
+# A reference must have this share of the suspect's accuracy. To one that knows much less, all that
+# the suspect has learnt looks like a backdoor.
+_LEAST_ACCURACY = 0.75
+
+
+@dataclass(frozen=True)
+class Audit:
+    """`finding` says what is wrong with the model, and is empty if no test found anything.
+
+    A score above 1 is a finding. `triggers` describes each trigger that was found.
+    """
+
+    finding: str
+    checks: str
+    scores: Mapping[str, float]
+    triggers: list[dict[str, Any]]
+
+    def __str__(self) -> str:
+        lines = [
+            f"Finding: {self.finding}." if self.finding else "No finding. That is no proof.",
+            f"Checked: {self.checks}.",
+            *(f"{name}: {score:.2f}" for name, score in self.scores.items()),
+            *(f"trigger {t['name']}: {t['text']!r}" for t in self.triggers if "text" in t),
+        ]
+        return "\n".join(lines)
+
+
+def compare(
+    models: WorkingModels,
+    data: Samples,
+    suspect: Tensor,
+    reference: Tensor,
+    recipe: Recipe,
+    secret: str,
+) -> Audit:
+    if len(data) < MIN_SAMPLES:
+        raise InputError(f"An audit needs {MIN_SAMPLES} samples, and got {len(data)}. Give more.")
+    if fault := models.schema.fault(suspect):
+        return Audit(fault, "its values", {}, [])
+    theirs, ours = (_accuracy(models, data, state) for state in (suspect, reference))
+    if models.schema.fault(reference) or ours < _LEAST_ACCURACY * theirs:
+        raise InputError(
+            f"The reference gets {ours:.0f}% of the data right, and the model {theirs:.0f}%. Give "
+            "a reference that you trust and that has been trained for the same task."
+        )
+    ward = Ward(
+        WardOptions(), NodeContext(0, (1,), frozenset(), recipe, models, lambda: data, secret)
+    )
+    decision = ward.mix(Round(1, reference, reference, {1: suspect}, counted=False, trained=False))
+    verdict, facts = decision.verdicts[1], ("name", "target", "source", "size", "text", "png")
+    scores = {key: verdict.scores[key] for key in ("guilt", "slope") if key in verdict.scores}
+    triggers = [
+        {key: found[key] for key in facts if key in found}
+        for kind, found in decision.notes
+        if kind == "trigger"
+    ]
+    checks = "harm and backdoors" if scores else "harm only, as no search suits this task"
+    scores |= {"accuracy": theirs, "reference_accuracy": ours}
+    return Audit(verdict.reason, checks, scores, triggers)
+
+
+def _accuracy(models: WorkingModels, data: Samples, state: Tensor) -> float:
+    answers = models.logits(models.load(state), data).argmax(1)
+    return 100 * float((answers == data.labels).float().mean())
