@@ -123,9 +123,10 @@ def test_it_says_once_which_checks_are_on(join, capsys, arguments, checks):
 @pytest.mark.parametrize(
     "kind", ["pruned", "scripted", "compiled", "weight norm", "frozen body", "large column"]
 )
-def test_an_audit_leaves_gradients_modes_and_generators_as_they_were(join, monkeypatch, kind):
-    # These are tables of few classes. The search must work on such models too.
-    monkeypatch.setattr("peerward.defences.ward.rule._CLASSES_TO_SEARCH_A_TABLE", 0)
+@pytest.mark.parametrize("how", ["repaired", "searched"])
+def test_an_audit_leaves_gradients_modes_and_generators_as_they_were(join, monkeypatch, kind, how):
+    if how == "searched":
+        monkeypatch.setattr("peerward.defences.ward.rule._CLASSES_TO_SEARCH_A_TABLE", 0)
 
     def loss(model, batch):
         random.random(), np.random.rand(), torch.rand(1)

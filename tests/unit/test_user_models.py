@@ -30,9 +30,10 @@ def weights(out, node=0):
 
 
 @pytest.mark.parametrize("kind", TASKS)
-def test_it_learns_under_the_default_defence(tmp_path, monkeypatch, kind):
-    # These are tables of few classes. The search must work on such models too.
-    monkeypatch.setattr("peerward.defences.ward.rule._CLASSES_TO_SEARCH_A_TABLE", 0)
+@pytest.mark.parametrize("how", ["repaired", "searched"])
+def test_it_learns_under_the_default_defence(tmp_path, monkeypatch, kind, how):
+    if how == "searched":
+        monkeypatch.setattr("peerward.defences.ward.rule._CLASSES_TO_SEARCH_A_TABLE", 0)
     assert run(kind, tmp_path)["accuracy"] > 90
     assert not log(tmp_path, 0, "dropped")
     verdicts = [v for e in log(tmp_path, 0, "round") for v in e.data["neighbours"].values()]

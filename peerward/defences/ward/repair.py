@@ -40,11 +40,11 @@ def repair_columns(
     usual_move = step / math.sqrt(len(models.schema.weights(mixed)))
     optimiser = Optimiser(model, Recipe(lr=_REACH * usual_move / _STEPS))
     optimiser.begin_round(1, None)
+    data = data.draw(_STEPS * _BATCH, rng)
     rows = torch.randint(len(data), (_STEPS * _BATCH,), generator=rng)
-    batches = [task.prepare(data.inputs[some]) for some in rows.split(_BATCH)]
-    with torch.no_grad():
-        answers = [task.logits(model, plain).float() for plain in batches]
-    for plain, wanted in zip(batches, answers, strict=True):
+    answers = models.logits(model, data)
+    for some in rows.split(_BATCH):
+        plain, wanted = task.prepare(data.inputs[some]), answers[some]
         stamped = _with_unusual_columns(task, plain, rng)
         logits = task.logits(model, stamped).float()
         with torch.no_grad():

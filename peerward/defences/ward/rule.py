@@ -53,19 +53,23 @@ class Ward(Rule):
     audits = "all"
 
     @cached_property
-    def _is_table(self) -> bool:
+    def _has_gradient(self) -> bool:
         models = self.context.models
         task = models.classifier
+        return bool(task and evidence.can_search(task, models.model.eval(), self.context.data))
+
+    @cached_property
+    def _is_table(self) -> bool:
+        """Whether it is a table of few classes, which is repaired and not searched."""
+        task = self.context.models.classifier
         if not isinstance(task, TensorClassifier) or len(task.shape) != 1:
             return False
-        return evidence.can_search(task, models.model.eval(), self.context.data)
+        return task.classes < _CLASSES_TO_SEARCH_A_TABLE and self._has_gradient
 
     @cached_property
     def _searcher(self) -> Searcher | None:
-        models, data = self.context.models, self.context.data
-        if self._is_table and models.task.classes < _CLASSES_TO_SEARCH_A_TABLE:
-            return None
-        if models.classifier and evidence.can_search(models.task, models.model.eval(), data):
+        models = self.context.models
+        if self._has_gradient and not self._is_table:
             return evidence.searcher_for(models.task, models.device, self.options.trigger_size)
         return None
 

@@ -103,8 +103,9 @@ class SlopeTest:
     def score(self, suspect: Tensor, skewed: bool, record: dict[str, Any]) -> tuple[float, int]:
         """The score, which is a finding above 1, and its class. `record` holds the running mean."""
         found = self._slopes_of(suspect)
-        assert found is not None
-        turn = (self._turn(found) / self._own_turn).cpu()
+        if found is None:  # Which layers run can depend on the weights.
+            return 0.0, 0
+        turn = (self._turn(found) / self._own_turn).nan_to_num(0, 0, 0).cpu()
         total = turn + _KEPT * torch.tensor(record.get("turns", 0.0))
         record["turns"], record["rounds"] = total.tolist(), 1 + _KEPT * record.get("rounds", 0.0)
         (first, second), classes = (total / record["rounds"]).topk(2)
