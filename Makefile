@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SCHEDULES := tests/e2e/test_fault_schedules.py
 
 .PHONY: demo test lint gpu-check fault-check
 
 demo: .venv/.product
 	$(BIN)/peerward demo
 
+# The schedules run many processes against deadlines of a few seconds, so they get the cores alone.
 test: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --ignore $(SCHEDULES)
+	$(BIN)/python -m pytest $(SCHEDULES)
 
 gpu-check: .venv/.dev
 	$(BIN)/python tests/device_check.py

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-SHARES = {"simulated": (1, 150, 1), "grpc": (1, 8, 8), "gloo": (1, 4, 4)}
+SHARES = {"simulated": (1, 150, 1), "grpc": (1, 8, 4), "gloo": (1, 4, 4)}
 
 
 @pytest.mark.parametrize("network", SHARES)
