@@ -3,13 +3,14 @@ what passes its rule. It owns no training loop.
 
 A round is `begin_round`, `take_update` and `steps`. A user's loop gets all three from `sync`. The
 experiment trainer calls them itself, since the simulator must turn to the other nodes at each wait.
+A closing round begins with `begin_closing_round`, and has no update.
 """
 
 import math
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from types import TracebackType
 from typing import Any, Self
 
@@ -17,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from peerward.core.errors import InputError, RunError, listed
+from peerward.core.errors import InputError, RunError
 from peerward.core.randomness import seeded
 from peerward.core.seeds import derive
 from peerward.core.state import State
@@ -25,9 +26,12 @@ from peerward.defences import mixing
 from peerward.defences.base import NodeContext, Round, Rule, Verdict
 from peerward.defences.blocks import distance, length
 from peerward.defences.classic.average import Alone
+from peerward.defences.lookup import defenders_at_site
+from peerward.net.copies import Copies
 from peerward.net.messages import Collected, Message, NetworkOptions
 from peerward.net.transport import Transport
 from peerward.runs.checkpoint import damaged
+from peerward.runs.isolation import Isolation
 from peerward.runs.kept import Kept
 from peerward.runs.store import Store
 from peerward.runs.stored import CHECKPOINT
@@ -55,6 +59,11 @@ class PeerSpec:
     last_round: int
     kept: Kept = field(default_factory=Kept)
     description: Mapping[str, Any] = field(default_factory=dict)
+    closing_rounds: int = 0
+    # These are the nodes' data sizes, from the site's own file.
+    weights: Mapping[int, float] = field(default_factory=dict)
+    # This is whether the neighbours start from the same state.
+    same_start: bool = True
 
 
 class Peer:
@@ -72,9 +81,18 @@ class Peer:
         # node ran. They differ once it has skipped rounds to catch up. Messages are numbered
         # `offset` higher, where it has adopted a neighbour's numbering without skipping any.
         self.round = self.rounds_done = self.offset = 0
-        self.has_mixed = False
-        self._isolation = ""
-        self._causes: dict[int | None, str] = {}
+        # Closing rounds come after `round`, and add to the number of a message too.
+        self.closing_done = self._closing = 0
+        self._isolation = Isolation()
+        # A newcomer has found its neighbours far ahead, and has not yet taken a model from them.
+        self._is_newcomer = False
+        self._distrusted: set[int] = set()
+        self.copies: Copies | None = None
+        if spec.network.wire == "compact":
+            self.copies = Copies(self.schema, self.state.vector, self.neighbours)
+            if not spec.same_start:
+                self.copies.restart()
+        self._bytes = {"bytes_sent": 0, "bytes_received": 0}
         self.sent: Message | None = None
         self._number = 0
         self._trained = self._sends = self._counted = self._closed = False
@@ -105,8 +123,21 @@ class Peer:
                 self.schema.load(self.spec.model, self.state.vector, self.state.extras)
         torch.clear_autocast_cache()
         # The neighbours' next states can then arrive while this node trains.
-        self.transport.open(self.round + self.offset + 1)
+        self.transport.open(self.next_message)
         return self._verdicts
+
+    def make_private(self, optimizer: Any, loader: Any, epochs: int) -> tuple[Any, Any]:
+        """An optimiser and a loader that keep `epochs` passes within the site's privacy budget."""
+        raise InputError("make_private is for a peer from peerward.join.")
+
+    @property
+    def next_message(self) -> int:
+        """The number of the message that follows the last finished round."""
+        return self.round + self.offset + self.closing_done + 1
+
+    @property
+    def _message(self) -> int:
+        return self._number + self.offset + self._closing
 
     def close(self, finished: bool = True) -> None:
         """Saves the model, and tells the neighbours not to wait for this node any more."""
@@ -127,10 +158,10 @@ class Peer:
 
     @property
     def isolation(self) -> str | None:
-        """Why the node has only ever trained by itself, if that is so."""
-        if self.has_mixed or not self.round:
-            return None
-        return self._isolation or "has mixed with nobody"
+        """Why the node has only ever trained by itself, or has ended so, if that is so."""
+        if answer := self.transport.exclusion():
+            return f"is shut out by all its neighbours, which answer {answer!r}"
+        return self._isolation.cause if self.round else None
 
     def __enter__(self) -> Self:
         return self
@@ -165,17 +196,57 @@ class Peer:
         """
         frontier = min(self.transport.frontier(), self.spec.last_round)
         self._number, behind = self.round + 1, self._is_behind(frontier)
+        self._closing = self.closing_done = 0
         if behind:
             self.store.note("catch-up", to=frontier)
-            if self.transport.all_vouch(frontier):
-                self._number = frontier - self.offset
-            self.offset = frontier - self._number
-        self.store.round = self._number
-        self.transport.open(self._number + self.offset)
-        self._start, self._record, self._verdicts, self.sent = self.state, {}, {}, None
-        self._sends, self._counted = not behind, not behind or self.rounds_done > 0
-        self._trained = False
+            self._skip_to(frontier, self.transport.all_vouch(frontier))
+            self._is_newcomer |= not self.rounds_done
+        self._begin()
+        self._sends, self._counted = not (behind or self._is_newcomer), not self._is_newcomer
         return self._number
+
+    def begin_closing_round(self) -> int:
+        """A round without training, in which every neighbour is waited for."""
+        frontier, self._number = self.transport.frontier(), self.round
+        self._closing = self.closing_done + 1
+        if frontier > self._message + 1:
+            self._closing += frontier - self._message
+        self.transport.mailbox.await_all()
+        self._begin()
+        self._sends = self._counted = not self._is_newcomer
+        return self._number + self._closing
+
+    def _begin(self) -> None:
+        self.store.round = self._number
+        self.transport.open(self._message)
+        self._follow_roster()
+        self._start, self._record, self._verdicts, self.sent = self.state, {}, {}, None
+        self._trained = False
+
+    def _skip_to(self, message: int, skips_rounds: bool) -> None:
+        if self.copies and message > self._message + 1:
+            self.copies.restart()
+        if skips_rounds:
+            self._number = self.store.round = min(message - self.offset, self.spec.last_round)
+        self.offset = message - self._number
+
+    def _follow_roster(self) -> bool:
+        """The rule is made anew for new neighbours, from its memory, as it is on a resume."""
+        neighbours, weights = self.transport.neighbours, self.spec.weights or self.transport.weights
+        changed = neighbours != self.neighbours
+        if changed or weights != self.context.weights:
+            kind, options, memory = type(self.rule), self.rule.options, self.rule.memory
+            self.context = replace(self.context, weights=weights)
+            if changed:
+                defenders = defenders_at_site(kind, options, [self.id, *neighbours])
+                self.context = replace(self.context, neighbours=neighbours, defenders=defenders)
+            self.neighbours, self.rule = neighbours, kind(options, self.context)
+            self.rule.memory = memory
+            if weights and not kind.uses_weights:
+                self.store.note("warning", text=f"{options.name} makes no use of weights")
+        if self.copies:
+            self.copies.keep_only(neighbours)
+        return changed
 
     def _is_behind(self, frontier: int) -> bool:
         """Neighbours that are in step are at most one round apart."""
@@ -200,8 +271,12 @@ class Peer:
 
     def steps(self, evaluate: Callable[[], None] | None = None) -> Iterator[None]:
         """The rest of the round. It pauses before each wait for other nodes."""
+        trained, is_late = self.state, self._catch_up_after_training()
         yield from self._send()
         collected = self._collect(self.neighbours)
+        while self._follow_roster():
+            collected = self._collect(self.neighbours)
+        self.transport.mailbox.forget_late(collected)
         for sender, reason in collected.missing.items():
             self.store.note("missing", sender=sender, reason=reason)
         self._note_isolation(collected)
@@ -209,22 +284,43 @@ class Peer:
         for sender, reason in collected.missing.items():
             if reason == "invalid":
                 self._verdicts[sender] = Verdict(0.0, True, "its state was not valid")
+        if is_late:
+            self._send_late_update(trained)
+        del trained
         if evaluate:
             evaluate()
-        self._finish(len(vectors_of(collected)))
+        self._finish()
+
+    def _catch_up_after_training(self) -> bool:
+        """Whether the neighbours have gone on by their quorum while this node trained. Its state
+        would then pull them back, so it first mixes in theirs, and sends nothing until then."""
+        if not (self._sends and self._trained and self.transport.others_go_on()):
+            return False
+        frontier = min(self.transport.frontier(), self.transport.mailbox.rounds - 1)
+        if frontier <= self._message:
+            return False
+        self._record["rounds_late"] = frontier - self._message
+        self._skip_to(frontier, self.transport.all_vouch(frontier))
+        self.transport.open(self._message)
+        self._sends = False
+        return True
+
+    def _send_late_update(self, trained: State) -> None:
+        """The mixed state gets back all of the round's update, and goes out as the next round's."""
+        self._skip_to(self._message + 1, self.transport.all_vouch(self._message))
+        lost = sum(verdict.weight or 0.0 for verdict in self._verdicts.values())
+        if any(verdict.weight is None for verdict in self._verdicts.values()):
+            lost = 1.0
+        vector = mixing.moved(
+            self.schema, self.state.vector, self._start.vector, trained.vector, lost
+        )
+        if not self.schema.fault(vector):
+            self.state = State(vector, self.state.extras)
+        self._publish(self.state, self.rule.evidence())
 
     def _note_isolation(self, collected: Collected) -> None:
-        """A state that the rule refuses has still arrived, so that is no isolation."""
-        self.has_mixed |= bool(collected.messages) or not self.expects_to_mix()
-        if not self.has_mixed and not self._isolation:
-            self._note_refusals()
-            causes = (
-                f"node {n} ({self._causes.get(n, why)})" for n, why in collected.missing.items()
-            )
-            self._isolation = (
-                f"has mixed with nobody, as it got no usable state from {listed(causes, 4)}"
-            )
-            self.store.note("warning", text=self._isolation)
+        if warning := self._isolation.after(collected, self.expects_to_mix(), self._note_refusals):
+            self.store.note("warning", text=warning)
 
     def expects_to_mix(self) -> bool:
         return bool(self.neighbours) and not isinstance(self.rule, Alone)
@@ -235,12 +331,19 @@ class Peer:
         yield
 
     def _publish(self, state: State | None, evidence: tuple[bytes, ...]) -> None:
-        self.sent = Message(self.id, self._number + self.offset, state, evidence)
         with self.store.timing("send"):
+            change = None
+            # An attack may craft what no change can carry. That goes as it is, to be refused.
+            if self.copies and state and state.vector.shape == self._start.vector.shape:
+                is_valid = not self.schema.fault(state.vector, self.spec.network.max_value)
+                change = self.copies.advance(state.vector) if is_valid else None
+            self.sent = Message(self.id, self._message, state, evidence, change)
             self.transport.publish(self.sent)
 
     def _collect(self, senders: Collection[int]) -> Collected:
         self._reported = time.monotonic()
+        if not self._closing:
+            self.transport.mailbox.trusted = set(senders) - self._distrusted
         with self.store.timing("wait"):
             return self.transport.collect(senders, self._while_waiting)
 
@@ -258,25 +361,31 @@ class Peer:
         for refused in self.transport.mailbox.refusals():
             self.store.note("dropped", **vars(refused))
             if refused.sender in self.neighbours:
-                self._causes[refused.sender] = refused.detail
+                self._isolation.causes[refused.sender] = refused.detail
+        for kind, data in self.transport.mailbox.notes():
+            self.store.note(kind, **data)
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         """Times a part of the round, and gives it random draws of its own."""
-        seed = derive(self.spec.seed, self.id, self._number, name)
+        seed = derive(self.spec.seed, self.id, self._number + self._closing, name)
         with self.store.timing(name), seeded(seed, self.spec.models.device):
             yield
 
     def _mix(self, collected: Collected) -> None:
-        arrived = vectors_of(collected)
+        arrived = self._states_of(collected)
+        # With no training to wash a backdoor out, one lapse of the defence would stay for good.
+        barred = self._distrusted & arrived.keys() if self._closing else set()
+        heard = [node for node in self.context.neighbours if node in arrived.keys() - barred]
         view = Round(
-            self._number,
+            self._number + self._closing,
             self._start.vector,
             self.state.vector,
-            {node: arrived[node] for node in self.context.neighbours if node in arrived},
+            {node: arrived[node] for node in heard},
             self._counted,
             self._trained,
             {node: message.evidence for node, message in collected.messages.items()},
+            self._is_newcomer,
         )
         audits = self.id in self.context.defenders
         with self.phase("audit" if audits else "mix"), self.spec.models.auditing():
@@ -284,43 +393,82 @@ class Peer:
         for kind, data in decision.notes:
             self.store.note(kind, **data)
         self._verdicts = dict(decision.verdicts)
-        self._record["neighbours"] = {
-            node: {key: value for key, value in asdict(verdict).items() if value or value == 0.0}
-            for node, verdict in decision.verdicts.items()
-        }
+        self._verdicts |= dict.fromkeys(barred, Verdict(0.0, True, "it was refused at the end"))
+        self._note_verdicts(view, collected)
         norm = length(self.schema.weights(decision.vector))
         if self._fault(decision.vector, norm):
             self.store.note("warning", text="the mixed state was not finite, so it kept its own")
         else:
             self.state, self._record["norm"] = State(decision.vector, self.state.extras), norm
 
+    def _states_of(self, collected: Collected) -> dict[int, Tensor]:
+        """Over a compact link, a state is the neighbour's copy plus what the node's copy lacks.
+        The node thus moves by the difference between two copies, and loses nothing of its own."""
+        states = vectors_of(collected)
+        copied = [node for node in states if collected.messages[node].is_copy]
+        if copied and self.copies and self.sent and self.sent.change:
+            residual = self.copies.residual(self.state.vector)
+            states |= {node: states[node] + residual for node in copied}
+        return states
+
+    def _note_verdicts(self, view: Round, collected: Collected) -> None:
+        verdicts = self._verdicts
+        refused = {node for node, verdict in verdicts.items() if verdict.refused}
+        if self.rule.audits != "none":  # Other rules refuse honest states as a matter of course.
+            self._distrusted = self._distrusted - verdicts.keys() | refused
+        self._is_newcomer &= all(verdict.weight == 0 for verdict in verdicts.values())
+        self._record["neighbours"] = {
+            node: {key: value for key, value in asdict(verdict).items() if value or value == 0.0}
+            for node, verdict in verdicts.items()
+        }
+        if late := {n: m.round for n, m in collected.messages.items() if m.round < self._message}:
+            self._record["late"] = {node: self._message - number for node, number in late.items()}
+        if self._closing:
+            own = self.schema.weights(view.own)
+            size = length(own) or 1.0
+            self._record["distances"] = {
+                node: distance(own, self.schema.weights(state)) / size
+                for node, state in view.inbox.items()
+                if node not in refused
+            }
+
     def _fault(self, vector: Tensor, norm: float) -> str | None:
         """A finite norm shows that the weights are finite, which saves a pass over them."""
         proven = math.isfinite(norm) and not self.schema.statistics
         return None if proven else self.schema.fault(vector)
 
-    def _finish(self, received: int) -> None:
-        sent = len(self.neighbours) if self.sent and self.sent.state else 0
-        size = self.transport.codec.size
+    def _finish(self) -> None:
         if "norm" not in self._record:
             self._record["norm"] = length(self.schema.weights(self.state.vector))
-        self._record |= {"bytes_received": received * size, "bytes_sent": sent * size}
-        self.store.note("round", **self._record, seconds=self.store.take_seconds())
+        totals = self.transport.bytes_sent(), self.transport.mailbox.bytes_received
+        for (key, before), total in zip(self._bytes.items(), totals, strict=True):
+            self._record[key], self._bytes[key] = max(0, total - before), max(total, before)
+        if self._closing:
+            self._record |= {"number": self._closing, "of": self.spec.closing_rounds}
+        kind, rounds_done = ("closing" if self._closing else "round"), self.rounds_done
+        self.store.note(kind, **self._record, seconds=self.store.take_seconds())
         self._note_refusals()
-        self.store.commit(lambda: self.snapshot(self._number, self.rounds_done + 1))
-        self.round, self.rounds_done, self._start = self._number, self.rounds_done + 1, self.state
+        rounds_done += not self._closing
+        self.store.commit(lambda: self.snapshot(self._number, rounds_done))
+        self.round, self.rounds_done, self._start = self._number, rounds_done, self.state
+        self.closing_done = self._closing
 
     def snapshot(self, number: int, rounds_done: int) -> dict[str, Any]:
         """Everything needed to go on after that round, with what was sent in it."""
         sent = self.sent and {
             "state": self.sent.state and vars(self.sent.state),
             "evidence": [torch.tensor(np.frombuffer(b, np.uint8)) for b in self.sent.evidence],
+            "is_compact": bool(self.sent.change),
         }
         node = {
             "round": number,
             "rounds_done": rounds_done,
             "offset": self.offset,
-            "has_mixed": self.has_mixed,
+            "closing": self._closing,
+            "has_mixed": self._isolation.has_mixed,
+            "is_newcomer": self._is_newcomer,
+            "distrusted": sorted(self._distrusted),
+            "copies": self.copies and self.copies.state_dict(),
             "state": vars(self.state),
             "sent": sent,
             "constants": self._constants,
@@ -339,15 +487,25 @@ class Peer:
         node = saved["node"]
         self.round = self._number = node["round"]
         self.rounds_done = node.get("rounds_done", self.round)
-        self.offset, self.has_mixed = node.get("offset", 0), node.get("has_mixed", self.round > 0)
+        self.offset, self._is_newcomer = node.get("offset", 0), node.get("is_newcomer", False)
+        self._isolation.has_mixed = node.get("has_mixed", self.round > 0)
+        self._distrusted = set(node.get("distrusted", ()))
+        if self.copies and node.get("copies"):
+            self.copies.load_state_dict(node["copies"])
+        elif self.copies:
+            self.copies.restart()
         self.state = self._start = State(**node["state"])
         self._constants = node.get("constants", [])
         self.rule.memory = node["rule"]
         self.spec.kept.restore(node.get("kept", {}))
-        if sent := node["sent"]:
+        # A run that goes on with more rounds numbers them as if it had never closed.
+        closing, goes_on = node.get("closing", 0), self.round < self.spec.last_round
+        self.closing_done = self._closing = 0 if goes_on else closing
+        if (sent := node["sent"]) and closing == self.closing_done:
             evidence = tuple(item.cpu().numpy().tobytes() for item in sent["evidence"])
             state = sent["state"] and State(**sent["state"])
-            self.sent = Message(self.id, self.round + self.offset, state, evidence)
+            change = self.copies.whole() if self.copies and sent.get("is_compact") else None
+            self.sent = Message(self.id, self._message, state, evidence, change)
 
 
 def vectors_of(collected: Collected) -> dict[int, Tensor]:

@@ -7,11 +7,10 @@ from typing import Any, TypeVar
 from torch import nn
 
 from peerward.core.state import Schema, checksum
-from peerward.net.certificates import Credentials
 from peerward.net.codec import Codec
 from peerward.net.mailbox import Mailbox
 from peerward.net.messages import NetworkOptions
-from peerward.net.site import Site
+from peerward.net.site import Links
 from peerward.net.transport import Transport
 from peerward.peer import Peer, PeerSpec
 from peerward.runs.store import Store
@@ -34,9 +33,10 @@ def start_peer(
     facts = {"role": spec.role, "neighbours": spec.neighbours, "device": str(device)}
     store.note("start", pid=os.getpid(), **facts)
     peer.record_start()
-    mailbox = Mailbox(spec.neighbours, spec.last_round, spec.network)
-    mailbox.open(peer.round + peer.offset + 1)
-    peer.transport = connect(Codec(spec.models.schema, spec.network, device), mailbox)
+    mailbox = Mailbox(spec.neighbours, spec.last_round + spec.closing_rounds, spec.network)
+    mailbox.open(peer.next_message)
+    mailbox.is_extension = store.had_finished and peer.round < spec.last_round
+    peer.transport = connect(Codec(spec.models.schema, spec.network, device, peer.copies), mailbox)
     return peer
 
 
@@ -45,13 +45,13 @@ def model_agreement(model: nn.Module, schema: Schema, network: NetworkOptions) -
     return {
         "model": f"{schema.size} values, {schema.digest}",
         "model.frozen": checksum(p for p in model.parameters() if not p.requires_grad),
-        "network.wire": network.wire,
+        # A compact link is a feature that both ends announce. Any other link is exact.
+        "network.wire": "exact" if network.wire == "compact" else network.wire,
     }
 
 
 def connect_site(
-    site: Site,
-    credentials: Credentials | None,
+    links: Links,
     settings: Mapping[str, str],
     say: Callable[[str], None],
     first_model: str | None = None,
@@ -63,13 +63,28 @@ def connect_site(
 
         done, network = mailbox.round - 1, mailbox.options
         # The neighbours of a resumed site have been up before, and may have finished since.
-        mailbox.allow_startup(min(network.startup, network.patience) if done else network.startup)
-        neighbours, first = tuple(sorted(site.neighbours)), None if done else first_model
-        transport = GrpcTransport(site.id, neighbours, codec, mailbox, settings, credentials, first)
-        transport.listen(site.listen)
-        security = "mutual TLS" if credentials else "plain text"
-        say(f"node {site.id} listens on {site.listen} ({security}), after round {done}")
-        transport.connect(site.neighbours, settle=3.0)
+        is_back = done and not mailbox.is_extension
+        mailbox.allow_startup(
+            min(network.startup, network.patience) if is_back else network.startup
+        )
+        site, first = links.site, None if done else first_model
+        transport = GrpcTransport(
+            site.id,
+            links.neighbours,
+            codec,
+            mailbox,
+            settings,
+            links.credentials,
+            first,
+            links.membership,
+            site.proxy,
+        )
+        if site.listen:
+            transport.listen(site.listen)
+        place = f"listens on {site.listen}" if site.listen else "only dials out"
+        security = "mutual TLS" if links.credentials else "plain text"
+        say(f"node {site.id} {place} ({security}), after round {done}")
+        transport.connect(links.addresses, settle=3.0)
         return transport
 
     return connect

@@ -6,6 +6,7 @@ from contextlib import suppress
 import psutil
 import pytest
 import torch
+from consortium import Consortium
 from hypothesis import settings
 from support import Process, tiny_bert
 
@@ -81,3 +82,16 @@ def own_task(monkeypatch):
         return "user_models:task"
 
     return use
+
+
+@pytest.fixture
+def consortium(tmp_path):
+    made = []
+
+    def make(count):
+        made.append(Consortium(tmp_path, count))
+        return made[-1]
+
+    yield make
+    for each in made:
+        each.close()

@@ -26,7 +26,7 @@ class Relay:
         with suppress(OSError):
             while near := self.server.accept()[0]:
                 try:
-                    far = socket.create_connection(self._far)
+                    far = self._dial(near)
                 except OSError:
                     near.close()
                     continue
@@ -34,6 +34,9 @@ class Relay:
                     threading.Thread(
                         target=self._carry, args=(*ends, self._era), daemon=True
                     ).start()
+
+    def _dial(self, _near):
+        return socket.create_connection(self._far)
 
     def _carry(self, source, sink, era):
         with suppress(OSError):
@@ -44,3 +47,24 @@ class Relay:
         with suppress(OSError):
             if era == self._era and not self.cut:
                 sink.shutdown(socket.SHUT_RDWR)
+
+
+class Proxy(Relay):
+    """An HTTP proxy that tunnels only to the given ports on loopback, and notes each request."""
+
+    def __init__(self, ports):
+        super().__init__(0)
+        self._ports, self.requests = ports, []
+
+    def _dial(self, near):
+        request = b""
+        while not request.endswith(b"\r\n\r\n") and (byte := near.recv(1)):
+            request += byte
+        self.requests.append(request.decode())
+        for port in self._ports:
+            if request.startswith(b"CONNECT 127.0.0.1:%d " % port):
+                far = socket.create_connection(("127.0.0.1", port))
+                near.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+                return far
+        near.sendall(b"HTTP/1.1 403 Forbidden\r\n\r\n")
+        raise OSError

@@ -19,11 +19,12 @@ from peerward.cli.common import (
     print_table,
     say,
 )
+from peerward.core.errors import InputError
 from peerward.core.files import require_empty
 from peerward.core.settings import assignments
 
 app = typer.Typer()
-certs = typer.Typer(help="Makes an authority and node certificates.", no_args_is_help=True)
+certs = typer.Typer(help="Makes an authority, certificates and rosters.", no_args_is_help=True)
 app.add_typer(certs, name="certs")
 Id = Annotated[int, typer.Option("--id", min=0, max=999_999_999, help="The node's id.")]
 Days = Annotated[int, typer.Option(min=1, max=36_500, help="How long it is valid.")]
@@ -49,6 +50,10 @@ def health(file: File, changes: Set = None) -> None:
     from peerward.net.site import load_site
 
     site, _ = load_site(file, assignments(changes or []))
+    if site.listen is None:
+        raise InputError(
+            f"Node {site.id} only dials out, so it cannot be asked. Use its 'metrics'."
+        )
     check_health(reachable(site.listen), site.id, site.credentials())
     say("serving")
 
@@ -91,8 +96,26 @@ def sign(
     """Signs a site's request."""
     from peerward.net import certificates
 
-    certificates.sign(authority, csr, node, out, days)
+    say(f"Signed node {node}, serial number {certificates.sign(authority, csr, node, out, days)}")
     say(f"Send node.pem and authority.pem from {out} to the site, to go beside its key")
+
+
+@certs.command()
+def roster(
+    members: Annotated[Path, typer.Argument(help="Lists the consortium, members and edges.")],
+    authority: Annotated[Path, typer.Option(help="The authority's folder.")],
+    out: Annotated[Path, typer.Option(help="The file to write, or a folder for roster.json.")],
+    days: Days = 90,
+) -> None:
+    """Signs the next roster, which adds, removes or revokes members of a running consortium."""
+    from peerward.net.roster_signing import sign_roster
+
+    signed = sign_roster(members, authority, out, days)
+    say(
+        f"Signed roster {signed.number}: {len(signed.members)} members, {len(signed.edges)} edges, "
+        f"{len(signed.revoked)} revoked, until {signed.expires:%Y-%m-%d}. Put it at any one site, "
+        "as roster.json in its tls.folder."
+    )
 
 
 @certs.command()

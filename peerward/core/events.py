@@ -88,11 +88,14 @@ def append(path: Path, events: Iterable[Event], durable: bool = False) -> None:
             os.fsync(file.fileno())
 
 
-def rewind(path: Path, rounds_done: int) -> None:
-    """Drops a torn last line, and the results of rounds that no checkpoint holds."""
+def rewind(path: Path, rounds_done: int) -> bool:
+    """Drops a torn last line, and the results of rounds that no checkpoint holds. Returns whether
+    the log was that of a finished run."""
+    logged = read(path)
     kept = (
         event
-        for event in read(path)
+        for event in logged
         if event.kind != "done" and (event.round <= rounds_done or event.kind not in _RESULTS)
     )
     write_text(path, "".join(event.line() for event in kept))
+    return any(event.kind == "done" for event in logged)

@@ -15,7 +15,8 @@ from peerward.core.files import read_text
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
 MAX_VALUES = 200_000
-_PATHS = {"task.data", "graph.path", "attack.trigger", "out", "experiment", "tls.folder"}
+_PATHS = {"task.data", "graph.path", "attack.trigger", "privacy.audit_data"}
+_PATHS |= {"out", "experiment", "tls.folder", "roster"}
 _NAMED = ("task", "partition", "graph", "defence", "attack")
 Tree = dict[str, Any]
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from statistics import fmean
 from typing import Annotated, Any, ClassVar, Literal
 
 import torch
@@ -39,6 +40,8 @@ class NodeContext:
     models: WorkingModels
     read_data: Callable[[], Any]
     secret: str
+    # These are the nodes' data sizes, from the roster or the site's own file, or else empty.
+    weights: Mapping[int, float] = field(default_factory=dict)
 
     @cached_property
     def data(self) -> Any:
@@ -53,6 +56,12 @@ class NodeContext:
         """The name under which `models` was first released."""
         return self.models
 
+    def weight(self, node: int) -> float:
+        """A node's data size over the mean size. One that is not listed counts as the mean."""
+        if node not in self.weights:
+            return 1.0
+        return self.weights[node] / fmean(self.weights.values())
+
     def seed(self, number: int, purpose: str) -> int:
         return derive(self.secret, number, purpose)
 
@@ -66,7 +75,7 @@ class Round:
 
     `start` and `own` are the node's state before and after training; they are the same unless
     `trained`. Its own state is an input only if `counted`: not when the node sat the round out,
-    nor while it catches up.
+    nor while it catches up. A `newcomer` has joined late, and its state has yet to learn the task.
     """
 
     number: int
@@ -76,6 +85,7 @@ class Round:
     counted: bool = True
     trained: bool = True
     evidence: Mapping[int, tuple[bytes, ...]] = field(default_factory=dict)
+    newcomer: bool = False
 
 
 @dataclass(frozen=True)
@@ -110,6 +120,8 @@ class Rule:
     audits: ClassVar[Literal["none", "placed", "all"]] = "none"
     # Whether the launcher must keep attackers' states from it. Only a reference asks for that.
     honest_only: ClassVar[bool] = False
+    # Whether it mixes by the nodes' data sizes, where those are given.
+    uses_weights: ClassVar[bool] = False
 
     def __init__(self, options: Any, context: NodeContext) -> None:
         self.options = options

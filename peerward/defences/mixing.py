@@ -28,6 +28,14 @@ def mix(rule: Rule, schema: Schema, view: Round, constants: Collection[str]) -> 
     return replace(decision, vector=_with_own(vector, view.own, entries))
 
 
+def moved(schema: Schema, vector: Tensor, start: Tensor, end: Tensor, share: float) -> Tensor:
+    """The vector plus a share of the move from `start` to `end`, but for running statistics."""
+    result = vector.add(end - start, alpha=share)
+    for entry in schema.statistics:
+        result[entry.span] = vector[entry.span]
+    return result
+
+
 def as_state(vector: Tensor, like: Tensor) -> Tensor:
     """A rule's or an attack's result, in the form in which states are kept."""
     return vector.detach().to(like).flatten().contiguous()

@@ -1,5 +1,6 @@
 """A job of several ranks as one site. Rank 0 is the peer, and the others get its results."""
 
+from contextlib import ExitStack
 from dataclasses import asdict
 from types import TracebackType
 from typing import Any, Self
@@ -12,7 +13,7 @@ from peerward.core.machine import CPU
 from peerward.core.state import Schema, blank
 from peerward.defences.base import Verdict
 from peerward.joining.ranks import Job
-from peerward.peer import Peer
+from peerward.joining.script_peer import ScriptPeer
 from peerward.runs.kept import Generators, Kept, pack, unpack
 
 
@@ -36,13 +37,15 @@ class JobSite:
     def __init__(
         self,
         job: Job,
-        peer: Peer | None,
+        peer: ScriptPeer | None,
         model: nn.Module,
         schema: Schema,
         kept: Kept,
         generators: Generators,
         of_all_ranks: RankGenerators,
+        closes: bool,
     ) -> None:
+        self._closes = closes
         self._job: Job | None = job
         self._peer, self._model, self._schema = peer, model, schema
         self._generators, self._of_all_ranks = generators, of_all_ranks
@@ -80,11 +83,15 @@ class JobSite:
             schema.load(self._model, vector, extras)
 
     def close(self, finished: bool = True) -> None:
-        if self._job:
-            self._job.close()
-        self._job = None
-        if self._peer:
-            self._peer.close(finished)
+        job, self._job, peer = self._job, None, self._peer
+        with ExitStack() as closing:
+            if peer:
+                closing.callback(peer.close, finished)
+            if job:
+                closing.callback(job.close)
+            if job and finished and self._closes:
+                job.together(lambda: peer.run_closing_rounds() if peer else None)
+                self._share_model(job)
 
     def __enter__(self) -> Self:
         return self

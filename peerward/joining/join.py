@@ -32,6 +32,7 @@ from peerward.net.mailbox import Mailbox
 from peerward.net.rendezvous import Ranks
 from peerward.net.transport import MemoryTransport, Transport
 from peerward.peer import Peer, PeerSpec
+from peerward.privacy.script import PrivateLoop, check_script
 from peerward.runs.kept import Kept
 from peerward.runs.notices import SiteObserver
 from peerward.runs.record import node_folder
@@ -67,6 +68,9 @@ def join(
     model, distributed = unwrap(model)
     if distributed:
         require_one_site(settings.id)
+    if settings.privacy:
+        is_job = ranks is not None and ranks.world > 1 and settings.id is not None
+        check_script(settings.privacy, model, audit is not None, is_job)
     script = _Script(model, settings, audit, loss, logits, keep, tokenizer)
     peer: Any
     with ExitStack() as on_failure:
@@ -106,16 +110,16 @@ class _Script:
         settings, site = self.settings, self.settings.site
         assert settings.id is not None
         agreement = self._agreement()
-        spec = self._spec(
-            settings.id, tuple(sorted(site.neighbours if site else ())), agreement, generators
-        )
         if site is None:
+            spec = self._spec(settings.id, (), agreement, generators)
             return self._start(spec, _unlinked(settings.id), on_failure)
-        credentials = site.credentials()
-        restarted = node_folder(settings.out, site.id).exists()
-        require_free(site.listen, ORPHAN_SECONDS * restarted)
+        folder = node_folder(settings.out, site.id)
+        links = site.links(folder, lambda text: say(f"warning: node {site.id} {text}"))
+        spec = self._spec(site.id, links.neighbours, agreement, generators)
+        if site.listen:
+            require_free(site.listen, ORPHAN_SECONDS * folder.exists())
         first = checksum(p for p in self.model.parameters() if p.requires_grad)
-        return self._start(spec, connect_site(site, credentials, agreement, say, first), on_failure)
+        return self._start(spec, connect_site(links, agreement, say, first), on_failure)
 
     def as_rank(self, job: Job, on_failure: ExitStack) -> ScriptPeer:
         self._take_first_model(job)
@@ -132,7 +136,8 @@ class _Script:
         of_all_ranks = RankGenerators()
         peer = job.together(lambda: None if job.rank else self.as_site(on_failure, of_all_ranks))
         kept, schema = Kept(self.objects), self.models.schema
-        return JobSite(job, peer, self.model, schema, kept, self.generators, of_all_ranks)
+        parts = self.model, schema, kept, self.generators, of_all_ranks
+        return JobSite(job, peer, *parts, closes=bool(self.settings.closing_rounds))
 
     @torch.no_grad()
     def _take_first_model(self, job: Job) -> None:
@@ -188,6 +193,8 @@ class _Script:
             network=settings.network,
             last_round=_LAST_ROUND,
             kept=kept,
+            closing_rounds=settings.closing_rounds,
+            weights=settings.site.weights if settings.site else {},
         )
 
     def _audit_data(self) -> Any:
@@ -240,6 +247,8 @@ class _Script:
             spec, store, connect, lambda *a: together(partial(ScriptPeer, held, self.tokenizer, *a))
         )
         on_failure.callback(peer.close, finished=False)
+        if settings.privacy:
+            peer.private_loop = PrivateLoop(settings.privacy, spec.models, self.model, store)
         # A script that has no `with` block must still not leave its neighbours waiting.
         atexit.register(peer.close_at_exit)
         held.callback(atexit.unregister, peer.close_at_exit)

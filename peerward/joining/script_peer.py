@@ -6,10 +6,13 @@ import sys
 from contextlib import ExitStack, suppress
 from typing import Any
 
+import torch
+
 from peerward.core.errors import PREFIX, InputError, RunError, listed
 from peerward.defences.base import Verdict
 from peerward.net.messages import Collected
 from peerward.peer import Peer, PeerSpec
+from peerward.privacy.script import PrivateLoop
 from peerward.runs.store import Store
 from peerward.runs.stored import PRETRAINED
 
@@ -32,6 +35,10 @@ class ScriptPeer(Peer):
         super().__init__(spec, store, saved)
         self._held, self._tokenizer = held, tokenizer
         self._frozen = [n for n, p in spec.model.named_parameters() if not p.requires_grad]
+        self.private_loop: PrivateLoop | None = None
+        # A finished script that is run again must not wait for neighbours to close with.
+        closed = saved and saved["node"].get("closing", 0) >= max(1, spec.closing_rounds)
+        self._closed_after = self.rounds_done if closed else 0
         if saved:
             self.schema.load(spec.model, self.state.vector, self.state.extras)
 
@@ -79,14 +86,46 @@ class ScriptPeer(Peer):
                 f"{listed(thawed, 3)} was frozen at join and trains now, so it would neither be "
                 "shared nor checkpointed. Call join with it unfrozen, and freeze it afterwards."
             )
+        if self.private_loop and not self._closed:
+            self.private_loop.account_for_round(self.state.vector)
         return super().sync()
 
+    def make_private(self, optimizer: Any, loader: Any, epochs: int) -> tuple[Any, Any]:
+        if self.private_loop is None:
+            raise InputError("make_private needs 'privacy: {epsilon, delta}' in the site's keys.")
+        return self.private_loop.start(optimizer, loader, epochs)
+
+    def run_closing_rounds(self) -> None:
+        """Training since the last `sync` gets a round of its own first, so that it is not lost."""
+        if not self.spec.closing_rounds or self._closed_after == self.rounds_done:
+            return
+        if not torch.equal(self.schema.read(self.spec.model).vector, self.state.vector):
+            self.sync()
+        self._closed_after = self.rounds_done
+        with torch.inference_mode(False):
+            while self.closing_done < self.spec.closing_rounds:
+                self.begin_closing_round()
+                for _ in self.steps():
+                    pass
+            self.schema.load(self.spec.model, self.state.vector, self.state.extras)
+        torch.clear_autocast_cache()
+
     def close(self, finished: bool = True) -> None:
-        fails = finished and not self._closed and self.isolation
+        if self._closed:
+            return
         with self._held:
+            try:
+                if self.private_loop:
+                    self.private_loop.record()
+                if finished:
+                    self.run_closing_rounds()
+            except BaseException:
+                super().close(finished=False)
+                raise
+            fails = finished and self.isolation
             super().close(finished)
         if fails:
-            raise RunError(f"Node {self.id} {self.isolation}. Its model is in {self.store.folder}.")
+            raise RunError(f"Node {self.id} {fails}. Its model is in {self.store.folder}.")
 
     def close_at_exit(self) -> None:
         """The interpreter sets `sys.last_value` when a script ends with an exception."""

@@ -15,8 +15,10 @@ from peerward.core.seeds import derive
 from peerward.core.settings import Tree, merged, read_yaml
 from peerward.defences.base import Rule, RuleOptions
 from peerward.defences.lookup import rule_type
-from peerward.net.messages import NetworkOptions
-from peerward.net.site import DEADLINE, NodeId, Site, default_out, parse_site
+from peerward.net.addresses import NodeId
+from peerward.net.messages import ClosingRounds, NetworkOptions
+from peerward.net.site import DEADLINE, Site, default_out, parse_site
+from peerward.privacy.options import PrivacyOptions
 
 # A file written for `peerward node` serves too. The script does for itself what these keys set.
 _IGNORED = ("format", "task", "training", "evaluate", "device", "threads")
@@ -32,6 +34,8 @@ class _Common(Options):
     seed: int = 0
     imports: list[Path] = Field(default_factory=list)
     graph: dict[str, Any] | None = None
+    closing_rounds: ClosingRounds = 0
+    privacy: PrivacyOptions | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,8 @@ class Settings:
     checkpoints: bool
     seed: int
     graph: dict[str, Any]
+    closing_rounds: int
+    privacy: PrivacyOptions | None
 
     def neighbours_of(self, rank: int, world: int) -> tuple[int, ...]:
         """Among torchrun's ranks. Every rank draws the same graph from the seed."""
@@ -95,7 +101,17 @@ def read_settings(site: SiteArgument, ranked: bool) -> Settings:
     node = found.id if found else parse(_Id, {"id": own["id"]}).id if "id" in own else None
     graph = common.graph or {}
     return Settings(
-        node, found, common.out, rule, defence, network, common.checkpoints, common.seed, graph
+        node,
+        found,
+        common.out,
+        rule,
+        defence,
+        network,
+        common.checkpoints,
+        common.seed,
+        graph,
+        common.closing_rounds,
+        common.privacy,
     )
 
 

@@ -18,8 +18,9 @@ from peerward.lab.attacks.base import Attack, AttackOptions
 from peerward.lab.evaluate import EvaluateOptions
 from peerward.lab.graphs.diffusion import DiffusionOptions
 from peerward.lab.partition import PartitionOptions
-from peerward.net.messages import NetworkOptions
+from peerward.net.messages import ClosingRounds, NetworkOptions
 from peerward.net.topology import GraphOptions
+from peerward.privacy.options import PrivacyOptions
 from peerward.tasks.base import Optimizer, Recipe, Source, TaskOptions
 from peerward.tasks.user_task import UserSource
 
@@ -60,6 +61,8 @@ class Experiment(Options):
     device: str = "auto"
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     checkpoints: bool = True
+    closing_rounds: ClosingRounds = 0
+    privacy: PrivacyOptions | None = None
     seed: int = 0
     imports: list[Path] = Field(default_factory=list)
 

@@ -14,9 +14,12 @@ from peerward.runs.stored import CONFIG, PLAN, SUMMARY, read_json
 # Where and how patiently a run is carried out may change on a resume; what it computes may not.
 _FREE = ("transport", "device", "threads", "imports", "diffusion")
 _FREE_WITHIN = {
-    "network": ("deadline", "patience", "startup", "min_rate"),
+    "network": ("deadline", "patience", "startup", "min_rate", "quorum", "grace"),
+    "privacy": ("audit_data",),
     "task": ("data", "download"),
 }
+# A finished run can go on.
+_MAY_GROW = ("training.rounds", "closing_rounds")
 
 
 def check(out: Path, experiment: Experiment, resume: bool) -> None:
@@ -25,7 +28,8 @@ def check(out: Path, experiment: Experiment, resume: bool) -> None:
     elif (out / CONFIG).exists():
         before, now = binding(load(out / CONFIG)), binding(experiment)
         for key in before | now:
-            if before.get(key) != now.get(key):
+            is_longer = key in _MAY_GROW and now[key] > before[key]
+            if before.get(key) != now.get(key) and not is_longer:
                 raise InputError(
                     f"Cannot resume {out}: {key} was {before.get(key)!r} and is now "
                     f"{now.get(key)!r}. Use the same settings, or a new folder."
@@ -50,7 +54,7 @@ def binding(experiment: Experiment) -> dict[str, Any]:
 
 def create(out: Path, experiment: Experiment, plan: dict[str, Any]) -> None:
     make_folder(out)
-    if not (out / CONFIG).exists():
+    if not (out / CONFIG).exists() or binding(load(out / CONFIG)) != binding(experiment):
         write_text(out / CONFIG, dump_yaml(experiment.resolved()))
     write_json(out / PLAN, plan)
 

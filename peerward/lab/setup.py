@@ -1,8 +1,8 @@
 """Loads and checks an experiment's data and model, and then starts its nodes."""
 
 import json
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from peerward.lab.evaluate import Scorer
 from peerward.lab.experiment import Experiment
 from peerward.lab.partition import partition
 from peerward.lab.plan import Plan, role_of
+from peerward.lab.private_setup import PrivateSetup
 from peerward.lab.trainer import Trainer
 from peerward.peer import Peer, PeerSpec
 from peerward.runs.kept import Kept
@@ -47,6 +48,7 @@ class Assignment:
     attackers: frozenset[int]
     shard: Tensor | slice
     takes_part: Callable[[int, int], bool]
+    weights: Mapping[int, float] = field(default_factory=dict)
 
     @property
     def role(self) -> str:
@@ -86,6 +88,7 @@ class Setup:
         models, _, scorer = self._shared_on(CPU)
         with seeded(0, CPU), models.auditing():
             checks.check_task(experiment, workload, models, scorer, self.backdoor)
+        self._privacy = PrivateSetup(experiment, workload, models) if experiment.privacy else None
 
     def models(self, device: torch.device) -> WorkingModels:
         return self._shared_on(device)[0]
@@ -129,7 +132,12 @@ class Setup:
         experiment, me, own = self.experiment, assignment.node, self.workload.optimizer
         models, _, scorer = self._shared_on(device)
         data, recipe = self.workload.train[assignment.shard].to(device), experiment.training.recipe
-        audit_data = partial(self._audit_data, data, models, me)
+        audit_data: Callable[[], Any] = partial(self._audit_data, data, models, me)
+        store = Store(node_folder(out, me), me, experiment.checkpoints, observer)
+        private = None
+        if self._privacy and me not in assignment.attackers:
+            private, public = self._privacy.for_node(data, models, store)
+            audit_data = lambda: public  # noqa: E731
         optimiser = Optimiser(models.model, recipe, own) if own.keep else None
         make: Callable[..., Peer] = Peer
         if me in assignment.attackers:
@@ -148,10 +156,12 @@ class Setup:
             last_round=recipe.rounds,
             kept=Kept(optimiser.parts() if optimiser else {}),
             description=self.workload.description,
+            closing_rounds=experiment.closing_rounds,
+            weights=assignment.weights,
+            same_start=experiment.training.same_init,
         )
-        store = Store(node_folder(out, me), me, experiment.checkpoints, observer)
         peer = start_peer(spec, store, connect, make)
-        return Trainer(peer, data, recipe, own, optimiser, assignment.takes_part, scorer)
+        return Trainer(peer, data, recipe, own, optimiser, assignment.takes_part, scorer, private)
 
     def _first_state(self, device: torch.device, node: int) -> State:
         """Where each node has its own, the frozen weights are still those that all share."""

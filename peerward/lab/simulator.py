@@ -31,8 +31,8 @@ def simulate(
     threads = torch.get_num_threads()
     torch.set_num_threads(threads_for(experiment.threads, len(trainers)))
     try:
-        first = min(trainer.peer.round for trainer in trainers) + 1
-        for number in range(first, experiment.training.rounds + 1):
+        first = min(trainer.peer.next_message for trainer in trainers)
+        for number in range(first, experiment.training.rounds + experiment.closing_rounds + 1):
             run_round(trainers, number)
             tick()
     finally:
@@ -43,16 +43,16 @@ def simulate(
 
 def run_round(trainers: list[Trainer], number: int) -> None:
     peers = {trainer.peer.id: trainer.peer for trainer in trainers}
-    due = [trainer for trainer in trainers if trainer.peer.round < number]
+    due = [trainer for trainer in trainers if trainer.peer.next_message <= number]
     for trainer in due:
         trainer.peer.transport.open(number)
     # After a resume, some nodes may have finished this round already.
     for peer in peers.values():
-        if peer.round == number:
+        if peer.next_message == number + 1:
             peer.resend()
     for trainer in due:
         for other in trainer.peer.neighbours:
-            trainer.peer.transport.mailbox.heard(other, position=peers[other].round + 1)
+            trainer.peer.transport.mailbox.heard(other, position=peers[other].next_message)
     rounds = [trainer.steps() for trainer in due]
     while rounds:
         rounds = [steps for steps in rounds if next(steps, True) is None]

@@ -10,6 +10,7 @@ from peerward.lab.attacker import Attacker
 from peerward.lab.attacks.base import Attack
 from peerward.lab.evaluate import Scorer
 from peerward.peer import Peer
+from peerward.privacy.trainer import PrivateTrainer
 from peerward.tasks.base import Data, OwnOptimizer, Recipe
 from peerward.tasks.training import Optimiser, train
 
@@ -25,6 +26,7 @@ class Trainer:
     optimiser: Optimiser | None
     takes_part: Callable[[int, int], bool]
     scorer: Scorer
+    private: PrivateTrainer | None = None
 
     def run(self) -> None:
         """Runs every round that is left, and then closes the peer.
@@ -34,7 +36,7 @@ class Trainer:
         """
         self.peer.resend()
         try:
-            while self.peer.round < self.recipe.rounds:
+            while not self.has_finished:
                 for _ in self.steps():
                     pass
         except (Stopped, KeyboardInterrupt):
@@ -42,20 +44,29 @@ class Trainer:
             raise
         self.peer.close()
 
+    @property
+    def has_finished(self) -> bool:
+        peer = self.peer
+        return peer.round >= self.recipe.rounds and peer.closing_done >= peer.spec.closing_rounds
+
     def steps(self) -> Iterator[None]:
         """One round. It pauses before each wait, where the simulator turns to the other nodes."""
-        peer = self.peer
-        number = peer.begin_round()
+        peer, closes = self.peer, self.peer.round >= self.recipe.rounds
+        number = peer.begin_closing_round() if closes else peer.begin_round()
         attack = peer.active if isinstance(peer, Attacker) else None
         recipe = attack.recipe(self.recipe) if attack else self.recipe
-        if not self.takes_part(peer.id, number):
+        if closes and not attack:  # Nothing makes an attacker stop training.
+            pass
+        elif not self.takes_part(peer.id, number):
             peer.sit_out()
+        elif self.private:
+            self._train_privately(self.private, number)
         elif recipe is not None:
             with peer.phase("train"):
                 state, loss = self.train(number, recipe, attack)
             peer.take_update(state, loss=loss)
             del state
-        yield from peer.steps(lambda: self._evaluate(number))
+        yield from peer.steps(lambda: self._evaluate(peer.store.round, number))
 
     def train(self, number: int, recipe: Recipe, attack: Attack | None) -> tuple[State, float]:
         """The peer's state after one round of training, and the loss."""
@@ -73,8 +84,22 @@ class Trainer:
         )
         return models.schema.read(model), loss
 
-    def _evaluate(self, number: int) -> None:
+    def _train_privately(self, private: PrivateTrainer, number: int) -> None:
+        """The loss is not recorded, as no noise protects it."""
+        peer, start = self.peer, self.peer.state
+        if not private.can_afford_a_round():
+            peer.sit_out()
+            return
+        with peer.phase("train"):
+            model = peer.spec.models.load(start.vector, start.extras)
+            private.train(model, number)
+        peer.take_update(peer.schema.read(model))
+
+    def _evaluate(self, number: int, with_closing: int) -> None:
+        """The last closing round is scored as the last round, whose score it replaces."""
         peer, last = self.peer, number == self.recipe.rounds
+        if self.recipe.rounds < with_closing < self.recipe.rounds + peer.spec.closing_rounds:
+            return
         honest = not isinstance(peer, Attacker)
         if last or (honest and number % self.scorer.options.every == 0):
             with peer.phase("evaluate"):

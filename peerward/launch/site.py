@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from peerward.net.addresses import require_free
 from peerward.net.site import DEADLINE, Site
 from peerward.runs.notices import SiteObserver
 from peerward.runs.prometheus import Metrics
-from peerward.runs.record import Record
+from peerward.runs.record import Record, node_folder
 from peerward.runs.stored import FORMAT
 from peerward.startup import connect_site
 from peerward.tasks.base import Workload
@@ -50,10 +51,9 @@ def site_experiment(site: Site, tree: Tree) -> Experiment:
 
 
 def _assignment(
-    site: Site, experiment: Experiment, workload: Workload
+    site: Site, neighbours: tuple[int, ...], experiment: Experiment, workload: Workload
 ) -> tuple[Assignment, list[str]]:
     """The node's place, and warnings about it."""
-    neighbours = tuple(sorted(site.neighbours))
     if site.experiment:
         plan = make_plan(experiment)
         plan.require_met()
@@ -62,7 +62,7 @@ def _assignment(
                 f"Node {site.id} with neighbours {listed(neighbours)} is not in the graph of "
                 f"{site.experiment}. `peerward plan` lists each node's neighbours."
             )
-        return assignments(plan, workload)[site.id], []
+        return replace(assignments(plan, workload)[site.id], weights=site.weights), []
     rule = experiment.rule_type
     if rule.honest_only or experiment.training.participation < 1:
         raise InputError("'oracle' and training.participation need a whole experiment, not a site.")
@@ -70,7 +70,7 @@ def _assignment(
     refuse_unmet(experiment.defence, unmet)
     defenders = defenders_at_site(rule, experiment.defence, [site.id, *neighbours])
     assignment = Assignment(
-        site.id, neighbours, defenders, frozenset(), slice(None), lambda _node, _round: True
+        site.id, neighbours, defenders, frozenset(), slice(None), lambda *_: True, site.weights
     )
     return assignment, unmet + warnings
 
@@ -78,14 +78,20 @@ def _assignment(
 def run_site(site: Site, tree: Tree, resume: bool, say: Callable[[str], None]) -> dict[str, Any]:
     began = time.monotonic()
     keep_freed_memory()
-    experiment, credentials = site_experiment(site, tree), site.credentials()
+    experiment = site_experiment(site, tree)
+    links = site.links(node_folder(site.out, site.id), lambda text: say(f"warning: {text}"))
     folder.check(site.out, experiment, resume)
+    if experiment.privacy and experiment.privacy.audit_rows and not site.experiment:
+        raise InputError(
+            "privacy.audit_rows picks rows at random, so it is for experiments. At a site, set "
+            "privacy.audit_data to rows that are not private."
+        )
     if site.experiment:
         workload = load_workload(experiment, site.out)
     else:
         # A site sees only its own labels, so a gap in them may be a class that others have.
         workload = experiment.source.load(experiment.task, None, renumber=False)
-    assignment, warnings = _assignment(site, experiment, workload)
+    assignment, warnings = _assignment(site, links.neighbours, experiment, workload)
     setup = Setup(experiment, workload)
     device = start_device(experiment.device, site.id)
     if experiment.threads:
@@ -95,12 +101,13 @@ def run_site(site: Site, tree: Tree, resume: bool, say: Callable[[str], None]) -
 
     # The ports come first, so that a taken one leaves no folder behind.
     metrics = Metrics(site.metrics, assignment.neighbours) if site.metrics else None
-    require_free(site.listen)
+    if site.listen:
+        require_free(site.listen)
     entry = {"id": site.id, "role": assignment.role, "neighbours": list(assignment.neighbours)}
     with locked(site.out):
         folder.create(site.out, experiment, {"format": FORMAT, "nodes": [entry], "diffusion": None})
         observer = SiteObserver(say, metrics, experiment.training.rounds)
-        connect = connect_site(site, credentials, setup.agreement(), say)
+        connect = connect_site(links, setup.agreement(), say)
         setup.start(assignment, device, site.out, connect, secrets.token_hex(16), observer).run()
         record = Record(site.out, [entry], experiment.training.rounds)
         summary = folder.conclude(site.out, record, time.monotonic() - began)

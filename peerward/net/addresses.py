@@ -5,9 +5,15 @@ import ipaddress
 import re
 import socket
 import time
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field
 
 from peerward.core.errors import InputError
 
+# This stands for the address of a node that only dials out.
+INBOUND = "inbound"
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+(?:%[\w.-]+)?)\]|([\w.-]+)):(\d{1,5})", re.ASCII)
 
 
@@ -24,6 +30,24 @@ def split(address: str) -> tuple[str, int]:
 def checked(address: str) -> str:
     split(address)
     return address.strip()
+
+
+def _checked_or_inbound(address: str) -> str:
+    return INBOUND if address.strip().lower() == INBOUND else checked(address)
+
+
+def _checked_proxy(proxy: str) -> str:
+    parts = urlsplit(proxy.strip() if "://" in proxy else f"http://{proxy.strip()}")
+    if parts.scheme != "http" or not parts.hostname or not parts.port:
+        raise ValueError("write it as http://host:port, or as http://user:password@host:port")
+    return f"http://{parts.netloc}"
+
+
+Address = Annotated[str, AfterValidator(checked)]
+NeighbourAddress = Annotated[str, AfterValidator(_checked_or_inbound)]
+Proxy = Annotated[str, AfterValidator(_checked_proxy)]
+NodeId = Annotated[int, Field(ge=0, lt=1_000_000_000)]
+MAX_NEIGHBOURS = 1000
 
 
 def require_free(address: str, patience: float = 0.0) -> None:

@@ -3,16 +3,17 @@
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from peerward.core.errors import InputError
@@ -20,6 +21,8 @@ from peerward.core.files import make_folder, read_text
 
 AUTHORITY, AUTHORITY_KEY = "authority.pem", "authority.key"
 CERTIFICATE, KEY, REQUEST = "node.pem", "node.key", "node.csr"
+# The authority keeps a copy of each certificate here, to revoke it after its site has lost it.
+ISSUED = "issued"
 _PEM = serialization.Encoding.PEM
 _load_key = partial(serialization.load_pem_private_key, password=None)
 T = TypeVar("T")
@@ -42,14 +45,56 @@ class Credentials:
     certificate: bytes
     key: bytes
 
+    @cached_property
+    def issuer(self) -> x509.Certificate:
+        return x509.load_pem_x509_certificate(self.authority)
+
+    @cached_property
+    def own(self) -> x509.Certificate:
+        return x509.load_pem_x509_certificate(self.certificate)
+
+    @cached_property
+    def private_key(self) -> Any:
+        return _load_key(self.key)
+
+
+def signature(key: Any, purpose: bytes, data: bytes) -> bytes:
+    """`purpose` keeps a signature that was made for one use from serving another."""
+    if isinstance(key, rsa.RSAPrivateKey):
+        return key.sign(purpose + data, padding.PKCS1v15(), hashes.SHA256())
+    return key.sign(purpose + data, ec.ECDSA(hashes.SHA256()))
+
+
+def has_signed(signer: x509.Certificate, purpose: bytes, data: bytes, signed: bytes) -> bool:
+    key: Any = signer.public_key()
+    try:
+        if isinstance(key, rsa.RSAPublicKey):
+            key.verify(signed, purpose + data, padding.PKCS1v15(), hashes.SHA256())
+        else:
+            key.verify(signed, purpose + data, ec.ECDSA(hashes.SHA256()))
+    except (InvalidSignature, TypeError):
+        return False
+    return True
+
+
+def read_certificate(path: Path) -> x509.Certificate:
+    return _read(path, x509.load_pem_x509_certificate)
+
+
+def read_key(path: Path) -> Any:
+    return _read(path, _load_key)
+
+
+def holder(certificate: x509.Certificate) -> int | None:
+    return node_of(_common_name(certificate.subject))
+
 
 def load_credentials(folder: Path, node: int | None) -> Credentials:
     """A site's three files, checked against each other and against its id."""
     if missing := [name for name in (AUTHORITY, CERTIFICATE, KEY) if not (folder / name).is_file()]:
         raise InputError(f"{folder} has no {', '.join(missing)}. Make them with `peerward certs`.")
-    authority = _read(folder / AUTHORITY, x509.load_pem_x509_certificate)
-    certificate = _read(folder / CERTIFICATE, x509.load_pem_x509_certificate)
-    key = _read(folder / KEY, _load_key)
+    authority, certificate = (read_certificate(folder / name) for name in (AUTHORITY, CERTIFICATE))
+    key = read_key(folder / KEY)
     try:
         certificate.verify_directly_issued_by(authority)
     except (ValueError, TypeError, InvalidSignature):
@@ -88,10 +133,10 @@ def make_request(folder: Path, node: int) -> None:
     _write(folder, {KEY: _pem(key), REQUEST: builder.sign(key, hashes.SHA256()).public_bytes(_PEM)})
 
 
-def sign(authority: Path, request: Path, node: int, out: Path, days: int = 365) -> None:
-    """Only the request's key is taken from it. The signer says which node it is for."""
-    issuer = _read(authority / AUTHORITY, x509.load_pem_x509_certificate)
-    key: Any = _read(authority / AUTHORITY_KEY, _load_key)
+def sign(authority: Path, request: Path, node: int, out: Path, days: int = 365) -> str:
+    """Returns the serial number. Only the request's key is taken from it: the signer says which
+    node it is for."""
+    issuer, key = read_certificate(authority / AUTHORITY), read_key(authority / AUTHORITY_KEY)
     asked = _read(request, x509.load_pem_x509_csr)
     name = node_name(node)
     if not asked.is_signature_valid:
@@ -107,6 +152,11 @@ def sign(authority: Path, request: Path, node: int, out: Path, days: int = 365) 
         .sign(key, hashes.SHA256())
     )
     _write(out, {CERTIFICATE: certificate.public_bytes(_PEM), AUTHORITY: issuer.public_bytes(_PEM)})
+    serial = f"{certificate.serial_number:x}"
+    # An authority on read-only media still signs.
+    with suppress(InputError, OSError):
+        _write(authority / ISSUED, {f"{name}-{serial}.pem": certificate.public_bytes(_PEM)})
+    return serial
 
 
 def make_cluster(out: Path, nodes: int, days: int = 365) -> None:

@@ -8,13 +8,23 @@ import torch
 from torch import Tensor
 
 from peerward.core.state import Schema, State, blank
-from peerward.net.messages import NetworkOptions
+from peerward.net.copies import Copies
+from peerward.net.messages import Form, Message, NetworkOptions
+from peerward.net.peer_pb2 import Header
 from peerward.net.refusal import Refused
 
 
 class Codec:
-    def __init__(self, schema: Schema, options: NetworkOptions, device: torch.device) -> None:
-        self.schema = schema
+    """A node has `copies` if its wire is compact."""
+
+    def __init__(
+        self,
+        schema: Schema,
+        options: NetworkOptions,
+        device: torch.device,
+        copies: Copies | None = None,
+    ) -> None:
+        self.schema, self.copies = schema, copies
         self.device = device
         self._limit = options.max_value
         # Each run of one dtype has its wire dtype, its span of the vector and that of the payload.
@@ -53,9 +63,35 @@ class Codec:
             vector = blank(self.schema.size, self.schema.dtype, self.device)
             for dtype, span, place in self._runs:
                 vector[span] = payload[place].view(dtype)
+        return self.checked(vector, payload[self._extras].clone())
+
+    def checked(self, vector: Tensor, extras: Tensor | None = None) -> State:
+        """Compact links carry no extras, as a node always keeps its own."""
         if fault := self.schema.fault(vector, self._limit):
             raise Refused("values", fault)
-        return State(vector, payload[self._extras].clone())
+        nothing = torch.empty(0, dtype=torch.uint8)
+        return State(vector.to(self.device), nothing if extras is None else extras)
+
+    def screen(self, sender: int, header: Header) -> None:
+        """Raises unless the payload that this header announces is worth reading."""
+        if header.form == Form.STATE:
+            self.check_size(header.size)
+        elif self.copies is None:
+            raise Refused("shape", "a compact state, and this node's network.wire is not compact")
+        else:
+            self.copies.check(sender, header.form, header.size, header.base)
+
+    def message(self, sender: int, header: Header, payload: Tensor | None, most: int) -> Message:
+        """Of the header's evidence, it keeps `most` pieces."""
+        state, is_copy = None, header.form != Form.STATE
+        if payload is not None and not is_copy:
+            state = self.decode(payload)
+        elif payload is not None:
+            self.screen(sender, header)
+            assert self.copies is not None
+            parts = header.form, header.base, payload.cpu().numpy()
+            state = self.checked(self.copies.apply(sender, *parts))
+        return Message(sender, header.round, state, tuple(header.evidence[:most]), is_copy=is_copy)
 
 
 class ReceiveBuffer:

@@ -8,9 +8,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -23,8 +23,9 @@ from peerward.net.codec import Codec, ReceiveBuffer
 from peerward.net.communicator import Communicator
 from peerward.net.liveness import State
 from peerward.net.mailbox import Mailbox
-from peerward.net.messages import Collected, Message
+from peerward.net.messages import Collected, Form, Message
 from peerward.net.peer_pb2 import Header
+from peerward.net.refusal import Refused
 from peerward.net.transport import Transport
 
 # A frame starts with the length of its header, or with one of these. Where there is a deadline, a
@@ -73,13 +74,27 @@ class DistTransport(Transport):
                 mailbox.lost(edge.other)
 
     def publish(self, message: Message) -> None:
-        payload = self.codec.encode(message.state) if message.state else None
-        size = 0 if payload is None else len(payload)
-        header = Header(round=message.round, size=size, evidence=message.evidence)
-        frame = torch.tensor(np.frombuffer(header.SerializeToString(), np.uint8))
-        payload = payload if payload is None or self._nccl else payload.cpu()
+        @cache
+        def framed(whole: bool) -> tuple[Tensor, Tensor | None]:
+            header, payload = Header(round=message.round, evidence=message.evidence), None
+            if change := message.change:
+                whole = whole or change.payload is None
+                header.form, header.base = Form.COPY if whole else Form.CHANGE, change.base
+                payload = torch.tensor(change.whole if whole else change.payload)
+            elif message.state:
+                payload = self.codec.encode(message.state)
+            if payload is not None:
+                header.size = len(payload)
+                payload = payload.to(self.codec.device if self._nccl else "cpu")
+            return torch.tensor(np.frombuffer(header.SerializeToString(), np.uint8)), payload
+
         for edge in self._edges:
+            frame, payload = framed(edge.lacks_copy(message))
             edge.send(frame, payload)
+            if not edge.broken:
+                self._bytes_sent += message.evidence_bytes + (
+                    0 if payload is None else len(payload)
+                )
 
     def collect(
         self, senders: Collection[int], tick: Callable[[frozenset[int]], None] | None = None
@@ -122,6 +137,7 @@ class _Edge:
         self._receive_buffer = ReceiveBuffer(codec.size)
         self._queue: deque[tuple[Tensor, Tensor | None]] = deque(maxlen=2)
         self._leaving = False
+        self._in_sequence: bool | None = None
         self._changed = threading.Condition()
         self._rank, self._peer = int(node > other), int(node < other)
         # A store's client serves one waiting thread at a time, so each edge has its own.
@@ -145,6 +161,16 @@ class _Edge:
             self._threads.append(receiver)
             self.linked.set()
             self._run(self._sending)
+
+    def lacks_copy(self, message: Message) -> bool:
+        """The other end takes every change that is sent. So its copy can differ only after a
+        restart, or once a message has been dropped from the queue."""
+        if self._in_sequence is None:
+            self._in_sequence = message.round == 1
+        self._in_sequence &= len(self._queue) != self._queue.maxlen
+        lacks = bool(message.change) and not self._in_sequence
+        self._in_sequence |= lacks
+        return lacks
 
     def send(self, header: Tensor, payload: Tensor | None) -> None:
         with self._changed:
@@ -205,11 +231,16 @@ class _Edge:
             self._mailbox.wait_for_round(self.other, header.round)
         # Even a state that will be refused must be read, into a buffer of exactly its length.
         payload = self._transfer(self._buffer(header.size), sends=False) if header.size else None
+        self._mailbox.count_received(header.size + sum(map(len, header.evidence)))
 
+        @cache
         def decode() -> Message:
-            state = None if payload is None else self._codec.decode(payload)
-            return Message(self.other, header.round, state, tuple(header.evidence))
+            return self._codec.message(self.other, header, payload, len(header.evidence))
 
+        if header.form != Form.STATE:
+            # The copy advances even if the message is too late to be used.
+            with suppress(Refused):
+                decode()
         self._mailbox.accept(self.other, header.round, decode)
         return True
 

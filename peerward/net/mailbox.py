@@ -1,7 +1,7 @@
 """What has arrived for the round, who is still worth waiting for, and what was refused.
 
-It holds at most one message a neighbour for this round and one for the next. Every method may be
-called from any thread.
+It holds at most one message a neighbour for this round and one for the next, and under a quorum one
+that came late. Every method may be called from any thread.
 """
 
 import math
@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -21,6 +22,8 @@ from peerward.net.refusal import Refused
 _TICK = 0.25
 # Refusals are counted by sender and reason, under at most this many of those pairs at a time.
 _MAX_REFUSAL_KINDS = 256
+# Under a quorum, a state is still used if it is at most this many rounds late.
+MAX_AGE = 16
 
 
 @dataclass
@@ -28,6 +31,8 @@ class _Peer:
     liveness: Liveness
     accepted: int = 0  # This is the last round for which its message was settled.
     passed: int = 0  # It will send nothing more for rounds up to this one.
+    late: Message | None = None
+    member: bool = True
 
 
 @dataclass
@@ -55,6 +60,13 @@ class Mailbox:
         self._refusals: dict[tuple[int | None, str], RefusalCount] = {}
         self._awaited: set[int] = set()
         self._given_up: dict[int, str] = {}
+        # The peer sets these: the neighbours that a quorum is counted among, if there is to be one.
+        self.trusted: Collection[int] = ()
+        self._grace_left: float | None = None
+        self.bytes_received = 0
+        self._notes: list[tuple[str, dict[str, Any]]] = []
+        # A finished run that goes on is started by hand at each site, as a new one is.
+        self.is_extension = False
         self._startup_ends = math.inf
         self._closed = False
         self._failure: str | None = None
@@ -66,10 +78,10 @@ class Mailbox:
             if number == self.round:
                 return
             for sender in self._given_up:
-                if self._settled.get((sender, self.round)):
-                    self.refuse(sender, Refused("late", f"round {self.round} had closed"))
+                if message := self._settled.get((sender, self.round)):
+                    self._keep_late(message)
             self.round = number
-            self._given_up = {}
+            self._given_up, self._grace_left = {}, None
             self._settled = {key: m for key, m in self._settled.items() if key[1] >= number}
             for peer in self._peers.values():
                 peer.liveness.begin_round()
@@ -79,14 +91,14 @@ class Mailbox:
         """Raises unless a message from this sender for this round could still be used."""
         with self._changed:
             peer = self._peers.get(sender)
-            if peer is None:
+            if peer is None or not peer.member:
                 raise Refused("stranger", f"node {sender} is not a neighbour")
             if number > min(max(self.round, 1) + 1, self.rounds):
                 raise Refused("future", f"round {number}, while this node is in {self.round}")
             if number <= peer.accepted:
                 raise Refused("replay", f"round {number} again, in round {self.round}")
             peer.liveness.on(Cause.MESSAGE)
-            if number < self.round:
+            if number < self.round and not self._takes_late(number):
                 raise Refused("late", f"round {number} had closed")
             # A neighbour sends in order, so nothing older is on its way.
             peer.passed = max(peer.passed, number - 1)
@@ -129,15 +141,63 @@ class Mailbox:
     def _settle(self, sender: int, number: int, message: Message | None) -> None:
         with self._changed:
             peer = self._peers[sender]
+            if not peer.member:
+                return
             if number < self.round:
                 if message:
-                    self.refuse(sender, Refused("late", f"round {number} had closed"))
+                    self._keep_late(message)
             elif peer.accepted < number <= max(self.round, 1) + 1:
                 self._settled[sender, number] = message
                 peer.accepted = number
                 if sender not in self._given_up:
                     peer.liveness.delivered(number)
                 self._changed.notify_all()
+
+    def _takes_late(self, number: int) -> bool:
+        return self.options.quorum is not None and number >= self.round - MAX_AGE
+
+    def _keep_late(self, message: Message) -> None:
+        peer = self._peers[message.sender]
+        if self._takes_late(message.round):
+            peer.accepted = max(peer.accepted, message.round)
+            peer.late = message if message.state else peer.late
+        else:
+            self.refuse(message.sender, Refused("late", f"round {message.round} had closed"))
+
+    def set_members(self, neighbours: Collection[int]) -> None:
+        """Nobody waits for a new neighbour until it has answered, unless all are starting."""
+        with self._changed:
+            for node in neighbours:
+                if node not in self._peers or not self._peers[node].member:
+                    starting = self.round <= 1 and self._clock() < self._startup_ends < math.inf
+                    state = State.STARTING if starting else State.DOWN
+                    self._peers = self._peers | {node: _Peer(Liveness(self.options, state))}
+            for node in self._peers.keys() - set(neighbours):
+                self._peers[node].member = False
+                self.discard(node)
+
+    def discard(self, sender: int) -> None:
+        """Nothing that has come from this sender will be used."""
+        with self._changed:
+            self._settled = {key: m for key, m in self._settled.items() if key[0] != sender}
+            self._peers[sender].late = None
+            self.lost(sender)
+
+    def count_received(self, size: int) -> None:
+        with self._changed:
+            self.bytes_received += size
+
+    def note(self, kind: str, **data: Any) -> None:
+        """An event for the node's log, from a transport's thread."""
+        with self._changed:
+            if len(self._notes) < _MAX_REFUSAL_KINDS:
+                self._notes.append((kind, data))
+
+    def notes(self) -> list[tuple[str, dict[str, Any]]]:
+        """Those since the last call."""
+        with self._changed:
+            notes, self._notes = self._notes, []
+        return notes
 
     def refuse(self, sender: int | None, refusal: Refused) -> None:
         with self._changed:
@@ -156,6 +216,8 @@ class Mailbox:
         """A sign of life. A neighbour two rounds on has stopped waiting for this node."""
         with self._changed:
             peer = self._peers[sender]
+            if not peer.member:
+                return
             peer.liveness.greeted(position, hops)
             peer.passed = max(peer.passed, position - 2)
             self._changed.notify_all()
@@ -177,6 +239,13 @@ class Mailbox:
             self._startup_ends = math.inf
             for peer in self._peers.values():
                 peer.liveness.end_startup()
+
+    def await_all(self) -> None:
+        """There is no quorum from now on, and those that it left behind are waited for again."""
+        with self._changed:
+            self.trusted = ()
+            for peer in self._peers.values() if self.options.quorum else ():
+                peer.liveness.on(Cause.MESSAGE)
 
     def in_state(self, state: State) -> set[int]:
         return {node for node, peer in self._peers.items() if peer.liveness.state is state}
@@ -216,7 +285,7 @@ class Mailbox:
                 if not self.pending(senders):
                     return self._outcome(senders)
                 began = self._clock()
-                self._changed.wait(_TICK)
+                self._changed.wait(min(_TICK, self._grace_left or _TICK))
                 # Time for which this process was suspended must not count against a neighbour.
                 self.wait(min(self._clock() - began, 4 * _TICK))
             if tick:
@@ -225,14 +294,26 @@ class Mailbox:
     def pending(self, senders: Collection[int]) -> frozenset[int]:
         """Those of the senders that are still waited for in this round."""
         with self._changed:
+            if self._grace_left is None and self._has_quorum():
+                self._grace_left = self.options.grace
             self._awaited = {sender for sender in senders if self._is_pending(sender)}
             return frozenset(self._awaited)
+
+    def _has_quorum(self) -> bool:
+        if self.options.quorum is None:
+            return False
+        messages = [self._settled.get((node, self.round)) for node in self.trusted]
+        arrived = sum(bool(message and message.state) for message in messages)
+        living = len(set(self.trusted) - self.in_state(State.DOWN))
+        return arrived >= max(1, self.options.quorum * living - 1e-9)
 
     def wait(self, seconds: float) -> None:
         """Counts this time against the senders that are pending."""
         with self._changed:
             if self._clock() >= self._startup_ends:
                 self.end_startup()
+            if self._grace_left is not None:
+                self._grace_left = max(0.0, self._grace_left - seconds)
             for sender in self._awaited:
                 if (sender, self.round) not in self._settled:
                     self._peers[sender].liveness.wait(seconds, self.round)
@@ -243,16 +324,31 @@ class Mailbox:
             return False
         # A node that has adopted a neighbour's numbering may be past everybody's last round.
         over = peer.passed >= self.round or self.round > self.rounds
+        if self._grace_left == 0:
+            over = True
+            peer.liveness.on(Cause.DEADLINE)
         if reason := peer.liveness.why_not_awaited or ("late" if over else ""):
             self._given_up[sender] = reason
         return not reason
 
+    def forget_late(self, collected: Collected) -> None:
+        """A late state is used once, and not at all after a newer one."""
+        with self._changed:
+            for sender, message in collected.messages.items():
+                peer = self._peers[sender]
+                if peer.late and peer.late.round <= message.round:
+                    peer.late = None
+
     def _outcome(self, senders: Collection[int]) -> Collected:
         outcome = Collected()
         for sender in sorted(senders):
-            if message := self._settled.get((sender, self.round)):
-                outcome.messages[sender] = message
+            peer, message = self._peers[sender], self._settled.get((sender, self.round))
+            if message:
                 self._given_up.pop(sender, None)  # It came while others were awaited.
+            if peer.late and not (message and message.state):
+                message = peer.late
+            if message:
+                outcome.messages[sender] = message
             else:
                 outcome.missing[sender] = self._given_up.get(sender, "invalid")
         return outcome

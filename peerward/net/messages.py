@@ -1,10 +1,17 @@
 """What neighbours send each other, and the settings and limits of the exchange."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from enum import IntEnum
+from typing import Annotated, Literal
 
-from peerward.core.options import Options, Positive
+import numpy as np
+from pydantic import Field
+from torch import Tensor
+
+from peerward.core.options import NonNegative, Options, Positive
 from peerward.core.state import MAX_VALUE, State
+
+ClosingRounds = Annotated[int, Field(ge=0, le=10_000)]
 
 
 class NetworkOptions(Options):
@@ -13,9 +20,12 @@ class NetworkOptions(Options):
     deadline: Positive | None = None
     patience: Positive = 30.0
     startup: Positive = 3600.0
-    wire: Literal["exact", "bf16"] = "exact"
+    wire: Literal["exact", "bf16", "compact"] = "exact"
     max_value: Positive = MAX_VALUE
     min_rate: Positive = 65_536.0
+    # Once this share of the trusted neighbours has arrived, the rest get `grace` more.
+    quorum: Annotated[float, Field(gt=0, le=1)] | None = None
+    grace: NonNegative = 5.0
 
     @property
     def heartbeat(self) -> float:
@@ -23,19 +33,54 @@ class NetworkOptions(Options):
         return min(self.patience, self.deadline or self.patience) / 4
 
 
+class Form(IntEnum):
+    """What a payload holds."""
+
+    STATE = 0
+    CHANGE = 1
+    COPY = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Change:
+    """A state for compact links: the new `copy`, and the `payload` that makes it from the copy
+    whose checksum is `base`. Without a payload, the copy must go whole."""
+
+    copy: Tensor
+    payload: np.ndarray | None = None
+    base: int = 0
+
+    @property
+    def whole(self) -> np.ndarray:
+        return self.copy.numpy().view(np.uint8)
+
+
 @dataclass(frozen=True, eq=False)
 class Message:
-    """A node with no state to send still sends a message, so that nobody waits for it."""
+    """A node with no state to send still sends a message, so that nobody waits for it.
+
+    A message that is sent may have a `change`. One that has come over a compact link holds the
+    sender's copy in place of its state, and `is_copy`.
+    """
 
     sender: int
     round: int
     state: State | None
     evidence: tuple[bytes, ...] = ()
+    change: Change | None = None
+    is_copy: bool = False
+
+    @property
+    def evidence_bytes(self) -> int:
+        return sum(map(len, self.evidence))
 
 
 @dataclass(frozen=True)
 class Collected:
-    """`missing` says why each of the others did not arrive: late, down or invalid."""
+    """`missing` says why each of the others did not arrive: late, down or invalid.
+
+    Under a quorum, a message may be of an earlier round.
+    """
 
     messages: dict[int, Message] = field(default_factory=dict)
     missing: dict[int, str] = field(default_factory=dict)

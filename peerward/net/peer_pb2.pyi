@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Greeting(_message.Message):
-    __slots__ = ("protocol", "sender", "settings", "round", "starting", "boot", "leaving", "starting_hops")
+    __slots__ = ("protocol", "sender", "settings", "round", "starting", "boot", "leaving", "starting_hops", "features", "roster", "pull")
     class SettingsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -22,6 +22,9 @@ class Greeting(_message.Message):
     BOOT_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     STARTING_HOPS_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
+    ROSTER_FIELD_NUMBER: _ClassVar[int]
+    PULL_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     sender: int
     settings: _containers.ScalarMap[str, str]
@@ -30,10 +33,13 @@ class Greeting(_message.Message):
     boot: int
     leaving: bool
     starting_hops: int
-    def __init__(self, protocol: _Optional[int] = ..., sender: _Optional[int] = ..., settings: _Optional[_Mapping[str, str]] = ..., round: _Optional[int] = ..., starting: bool = ..., boot: _Optional[int] = ..., leaving: bool = ..., starting_hops: _Optional[int] = ...) -> None: ...
+    features: _containers.RepeatedScalarFieldContainer[str]
+    roster: int
+    pull: bool
+    def __init__(self, protocol: _Optional[int] = ..., sender: _Optional[int] = ..., settings: _Optional[_Mapping[str, str]] = ..., round: _Optional[int] = ..., starting: bool = ..., boot: _Optional[int] = ..., leaving: bool = ..., starting_hops: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., roster: _Optional[int] = ..., pull: bool = ...) -> None: ...
 
 class Header(_message.Message):
-    __slots__ = ("protocol", "sender", "settings", "round", "size", "checksum", "evidence")
+    __slots__ = ("protocol", "sender", "settings", "round", "size", "checksum", "evidence", "features", "form", "base")
     class SettingsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -48,6 +54,9 @@ class Header(_message.Message):
     SIZE_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     EVIDENCE_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
+    FORM_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     sender: int
     settings: _containers.ScalarMap[str, str]
@@ -55,7 +64,16 @@ class Header(_message.Message):
     size: int
     checksum: int
     evidence: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, protocol: _Optional[int] = ..., sender: _Optional[int] = ..., settings: _Optional[_Mapping[str, str]] = ..., round: _Optional[int] = ..., size: _Optional[int] = ..., checksum: _Optional[int] = ..., evidence: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    features: _containers.RepeatedScalarFieldContainer[str]
+    form: int
+    base: int
+    def __init__(self, protocol: _Optional[int] = ..., sender: _Optional[int] = ..., settings: _Optional[_Mapping[str, str]] = ..., round: _Optional[int] = ..., size: _Optional[int] = ..., checksum: _Optional[int] = ..., evidence: _Optional[_Iterable[bytes]] = ..., features: _Optional[_Iterable[str]] = ..., form: _Optional[int] = ..., base: _Optional[int] = ...) -> None: ...
+
+class SignedRoster(_message.Message):
+    __slots__ = ("file",)
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    file: bytes
+    def __init__(self, file: _Optional[bytes] = ...) -> None: ...
 
 class Receipt(_message.Message):
     __slots__ = ("refusal", "detail")

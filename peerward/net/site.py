@@ -1,20 +1,29 @@
 """One site's file: where its node listens, who its neighbours are, and what it trains."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
 
-from pydantic import AfterValidator, Field
+from pydantic import Field
 
 from peerward.core.errors import InputError, listed
-from peerward.core.options import Options, parse
+from peerward.core.options import Options, Positive, parse
 from peerward.core.settings import Tree, merged, read_yaml
-from peerward.net.addresses import checked, is_loopback
+from peerward.net import roster
+from peerward.net.addresses import (
+    INBOUND,
+    MAX_NEIGHBOURS,
+    Address,
+    NeighbourAddress,
+    NodeId,
+    Proxy,
+    is_loopback,
+)
 from peerward.net.certificates import Credentials, load_credentials
+from peerward.net.membership import Membership
 
 # Unlike an experiment, a site cannot wait for ever on a peer that only claims to be working.
 DEADLINE = 600.0
-Address = Annotated[str, AfterValidator(checked)]
-NodeId = Annotated[int, Field(ge=0, lt=1_000_000_000)]
 
 
 class Tls(Options):
@@ -23,8 +32,12 @@ class Tls(Options):
 
 class Site(Options):
     id: NodeId
-    listen: Address
-    neighbours: Annotated[dict[NodeId, Address], Field(min_length=1, max_length=1000)]
+    listen: Address | None = None
+    neighbours: dict[NodeId, NeighbourAddress] = Field(default={}, max_length=MAX_NEIGHBOURS)
+    proxy: Proxy | None = None
+    consortium: str | None = None
+    roster: Path | None = None
+    weights: dict[NodeId, Positive] = Field(default_factory=dict)
     out: Path
     tls: Tls | None = None
     plaintext: bool = False
@@ -37,7 +50,8 @@ class Site(Options):
             raise InputError("'tls' and 'plaintext: true' are both set. Remove one.")
         if self.tls:
             return load_credentials(self.tls.folder, self.id)
-        remote = [a for a in (self.listen, *self.neighbours.values()) if not is_loopback(a)]
+        addresses = (self.listen, *self.neighbours.values())
+        remote = [a for a in addresses if a and a != INBOUND and not is_loopback(a)]
         if remote and not self.plaintext:
             raise InputError(
                 f"{listed(remote)} is not loopback, so certificates are needed. Make them with "
@@ -45,6 +59,48 @@ class Site(Options):
                 "you trust."
             )
         return None
+
+    def links(self, folder: Path, warn: Callable[[str], None]) -> "Links":
+        """`folder` is the node's own, which holds the newest roster that it has seen."""
+        credentials, membership, addresses = self.credentials(), None, self.neighbours
+        if credentials and self.tls:
+            if self.roster and not self.roster.is_file():
+                raise InputError(f"The roster {self.roster} is no file. Check the path.")
+            files = self.roster or self.tls.folder / roster.FILE, folder / roster.FILE
+            membership = Membership(self.id, credentials, self.consortium, *files)
+            membership.warn = warn
+            membership.look_for_file()
+            if reason := membership.exclusion():
+                raise InputError(f"Node {self.id} {reason}. Ask the authority for a new one.")
+            addresses = membership.roster.neighbours(self.id) if membership.roster else addresses
+        if not addresses:
+            raise InputError(
+                "The site has no 'neighbours'. List one member's id and address, or put the "
+                f"authority's {roster.FILE} in tls.folder."
+            )
+        inbound = [node for node, address in addresses.items() if address == INBOUND]
+        if inbound and not self.listen:
+            raise InputError(
+                f"Node {self.id} has no 'listen' and node {listed(inbound)} is '{INBOUND}': both "
+                "only dial out, so neither can reach the other. Give one of them 'listen'."
+            )
+        if self.weights and (absent := {self.id, *addresses} - self.weights.keys()):
+            raise InputError(f"'weights' leaves out node {listed(sorted(absent))}. Add its size.")
+        return Links(self, addresses, credentials, membership)
+
+
+@dataclass(frozen=True)
+class Links:
+    """How a site reaches its neighbours, as it stands when the site starts."""
+
+    site: Site
+    addresses: dict[int, str]
+    credentials: Credentials | None = None
+    membership: Membership | None = None
+
+    @property
+    def neighbours(self) -> tuple[int, ...]:
+        return tuple(sorted(self.addresses))
 
 
 def load_site(path: Path, changes: Tree) -> tuple[Site, Tree]:
@@ -59,6 +115,8 @@ def parse_site(keys: Tree) -> Site:
     site = parse(Site, keys)
     if site.id in site.neighbours:
         raise InputError(f"Node {site.id} lists itself among its neighbours. Remove it there.")
+    if (site.roster or site.consortium) and not site.tls:
+        raise InputError("A roster is checked against the authority's certificate. Set tls.folder.")
     return site
 
 

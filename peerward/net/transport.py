@@ -1,7 +1,7 @@
 """What every transport does, and the one that stays within a process."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import cache
 
@@ -17,6 +17,9 @@ class Transport(ABC):
         self.neighbours = tuple(neighbours)
         self.codec = codec
         self.mailbox = mailbox
+        # These are the bytes of states and evidence that have gone out, and nodes' data sizes.
+        self._bytes_sent = 0
+        self.weights: Mapping[int, float] = {}
 
     def open(self, number: int) -> None:
         self.mailbox.open(number)
@@ -37,6 +40,18 @@ class Transport(ABC):
         """Whether several neighbours are reachable, and all say that they are near this round."""
         return False
 
+    def others_go_on(self) -> bool:
+        """Whether a neighbour has said that it does not wait for slow nodes."""
+        return False
+
+    def exclusion(self) -> str | None:
+        """What the neighbours say, if they all say that this node is no member any more."""
+        return None
+
+    def bytes_sent(self) -> int:
+        """So far, with what is on its way to a neighbour that answers."""
+        return self._bytes_sent
+
     @abstractmethod
     def close(self, flush: bool = True) -> None:
         """With `flush`, first gives what was published a bounded time to arrive."""
@@ -55,10 +70,20 @@ class MemoryTransport(Transport):
     def publish(self, message: Message) -> None:
         @cache
         def decode() -> Message:
-            state = message.state and self.codec.decode(self.codec.encode(message.state))
-            return replace(message, state=state)
+            if message.change:
+                # Nothing is lost here, so every neighbour's copy is the sender's own.
+                state = self.codec.checked(message.change.copy)
+                return replace(message, state=state, change=None, is_copy=True)
+            decoded = message.state and self.codec.decode(self.codec.encode(message.state))
+            return replace(message, state=decoded)
 
+        size = self.codec.size if message.state else 0
+        if change := message.change:
+            size = len(change.whole if change.payload is None else change.payload)
+        size += message.evidence_bytes
         for node in self.neighbours:
+            self._bytes_sent += size
+            self._mailboxes[node].count_received(size)
             self._mailboxes[node].accept(message.sender, message.round, decode)
 
     def close(self, flush: bool = True) -> None:

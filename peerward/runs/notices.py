@@ -27,6 +27,14 @@ def notice(event: Event) -> str | None:
         return f"is waiting for node {listed(data['senders'])}"
     if event.kind == "catch-up":
         return f"is behind, and skips to round {data['to']}"
+    if event.kind == "roster":
+        return (
+            f"follows roster {data['number']}, beside node {listed(data['neighbours']) or 'none'}"
+        )
+    if event.kind == "closing" and data["number"] >= data["of"]:
+        if (gap := max(data["distances"].values(), default=None)) is None:
+            return "has closed with no neighbour to compare its model with"
+        return f"has closed within {gap:.2g} of each trusted neighbour, as a share of its weights"
     if event.kind == "dropped":
         sender = "an unknown sender" if data["sender"] is None else f"node {data['sender']}"
         return f"refused {sender} ({data['reason']}): {data['detail']}"

@@ -53,6 +53,8 @@ class Metrics:
             self._accuracy.set(float("nan") if data["accuracy"] is None else data["accuracy"])
             for name, value in data["metrics"].items():
                 self._metric.labels(name).set(value)
+        elif event.kind == "roster":
+            self._neighbours |= set(data["neighbours"])
         elif event.kind == "missing":
             self._missing.labels(data["sender"], data["reason"]).inc()
         elif event.kind == "dropped":

@@ -38,6 +38,17 @@ class NodeRecord:
     def rounds_done(self) -> int:
         return next(reversed(self.rounds), 0)
 
+    @property
+    def distance(self) -> float | None:
+        """From the furthest neighbour that it did not refuse, in its last closing round."""
+        closing = [event for event in self.others["closing"] if event.round == self.rounds_done]
+        return max(closing[-1].data["distances"].values(), default=None) if closing else None
+
+    @property
+    def epsilon(self) -> float | None:
+        spent = self.others["privacy"]
+        return spent[-1].data["epsilon"] if spent else None
+
     def take(self, event: Event) -> None:
         if event.kind == "start":
             self.pid, self.done = event.data["pid"], False
@@ -134,6 +145,8 @@ class Record:
                     "accuracy": last[node.id].get("accuracy"),
                     "attack_success": last[node.id].get("attack_success"),
                     "metrics": last[node.id].get("metrics", {}),
+                    "distance": node.distance,
+                    "epsilon": node.epsilon,
                 }
                 for node in self.nodes.values()
             ],

@@ -30,6 +30,7 @@ class Store:
         self.checkpoints = checkpoints
         # Events are noted under this round.
         self.round = 0
+        self.had_finished = False
         self._node, self._observer = node, observer
         self._log = folder / events.LOG
         self._pending: list[Event] = []
@@ -47,7 +48,7 @@ class Store:
             self.folder.mkdir(parents=True, exist_ok=True)
             write_json(self.folder / DESCRIPTION, {"format": FORMAT, **description})
             if self._log.exists():
-                events.rewind(self._log, last_round)
+                self.had_finished = events.rewind(self._log, last_round)
 
     def note(self, kind: str, **data: Any) -> None:
         self._pending.append(Event(kind, self._node, self.round, data))

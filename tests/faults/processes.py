@@ -21,7 +21,7 @@ from faults.schedules import LONGEST, NETWORK, ROUNDS, Schedule, trained
 from peerward.launch.children import Children
 from peerward.net.dist import DistTransport
 from peerward.net.liveness import MAX_HOPS
-from peerward.net.site import Site
+from peerward.net.site import Links, Site
 from peerward.startup import connect_site
 
 GLOO_KINDS = ("kill", "freeze", "slow")
@@ -75,18 +75,17 @@ class Cluster:
             return DistTransport(node, neighbours, codec, mailbox, store)
         addresses = {other: self.relays[node, other].address for other in neighbours}
         site = Site(id=node, listen=f"127.0.0.2:{self.ports[node]}", neighbours=addresses, out="-")
-        link = connect_site(site, None, {}, lambda _: None)(codec, mailbox)
-        greeting, publish = link._greeting, link.publish
+        link = connect_site(Links(site, addresses), {}, lambda _: None)(codec, mailbox)
+        greeting, publish = link.greeting, link.publish
 
-        def lie():
-            told = greeting()
+        def lie(to):
+            told = greeting(to)
             if self.under(node, "lie"):
                 told.round = self.rng.randint(1, ROUNDS)
                 told.starting_hops = self.rng.randint(1, MAX_HOPS)
             return told
 
-        for each in (link, *link._links.values()):
-            each._greeting = lie
+        link.greeting = lie
         link.publish = lambda message: self.under(node, "lie") or publish(message)
         return link
 

@@ -79,7 +79,7 @@ class Unsaveable:
         ({"keep": Unsaveable()}, "Unsaveable cannot be kept"),
         ({"site": {"neighbors": {}}}, "Did you mean 'neighbours'"),
         ({"site": {"id": None}}, "has no 'id'"),
-        ({"site": {"listen": None}}, "'listen' is missing"),
+        ({"site": {"listen": None, "neighbours": {1: "inbound"}}}, "both only dial out"),
         ({"site": {"listen": "0.0.0.0:7400"}}, "certificates are needed"),
         ({"site": {"graph": "ring"}}, "has no 'graph'"),
         ({"site": {"defence": "oracle"}}, "know the attackers"),

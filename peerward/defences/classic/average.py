@@ -11,11 +11,12 @@ from peerward.defences.classic.matrix import Inputs, MatrixRule, Mixed
 
 
 class Mean(MatrixRule):
-    by_coordinate = True
+    by_coordinate = uses_weights = True
 
     @classmethod
     def combine(cls, inputs: Inputs, options: Any) -> Mixed:
-        weights = np.full(len(inputs.rows), 1 / len(inputs.rows))
+        sizes = np.array(inputs.sizes or [1.0] * len(inputs.rows))
+        weights = sizes / sizes.sum()
         return Mixed(weighted_sum(inputs.rows, weights), weights)
 
 

@@ -29,6 +29,7 @@ class Inputs:
     own_row: int | None
     rng: torch.Generator
     progress: float = 0.0
+    sizes: Sequence[float] | None = None
 
     def moved(self, weights: np.ndarray, origin: Tensor) -> "Mixed":
         """`origin` plus the weighted sum of the rows' differences from it."""
@@ -101,10 +102,10 @@ class MatrixRule(Rule):
         me = self.context.node
         states = {**view.inbox, **({me: view.own} if view.counted else {})}
         if self.options.cache:
-            everyone = map(str, (me, *self.context.neighbours))
+            everyone = [str(node) for node in (me, *self.context.neighbours)]
             cache = self.memory.setdefault("cache", dict.fromkeys(everyone, view.start))
             cache.update({str(node): state for node, state in states.items()})
-            states = {int(node): state for node, state in cache.items()}
+            states = {int(node): state for node, state in cache.items() if node in everyone}
         if not states:
             return Decision(view.own)
         # The rows are in order of id, so that nodes with the same inputs reach the same bits.
@@ -124,6 +125,7 @@ class MatrixRule(Rule):
                 senders.index(me) if me in states else None,
                 self.context.rng(view.number, "rule"),
                 min(1.0, (view.number - 1) / self.context.recipe.rounds),
+                [self.context.weight(node) for node in senders],
             )
             mixed, warning = self._apply_to_weights(inputs, view.counted)
         weights = [None] * len(rows) if mixed.weights is None else mixed.weights.tolist()

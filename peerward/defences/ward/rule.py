@@ -14,7 +14,7 @@ from torch import Tensor
 from peerward.core.options import Positive, Share
 from peerward.defences.base import Decision, Round, Rule, RuleOptions, Verdict
 from peerward.defences.blocks import weighted_sum
-from peerward.defences.ward import evidence
+from peerward.defences.ward import evidence, newcomer
 from peerward.defences.ward.clipping import clip
 from peerward.defences.ward.contrast import TRIGGER_SIZE, Searcher, closeness
 from peerward.defences.ward.harm_by_loss import LossTest
@@ -51,6 +51,7 @@ class WardOptions(RuleOptions):
 class Ward(Rule):
     Options = WardOptions
     audits = "all"
+    uses_weights = True
 
     @cached_property
     def _has_gradient(self) -> bool:
@@ -94,6 +95,8 @@ class Ward(Rule):
         return Vaccine(self.context.models.task, triggers, self.options.vaccine_share)
 
     def mix(self, view: Round) -> Decision:
+        if view.newcomer and view.inbox:
+            return newcomer.choose(self, view, self._record)
         notes: Notes = []
         cases = clip(self.context.models.schema, view, self.options.clip, self.memory)
         findings: dict[int, dict[str, Any]] = {node: {} for node in cases}
@@ -109,7 +112,8 @@ class Ward(Rule):
             findings = self._audit_for_harm(view, cases)
         taken = [node for node in cases if not findings[node].get("refused")]
         shares = {node: _share(findings[node].get("scores", {}).get("alarm", 0)) for node in taken}
-        total = sum(shares.values()) + view.counted
+        shares = {node: share * self.context.weight(node) for node, share in shares.items()}
+        total = sum(shares.values()) + view.counted * self.context.weight(self.context.node)
         weights = {node: cases[node].clipping * shares[node] / total for node in taken}
         rows = [*(cases[node].state for node in taken), view.own]
         vector = weighted_sum(rows, [*weights.values(), 1 - sum(weights.values())])

@@ -2,11 +2,13 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
-from peerward.net.certificates import node_of
+from cryptography import x509
+
+from peerward.net.certificates import holder
 from peerward.net.refusal import Refused
 
 OPEN_CALLS = 4
@@ -17,25 +19,31 @@ HANDSHAKE_SECONDS = 5.0
 _REMEMBERED = 4096
 
 
+class Caller(NamedTuple):
+    """`serial` is that of its certificate, and None in plain text."""
+
+    node: int
+    serial: int | None = None
+
+
 class Admission:
-    def __init__(self, neighbours: Collection[int], secure: bool) -> None:
-        self._neighbours = frozenset(neighbours)
+    def __init__(self, is_member: Callable[[Caller], bool], secure: bool) -> None:
+        self._is_member = is_member
         self._secure = secure
         self._open: Counter[object] = Counter()
         self._credit: dict[int | None, tuple[float, float]] = {}
         self._handshakes: deque[float] = deque(maxlen=_REMEMBERED)
         self._connections: dict[str, None] = {}
 
-    def certified(self, context: Any) -> int | None:
-        """The node id in the caller's certificate; None in plain text."""
+    def certified(self, context: Any) -> Caller | None:
+        """From the caller's certificate; None in plain text."""
         if not self._secure:
             return None
         self.saw(context)
-        names = context.auth_context().get("x509_common_name", [b""])
-        node = node_of(names[0].decode(errors="replace"))
-        if node is None:
+        certificate = x509.load_pem_x509_certificate(context.auth_context()["x509_pem_cert"][0])
+        if (node := holder(certificate)) is None:
             raise Refused("identity", "the certificate names no node")
-        return node
+        return Caller(node, certificate.serial_number)
 
     @contextmanager
     def call(self, caller: object) -> Iterator[None]:
@@ -47,9 +55,9 @@ class Admission:
         finally:
             self._open -= Counter([caller])
 
-    def charge(self, sender: int, calls: int = 1) -> None:
-        """A token bucket for each neighbour, and one for everyone else."""
-        key, now = sender if sender in self._neighbours else None, time.monotonic()
+    def charge(self, caller: Caller, calls: int = 1) -> None:
+        """A token bucket for each member, and one for everyone else."""
+        key, now = caller.node if self._is_member(caller) else None, time.monotonic()
         credit, then = self._credit.get(key, (BURST, now))
         credit = min(BURST, credit + (now - then) * CALLS_A_SECOND)
         if credit < calls:

@@ -8,6 +8,7 @@ from peerward.net.refusal import Refused
 from peerward.net.rpc import wire
 
 _FIRST_MODEL = "model.first"
+_ALWAYS_COMPARED = ("model", "model.frozen", "network.wire")
 
 
 class Agreement:
@@ -45,8 +46,11 @@ class Agreement:
         self.agreed.add(sender)
 
     def _other_settings(self, message: Any) -> str:
-        ours = {"protocol": str(wire.PROTOCOL), **self._settings}
-        theirs = {key: message.settings.get(key, "unset") for key in self._settings}
+        keys = list(self._settings)
+        if "unequal" in message.features:
+            keys = [key for key in keys if _matters(key, message.settings)]
+        ours = {"protocol": str(wire.PROTOCOL), **{key: self._settings[key] for key in keys}}
+        theirs = {key: message.settings.get(key, "unset") for key in keys}
         theirs["protocol"] = str(message.protocol)
         differing = [key for key in ours if ours[key] != theirs[key]]
         return "; ".join(
@@ -70,3 +74,10 @@ class Agreement:
             "torch.manual_seed with the same seed at every site before the model is built, or "
             "load the same initial weights"
         )
+
+
+def _matters(key: str, theirs: Mapping[str, str]) -> bool:
+    """Whether mixing needs it. The rest is still sent, since an older node compares it all."""
+    if key.startswith(("training.", "defence.")) and key != "training.same_init":
+        return False
+    return key in theirs or key in _ALWAYS_COMPARED

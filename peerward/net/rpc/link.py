@@ -1,95 +1,80 @@
-"""The sending side of one edge: delivers messages in order, and watches the neighbour's health."""
+"""One edge: watches the neighbour's health, and keeps messages and rosters moving."""
 
 import asyncio
 import time
-from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
 
 import grpc
-import numpy as np
-from google.protobuf.message import DecodeError
 
-from peerward.net.liveness import Cause
+from peerward.net.liveness import Cause, State
 from peerward.net.mailbox import Mailbox
-from peerward.net.peer_pb2 import Greeting, Receipt
+from peerward.net.membership import Membership
+from peerward.net.peer_pb2 import Greeting, SignedRoster
 from peerward.net.refusal import Refused
 from peerward.net.rpc import wire
+from peerward.net.rpc.outbox import Outbox
+from peerward.net.rpc.receiver import Receiver
+from peerward.net.rpc.routes import Dialled, Inbound
 
 # A neighbour counts as down once its port has refused connections for this long.
 _UNREACHABLE_SECONDS = 2.0
-_RETRY_SECONDS = 0.25
 _REDIAL_SECONDS = 3.0
 _GREET_SECONDS = 3.0
 _GOODBYE_SECONDS = 1.0
-_FAILURES = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError, DecodeError)
 
 
-@dataclass(frozen=True, eq=False)
-class EncodedMessage:
-    """One encoded message, shared by every link."""
+class Node(Protocol):
+    """What a link needs of its own node."""
 
-    header: bytes
-    payload: np.ndarray | None
+    mailbox: Mailbox
+    membership: Membership | None
+    receiver: Receiver
+
+    def greeting(self, to: int | None) -> Greeting: ...
+
+    def learn(self, greeting: Greeting) -> None:
+        """Checks a neighbour's greeting, and acts on it."""
 
 
 class Link:
-    """`greeting` makes this node's; `learn` checks the neighbour's and acts on it.
-
-    Greetings have a connection of their own. Behind a state on a slow link they would time out,
-    and a neighbour that is taking that state would count as down.
-    """
-
-    def __init__(
-        self,
-        node: int,
-        dial: Callable[[], grpc.aio.Channel],
-        mailbox: Mailbox,
-        greeting: Callable[[], Greeting],
-        learn: Callable[[Greeting], None],
-    ) -> None:
-        self.node = node
+    def __init__(self, node: int, address: str, route: Dialled | Inbound, own: Node) -> None:
+        self.node, self.address, self.route = node, address, route
         self.position = 0
         self.boot: int | None = None
         self.reachable = True
+        self.features: frozenset[str] = frozenset()
+        # This is the neighbour's last answer, if it was that a roster shuts this node out.
+        self.exclusion: str | None = None
+        self._own, self._mailbox = own, own.mailbox
         self._left: int | None = None
         self._heard_at = 0.0
         self._failing_since: float | None = None
-        self._dial, self._mailbox = dial, mailbox
-        self._greeting, self._learn = greeting, learn
-        self._for_greetings, self._for_states = dial(), dial()
-        # At the slowest rate that is allowed, a chunk still arrives well within `patience`.
-        options = mailbox.options
-        self._chunk = int(
-            min(wire.CHUNK, max(wire.MIN_CHUNK, options.min_rate * options.patience / 1.5))
-        )
-        # A neighbour in step needs at most the last two. One further behind skips ahead.
-        self._queue: deque[EncodedMessage] = deque(maxlen=2)
-        self._latest: EncodedMessage | None = None
-        self._offering: asyncio.Task[bool] | None = None
-        self._queued, self._suspect = asyncio.Event(), asyncio.Event()
-        self._tasks = [asyncio.create_task(self._deliver()), asyncio.create_task(self._watch())]
+        self._has_news = False
+        self._suspect, self._must_pull = asyncio.Event(), asyncio.Event()
+        self._swapping: asyncio.Task[None] | None = None
+        self.outbox = Outbox(route, own.mailbox, self._suspect.set)
+        self._tasks = [
+            *map(asyncio.create_task, (self.outbox.deliver(), self._watch(), self._pull()))
+        ]
 
     @property
     def settled(self) -> bool:
-        return not self._queue or not self.reachable
+        return self.outbox.is_empty or not self.reachable
 
-    def send(self, message: EncodedMessage) -> None:
-        if len(self._queue) == self._queue.maxlen:
-            self._abandon_offer()
-        self._queue.append(message)
-        self._latest = message
-        self._queued.set()
+    @property
+    def has_answered(self) -> bool:
+        """Whether it is still there, or went with a goodbye."""
+        return self.boot is not None and (self.reachable or self._left == self.boot)
 
-    def _abandon_offer(self) -> None:
-        """The task is cancelled and not its call, as a write to a cancelled call may never end."""
-        if self._offering:
-            self._offering.cancel()
+    @property
+    def is_in_step(self) -> bool:
+        return self.boot is not None and self.node in self._mailbox.in_state(State.UP)
 
-    def forget(self) -> None:
-        """A new round has begun, so a neighbour that restarts will be sent that one."""
-        self._latest = None
+    def greet_soon(self) -> None:
+        self._has_news = True
+        self._suspect.set()
 
     def heard(self, greeting: Greeting) -> None:
         if greeting.leaving or greeting.boot == self._left:
@@ -97,64 +82,25 @@ class Link:
             self._left, self.reachable = greeting.boot, False
             self._mailbox.lost(self.node)
             return
-        restarted = self.boot not in (None, greeting.boot)
-        if restarted and self._latest and not self._queue:
-            # A neighbour that restarted has lost the message that it received for this round.
-            self.send(self._latest)
+        self.features, self.exclusion = frozenset(greeting.features), None
+        self.outbox.met(self.features, restarted=self.boot not in (None, greeting.boot))
+        (self._must_pull.set if greeting.pull else self._must_pull.clear)()
         self.boot, self.reachable = greeting.boot, True
         self._heard_at, self._failing_since = time.monotonic(), None
         self.position = greeting.round if greeting.round <= self._mailbox.rounds else 0
         self._mailbox.heard(self.node, greeting.starting_hops or greeting.starting, greeting.round)
 
-    async def close(self) -> None:
+    async def close(self, goodbye: bool = True) -> None:
         """A last greeting tells the neighbour that this node is leaving."""
-        for task in self._tasks:
+        for task in filter(None, (*self._tasks, self._swapping)):
             task.cancel()
-        if self.reachable:
-            with suppress(*_FAILURES):
+        if goodbye and self.reachable:
+            with suppress(*wire.FAILURES, Refused, TimeoutError):
                 await self._greet(_GOODBYE_SECONDS)
-        await asyncio.gather(self._for_greetings.close(), self._for_states.close())
+        await self.route.disconnect()
 
     async def _greet(self, timeout: float) -> bytes:
-        call = self._for_greetings.unary_unary(f"/{wire.SERVICE}/Greet")
-        return await call(self._greeting().SerializeToString(), timeout=timeout)
-
-    async def _redial(self) -> None:
-        """After a partition, TCP may take minutes to retry on the old connections. gRPC takes as
-        long to give up an attempt to connect, or to look up a name again."""
-        self._abandon_offer()
-        old = self._for_greetings, self._for_states
-        self._for_greetings, self._for_states = self._dial(), self._dial()
-        await asyncio.gather(*(channel.close() for channel in old))
-
-    async def _deliver(self) -> None:
-        while await self._queued.wait():
-            self._queued.clear()
-            while self._queue:
-                message = self._queue[0]
-                call = self._for_states.stream_stream(f"/{wire.SERVICE}/Push")()
-                self._offering = asyncio.create_task(self._offer(call, message))
-                (done,) = await asyncio.gather(self._offering, return_exceptions=True)
-                self._offering = None
-                call.cancel()
-                if done is not True:
-                    self._suspect.set()
-                    await asyncio.sleep(_RETRY_SECONDS)
-                elif self._queue[0] is message:
-                    self._queue.popleft()
-                del message, done
-
-    async def _offer(self, call: grpc.aio.StreamStreamCall, message: EncodedMessage) -> bool:
-        """Whether the neighbour is finished with this message, having taken it or not."""
-        await call.write(message.header)
-        receipt = await _receipt(call)
-        if message.payload is not None and not receipt.refusal:
-            with suppress(*_FAILURES):  # If the neighbour cut in, its receipt says why.
-                for at in range(0, len(message.payload), self._chunk):
-                    await call.write(message.payload[at : at + self._chunk].tobytes())
-                await call.done_writing()
-            receipt = await _receipt(call)
-        return receipt.refusal not in wire.RETRYABLE
+        return await self.route.greet(self._own.greeting(self.node).SerializeToString(), timeout)
 
     async def _watch(self) -> None:
         """Greets whenever it matters whether the neighbour is alive. Slow is not dead: a node
@@ -165,13 +111,13 @@ class Link:
             self._suspect.clear()
             # Until it has answered, a new connection must carry a call, or the neighbour would
             # report it as a failed handshake.
-            idle = answered and not self._queue and self.node not in self._mailbox.awaited()
+            idle, self._has_news = answered and self._is_idle(), False
             # Once it is unreachable, short attempts notice sooner that it is back.
             timeout = options.patience if self.reachable else options.patience / 3
             if answered := idle or await self._greeted(timeout):
                 worked = time.monotonic()
-                await asyncio.sleep(_RETRY_SECONDS)
-                pause = min(_GREET_SECONDS, max(0.0, options.heartbeat - _RETRY_SECONDS))
+                await asyncio.sleep(wire.RETRY_SECONDS)
+                pause = min(_GREET_SECONDS, max(0.0, options.heartbeat - wire.RETRY_SECONDS))
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._suspect.wait(), pause)
                 continue
@@ -181,36 +127,79 @@ class Link:
                 self.reachable = False
                 self._mailbox.lost(self.node, Cause.UNREACHABLE)
             if now - worked >= min(_REDIAL_SECONDS, options.patience / 3):
-                await self._redial()
+                # After a partition, TCP may take minutes to retry on the old connections. gRPC
+                # takes as long to give up an attempt to connect, or to look up a name again.
+                self.outbox.abandon_offer()
+                await self.route.disconnect()
                 worked = now
-            await asyncio.sleep(_RETRY_SECONDS)
+            await asyncio.sleep(wire.RETRY_SECONDS)
+
+    def _is_idle(self) -> bool:
+        """A neighbour that cannot dial this node hears of it only by being greeted."""
+        wanted = self._has_news or self._must_pull.is_set() or self.node in self._mailbox.awaited()
+        return self.outbox.is_empty and not wanted
 
     async def _greeted(self, timeout: float) -> bool:
         try:
-            reply = await self._greet(timeout)
-            greeting = Greeting.FromString(reply)
+            greeting = Greeting.FromString(await self._greet(timeout))
             if greeting.sender != self.node:
                 raise Refused("identity", f"its address is answered by node {greeting.sender}")
-            self._learn(greeting)
+            if self._own.membership and greeting.roster != self._own.membership.number:
+                ours_is_newer = greeting.roster < self._own.membership.number
+                self._swap_rosters("roster" in greeting.features, ours_is_newer)
+            if isinstance(self.route, Dialled):  # Otherwise the server has acted on it already.
+                self._own.learn(greeting)
             return True
         except Refused as refusal:
             self._mailbox.refuse(self.node, refusal)
         except grpc.aio.AioRpcError as error:
-            detail = error.details() or ""
-            if error.code() == grpc.StatusCode.PERMISSION_DENIED:
-                self._mailbox.refuse(self.node, Refused("unwelcome", f"it answered {detail!r}"))
-                if detail.startswith("stranger"):
-                    # It is up and does not list this node, so waiting for it to start is no use.
-                    self._mailbox.lost(self.node)
-            elif any(
-                word in detail.lower() for word in ("ssl", "tls", "certificate", "verification")
-            ):
-                self._mailbox.refuse(self.node, Refused("tls", repr(detail)))
-        except _FAILURES:
+            self._note_error(error.code(), error.details() or "")
+        except TimeoutError:
+            pass
+        except wire.FAILURES:
             self._mailbox.refuse(self.node, Refused("malformed", "its reply is not a Greeting"))
         return False
 
+    def _note_error(self, code: grpc.StatusCode, detail: str) -> None:
+        if code == grpc.StatusCode.PERMISSION_DENIED:
+            reason, membership = detail.partition(":")[0], self._own.membership
+            self._swap_rosters(reason in ("stranger", "unlisted", "elsewhere"))
+            if reason == "elsewhere":  # This node is a member, and the roster will say where.
+                return
+            self._mailbox.refuse(self.node, Refused("unwelcome", f"it answered {detail!r}"))
+            self.exclusion = detail[:200] if reason in ("unlisted", "revoked") else None
+            if reason == "revoked" or (
+                reason == "stranger" and not (membership and membership.file)
+            ):
+                # It is up and will not have this node, so waiting for it to start is no use.
+                self._mailbox.lost(self.node)
+        elif "proxy" in detail.lower():
+            self._mailbox.refuse(self.node, Refused("proxy", repr(detail)))
+        elif any(word in detail.lower() for word in ("ssl", "tls", "certificate", "verification")):
+            self._mailbox.refuse(self.node, Refused("tls", repr(detail)))
 
-async def _receipt(call: grpc.aio.StreamStreamCall) -> Receipt:
-    frame = await call.read()
-    return Receipt(refusal="truncated") if frame is grpc.aio.EOF else Receipt.FromString(frame)
+    def _swap_rosters(self, wanted: bool, shows: bool = True) -> None:
+        """In a task of its own, since greetings must go on while a large roster travels."""
+        membership, busy = self._own.membership, self._swapping and not self._swapping.done()
+        if wanted and membership and isinstance(self.route, Dialled) and not busy:
+            self._swapping = asyncio.create_task(self._swap(self.route, membership, shows))
+
+    async def _swap(self, route: Dialled, membership: Membership, shows: bool) -> None:
+        ours = SignedRoster(file=membership.file if shows else b"")
+        patience = self._mailbox.options.patience
+        try:
+            reply = await route.ask("SwapRosters", ours.SerializeToString(), patience)
+            membership.offer(SignedRoster.FromString(reply).file)
+        except Refused as refusal:
+            self._mailbox.refuse(self.node, refusal)
+        except wire.FAILURES:
+            pass
+        await asyncio.sleep(wire.RETRY_SECONDS)
+
+    async def _pull(self) -> None:
+        while await self._must_pull.wait() and isinstance(self.route, Dialled):
+            work = partial(self._own.receiver.pull, self.node, self._own.greeting(self.node))
+            # The call is a task of its own, as closing its channel cancels whoever awaits it.
+            call = asyncio.create_task(self.route.exchange(work, "Pull"))
+            if await asyncio.gather(call, return_exceptions=True) != [True]:
+                await asyncio.sleep(wire.RETRY_SECONDS)

@@ -1,66 +1,54 @@
-"""The receiving side. It trusts nothing in a call until it has checked it against a limit."""
+"""A node's gRPC server: it finds out who is calling, and lets in only whom it should."""
 
 import asyncio
-from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, Protocol
 
 import grpc
-import torch
-import xxhash
-from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from peerward.core.errors import RunError
-from peerward.core.state import State
 from peerward.net.certificates import Credentials
-from peerward.net.codec import Codec, ReceiveBuffer
-from peerward.net.mailbox import Mailbox
-from peerward.net.messages import Message
-from peerward.net.peer_pb2 import Greeting, Header, Receipt
+from peerward.net.peer_pb2 import Greeting, Header, SignedRoster
 from peerward.net.refusal import Refused
-from peerward.net.rpc import wire
-from peerward.net.rpc.admission import Admission
+from peerward.net.rpc import link, proof, wire
+from peerward.net.rpc.admission import Admission, Caller
 from peerward.net.rpc.agreement import Agreement
+from peerward.net.rpc.routes import Inbound
 
-M = TypeVar("M", Greeting, Header)
 _OPTIONS = [
     *wire.SHARED_OPTIONS,
+    *wire.RECEIVING_OPTIONS,
     ("grpc.max_receive_message_length", wire.MAX_FRAME),
     ("grpc.max_concurrent_streams", 8),
-    # A fixed window bounds what a stream can leave unread here. Left to grow, it passes 100 MB.
-    ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.lookahead_bytes", 8 << 20),
-    ("grpc.http2.max_frame_size", wire.CHUNK),
     ("grpc.server_handshake_timeout_ms", 20_000),
     # With port reuse, a second node on this port would silently take half of the calls.
     ("grpc.so_reuseport", 0),
 ]
 
 
-class Server:
-    """`greet` takes a neighbour's checked greeting, or None, and returns this node's."""
+class Node(link.Node, Protocol):
+    """What a server needs of its node."""
 
-    def __init__(
-        self,
-        node: int,
-        neighbours: tuple[int, ...],
-        agreement: Agreement,
-        codec: Codec,
-        mailbox: Mailbox,
-        greet: Callable[[Greeting | None], Greeting],
-        credentials: Credentials | None,
-    ) -> None:
-        self._node, self._agreement, self._greet = node, agreement, greet
-        self._codec, self._mailbox, self._credentials = codec, mailbox, credentials
-        self._buffers = {other: ReceiveBuffer(codec.size) for other in neighbours}
-        self._admission = Admission(neighbours, secure=credentials is not None)
-        self._receiving: set[int] = set()
-        self._advanced = asyncio.Event()
+    id: int
+    neighbours: tuple[int, ...]
+    agreement: Agreement
+    credentials: Credentials | None
+
+    def inbound(self, node: int) -> Inbound | None: ...
+
+
+class Server:
+    def __init__(self, node: Node) -> None:
+        self._node, self._mailbox, self._credentials = node, node.mailbox, node.credentials
+        self._admission = Admission(self._is_member, secure=node.credentials is not None)
 
     async def start(self, address: str) -> int:
         handlers = {
             "Greet": grpc.unary_unary_rpc_method_handler(self._on_greet),
             "Push": grpc.stream_stream_rpc_method_handler(self._on_push),
+            "Pull": grpc.stream_stream_rpc_method_handler(self._on_pull),
+            "SwapRosters": grpc.unary_unary_rpc_method_handler(self._on_rosters),
         }
         service = grpc.method_handlers_generic_handler(wire.SERVICE, handlers)
         self._server = grpc.aio.server(handlers=[service], options=_OPTIONS)
@@ -82,11 +70,6 @@ class Server:
         self._watcher.cancel()
         await self._server.stop(grace)
 
-    def advanced(self) -> None:
-        """The node has opened a new round."""
-        self._advanced.set()
-        self._advanced = asyncio.Event()
-
     def _mutual_tls(self, own: Credentials) -> grpc.ServerCredentials:
         files = grpc.ssl_server_certificate_configuration(
             [(own.key, own.certificate)], own.authority
@@ -102,124 +85,116 @@ class Server:
             for _ in range(self._admission.failed_handshakes()):
                 self._mailbox.refuse(None, refusal)
 
-    def _admit(self, message: Greeting | Header, certified: int | None) -> None:
-        sender = message.sender
-        self._admission.charge(sender if certified is None else certified)
-        if certified not in (None, sender):
-            raise Refused("identity", f"node {certified}'s certificate, and node {sender}'s id")
-        if sender not in self._buffers:
-            raise Refused("stranger", f"node {sender} is not a neighbour of node {self._node}")
-        self._agreement.check(message)
+    def _is_member(self, caller: Caller) -> bool:
+        roster = self._node.membership and self._node.membership.roster
+        if not roster:
+            return caller.node in self._node.neighbours
+        return caller.node in roster.members and not roster.revokes(caller.serial)
+
+    async def _open(self, context: Any, certified: Caller | None) -> None:
+        """In plain text a call is charged later, once its first frame has named the caller."""
+        if certified and self._credentials:
+            self._admission.charge(certified)
+            await proof.answer(context, certified.node, self._credentials)
+
+    def _permit(self, caller: Caller, neighbours_only: bool = True) -> None:
+        node, roster = caller.node, self._node.membership and self._node.membership.roster
+        if roster and roster.revokes(caller.serial):
+            serial = f"{caller.serial:x}"
+            raise Refused("revoked", f"roster {roster.number} revokes the certificate {serial}")
+        if roster and node not in roster.members:
+            raise Refused("unlisted", f"node {node} is no member in roster {roster.number}")
+        if neighbours_only and node not in self._node.neighbours:
+            reason = "elsewhere" if roster else "stranger"
+            raise Refused(reason, f"node {node} is not a neighbour of node {self._node.id}")
+
+    def _admit(self, message: Greeting | Header, certified: Caller | None) -> Caller:
+        caller = certified or Caller(message.sender)
+        if not certified:
+            self._admission.charge(caller)
+        if caller.node != message.sender:
+            ids = f"node {caller.node}'s certificate, and node {message.sender}'s id"
+            raise Refused("identity", ids)
+        self._permit(caller)
+        self._node.agreement.check(message)
+        return caller
 
     async def _on_greet(self, request: bytes, context: Any) -> bytes:
-        sender, greeting = None, None
+        sender = None
         try:
-            sender = certified = self._admission.certified(context)
-            theirs = _decoded(Greeting, request, wire.MAX_GREETING)
-            sender = theirs.sender if certified is None else certified
-            self._admit(theirs, certified)
-            greeting = theirs
+            certified = self._admission.certified(context)
+            sender = certified and certified.node
+            await self._open(context, certified)
+            greeting = wire.decoded(Greeting, request, wire.MAX_GREETING)
+            sender = certified.node if certified else greeting.sender
+            self._admit(greeting, certified)
+            self._node.learn(greeting)
+            if route := self._node.inbound(sender):
+                route.heard(request)
         except Refused as refusal:
-            self._mailbox.refuse(sender, refusal)
+            if refusal.reason != "elsewhere":  # That is how a newcomer asks for the roster.
+                self._mailbox.refuse(sender, refusal)
             # A neighbour with other settings is shown ours, so that it too can name the difference.
             if refusal.reason != "settings":
                 await context.abort(grpc.StatusCode.PERMISSION_DENIED, str(refusal))
-        return self._greet(greeting).SerializeToString()
+        return self._node.greeting(sender).SerializeToString()
 
     async def _on_push(self, _requests: object, context: Any) -> None:
-        sender, receipt = None, Receipt()
+        sender, receiver = None, self._node.receiver
         try:
-            sender = certified = self._admission.certified(context)
-            with self._admission.call(context.peer() if certified is None else certified):
-                header = _decoded(Header, await self._read(context), wire.MAX_FRAME)
-                sender = header.sender if certified is None else certified
-                self._admit(header, certified)
-                receipt = Receipt(refusal="busy")
-                with self._mailbox.receiving():
-                    await self._take(header, context)
-                    receipt = Receipt()
-            self._admission.charge(sender, -1)  # A message that was used is not part of a flood.
+            certified = self._admission.certified(context)
+            sender = certified and certified.node
+            await self._open(context, certified)
+            with self._admission.call(certified or context.peer()):
+                header = wire.decoded(Header, await receiver.read(context), wire.MAX_FRAME)
+                sender = certified.node if certified else header.sender
+                caller = self._admit(header, certified)
+                receipt = await receiver.take(header, context, partial(self._permit, caller))
+            self._admission.charge(caller, -1)  # A message that was used is not part of a flood.
         except Refused as refusal:
-            self._mailbox.refuse(sender, refusal)
-            receipt = Receipt(refusal=refusal.reason, detail=refusal.detail)
+            receipt = receiver.refused(sender, refusal)
         except asyncio.CancelledError:
             self._mailbox.refuse(sender, Refused("truncated", "the stream broke off"))
             raise
-        await self._write(context, receipt)
+        await receiver.write(context, receipt)
 
-    async def _take(self, header: Header, context: Any) -> None:
-        sender, number = header.sender, header.round
-        if sender in self._receiving:
-            raise Refused("busy", "a second stream while the first is open")
-        self._mailbox.screen(sender, number)
-        self._receiving.add(sender)
+    async def _on_pull(self, _requests: object, context: Any) -> None:
+        sender = None
         try:
-            if header.size:
-                self._codec.check_size(header.size)
-            # The next round's state stays with its sender until this node has let go of the last.
-            while self._mailbox.round < number:
-                await self._advanced.wait()
-            state = await self._state(header, context) if header.size else None
+            certified = self._admission.certified(context)
+            sender = certified and certified.node
+            await self._open(context, certified)
+            with self._admission.call(certified or context.peer()):
+                frame = await self._node.receiver.read(context)
+                greeting = wire.decoded(Greeting, frame, wire.MAX_GREETING)
+                sender = certified.node if certified else greeting.sender
+                caller = self._admit(greeting, certified)
+                if not (route := self._node.inbound(sender)):
+                    raise Refused("stranger", f"node {sender} is not listed as 'inbound'")
+                if await route.serve(context):
+                    self._admission.charge(caller, -1)
         except Refused as refusal:
-            if refusal.reason not in wire.RETRYABLE:
-                self._mailbox.give_up(sender, number)
-            raise
-        finally:
-            self._receiving.discard(sender)
-        evidence = tuple(header.evidence[: wire.MAX_EVIDENCE])
-        self._mailbox.deliver(Message(sender, number, state, evidence))
+            self._mailbox.refuse(sender, refusal)
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, str(refusal))
 
-    async def _state(self, header: Header, context: Any) -> State:
-        await self._write(context, Receipt())
-        options, size = self._mailbox.options, header.size
-        buffer, checksum, filled = self._buffers[header.sender].take(), xxhash.xxh3_64(), 0
+    async def _on_rosters(self, request: bytes, context: Any) -> bytes:
+        """Any certified node may show a roster, as a newcomer does. Only a member is shown one."""
+        caller, membership = None, self._node.membership
         try:
-            async with asyncio.timeout(options.patience + size / options.min_rate):
-                while (chunk := await self._read(context)) is not None:
-                    end = filled + len(chunk)
-                    if end > size or filled == size:
-                        raise Refused("oversized", f"more than the {size:,} bytes announced")
-                    if end < size and len(chunk) < wire.MIN_CHUNK:
-                        raise Refused("slow", f"a chunk under {wire.MIN_CHUNK:,} bytes")
-                    buffer.data[filled:end] = chunk
-                    checksum.update(chunk)
-                    filled = end
-        except TimeoutError:
-            raise Refused("slow", f"under {options.min_rate:g} bytes a second") from None
-        # A stream whose sender was killed usually ends without an error.
-        if filled < size:
-            raise Refused("truncated", f"the stream ended at {filled:,} of {size:,} bytes")
-        if checksum.intdigest() != header.checksum:
-            raise Refused("checksum", "the state does not match its checksum")
-        return self._codec.decode(torch.from_numpy(buffer))
-
-    async def _read(self, context: Any) -> bytes | None:
-        patience = self._mailbox.options.patience
-        try:
-            async with asyncio.timeout(patience):
-                frame = await context.read()
-        except TimeoutError:
-            raise Refused("slow", f"nothing came for {patience:g} s") from None
-        return None if frame is grpc.aio.EOF else frame
-
-    async def _write(self, context: Any, receipt: Receipt) -> None:
-        """A caller that has gone, or that does not read, loses only its receipt."""
-        try:
-            async with asyncio.timeout(self._mailbox.options.patience):
-                await context.write(receipt.SerializeToString())
-        except (TimeoutError, grpc.aio.BaseError, grpc.RpcError):
-            pass
-
-
-def _decoded(kind: type[M], frame: bytes | None, limit: int) -> M:
-    if frame is None:
-        raise Refused("truncated", f"no header, or one over {limit:,} bytes")
-    if len(frame) > limit:
-        raise Refused("oversized", f"a {kind.__name__} over {limit:,} bytes")
-    try:
-        return kind.FromString(frame)
-    except DecodeError:
-        raise Refused("malformed", f"the first frame is not a {kind.__name__}") from None
+            caller = self._admission.certified(context)
+            await self._open(context, caller)
+            if caller is None or membership is None:
+                raise Refused("roster", "a roster, which this node cannot check")
+            try:
+                theirs = wire.decoded(SignedRoster, request, wire.MAX_FRAME).file
+                membership.offer(theirs)
+            except Refused as refusal:
+                self._mailbox.refuse(caller.node, refusal)
+            self._permit(caller, neighbours_only=False)
+            return SignedRoster(file=membership.file).SerializeToString()
+        except Refused as refusal:
+            self._mailbox.refuse(caller and caller.node, refusal)
+            return await context.abort(grpc.StatusCode.PERMISSION_DENIED, str(refusal))
 
 
 class _Health(health.aio.HealthServicer):

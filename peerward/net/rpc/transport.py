@@ -9,19 +9,28 @@ from functools import partial
 from typing import Any, TypeVar
 
 import grpc
-import xxhash
 
+from peerward.core.errors import RunError, listed
+from peerward.net.addresses import INBOUND
 from peerward.net.certificates import Credentials
 from peerward.net.codec import Codec
 from peerward.net.mailbox import Mailbox
+from peerward.net.membership import Membership
 from peerward.net.messages import Message
 from peerward.net.peer_pb2 import Greeting, Header
+from peerward.net.refusal import Refused
+from peerward.net.roster import Roster
 from peerward.net.rpc import wire
 from peerward.net.rpc.agreement import Agreement
-from peerward.net.rpc.link import EncodedMessage, Link
+from peerward.net.rpc.link import Link
+from peerward.net.rpc.outgoing import Outgoing
+from peerward.net.rpc.proof import Challenge
+from peerward.net.rpc.receiver import Receiver
+from peerward.net.rpc.routes import Dialled, Inbound
 from peerward.net.rpc.server import Server
 from peerward.net.transport import Transport
 
+_ROSTER_SECONDS = 0.5
 T = TypeVar("T")
 _loop_lock = threading.Lock()
 _loops: list[asyncio.AbstractEventLoop] = []
@@ -47,7 +56,8 @@ def all_near(positions: list[int], number: int) -> bool:
 
 
 class GrpcTransport(Transport):
-    """Call `listen`, then `connect`. `settings` are what neighbours must agree on."""
+    """Call `listen`, unless the node only dials out, and then `connect`. `settings` are what
+    neighbours must agree on. With a `membership`, its roster decides who the neighbours are."""
 
     def __init__(
         self,
@@ -58,27 +68,35 @@ class GrpcTransport(Transport):
         settings: Mapping[str, str],
         credentials: Credentials | None = None,
         first_model: str | None = None,
+        membership: Membership | None = None,
+        proxy: str | None = None,
     ) -> None:
         super().__init__(neighbours, codec, mailbox)
-        self._node, self._credentials = node, credentials
+        self.id, self.credentials, self.membership = node, credentials, membership
         self.agreement = Agreement(node, settings, first_model)
         if first_model:
             # A user's script goes on without a neighbour that differs, where a node would wait.
             self.agreement.on_difference = mailbox.lost
-        self._leaving = False
+        self.receiver = Receiver(self.agreement, codec, mailbox)
+        self._features = [*wire.FEATURES, *[wire.COMPACT] * bool(codec.copies)]
+        self._features += [wire.QUORUM] * bool(mailbox.options.quorum)
+        self._proxy, self._leaving = proxy, False
         self._boot = secrets.randbits(64)
         self._fresh = mailbox.round <= 1
+        # This is replaced and never edited, as the node's own thread reads it.
         self._links: dict[int, Link] = {}
+        self._latest: Outgoing | None = None
+        self._told: set[int] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
         self._loop = _shared_loop()
-        self._server = Server(
-            node, neighbours, self.agreement, codec, mailbox, self._answer, credentials
-        )
+        self._server: Server | None = None
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     def listen(self, address: str) -> int:
         """Returns the port, which the system picks if the address gives 0."""
+        self._server = Server(self)
         return self._wait(self._server.start(address))
 
     def connect(self, addresses: Mapping[int, str], settle: float = 0.0) -> None:
@@ -87,16 +105,69 @@ class GrpcTransport(Transport):
 
         async def link() -> None:
             for node in self.neighbours:
-                if node not in addresses:
+                if node in addresses:
+                    self._add_link(node, addresses[node])
+                else:
                     self.mailbox.lost(node)
-                    continue
-                dial = partial(
-                    wire.open_channel, grpc.aio, addresses[node], node, self._credentials
-                )
-                self._links[node] = Link(node, dial, self.mailbox, self._greeting, self._learn)
+            if membership := self.membership:
+                membership.warn = lambda text: self.mailbox.note("warning", text=text)
+                membership.on_change = self._follow_roster
+                membership.save()
+                self._follow_roster(membership.roster)
+                self._spawn(self._watch_membership(membership))
 
         self._wait(link())
         self.await_neighbours(settle)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+    def _add_link(self, node: int, address: str) -> None:
+        route: Dialled | Inbound = Inbound()
+        if address != INBOUND:
+            dial = partial(wire.open_channel, grpc.aio, address, node, self.credentials)
+            route = Dialled(partial(dial, proxy=self._proxy), partial(self._challenge, node))
+        self._links = self._links | {node: Link(node, address, route, self)}
+        if self._latest:
+            self._links[node].outbox.send(self._latest)
+
+    def _challenge(self, node: int) -> Challenge | None:
+        roster = self.membership and self.membership.roster
+        revoked = roster and roster.revoked_of(node)
+        return Challenge(node, self.credentials, revoked) if revoked and self.credentials else None
+
+    async def _watch_membership(self, membership: Membership) -> None:
+        while True:
+            membership.look_for_file()
+            membership.warn_of_expiry()
+            await asyncio.sleep(_ROSTER_SECONDS)
+
+    def _follow_roster(self, before: Roster | None) -> None:
+        """A link is made anew if its node has moved or has had a certificate revoked."""
+        if not (roster := self.membership and self.membership.roster) or self._leaving:
+            return
+        addresses = roster.neighbours(self.id)
+        for node, link in self._links.items():
+            revoked = roster.revoked_of(node) - (before.revoked_of(node) if before else set())
+            if revoked or addresses.get(node) != link.address:
+                self._links = {n: each for n, each in self._links.items() if n != node}
+                self._bytes_sent += link.outbox.written
+                self._spawn(link.close(goodbye=False))
+                self.receiver.forget(node)
+                if revoked:
+                    self.mailbox.discard(node)
+        self.mailbox.set_members(addresses)
+        self.neighbours, self.weights = tuple(addresses), roster.weights()
+        for node, address in addresses.items():
+            if node not in self._links:
+                self._add_link(node, address)
+            self._links[node].greet_soon()
+        self.mailbox.note("roster", number=roster.number, neighbours=self.neighbours)
+
+    def inbound(self, node: int) -> Inbound | None:
+        route = self._links[node].route if node in self._links else None
+        return route if isinstance(route, Inbound) else None
 
     def await_neighbours(self, seconds: float) -> None:
         """Waits for a while until every neighbour has answered, whether or not it agrees."""
@@ -107,12 +178,21 @@ class GrpcTransport(Transport):
             time.sleep(0.02)
 
     def open(self, number: int) -> None:
+        if reason := self.membership and self.membership.exclusion():
+            raise RunError(f"Node {self.id} {reason}, so it stops. Finished rounds are safe.")
+        is_new = number != self.mailbox.round
         super().open(number)
         if number > 1:
             self.agreement.first_model = None
-        self._loop.call_soon_threadsafe(self._server.advanced)
+        self._loop.call_soon_threadsafe(self._advance, is_new)
+
+    def _advance(self, is_new: bool) -> None:
+        self._latest = None
+        self.receiver.advanced()
         for link in self._links.values():
-            self._loop.call_soon_threadsafe(link.forget)
+            link.outbox.forget()
+            if is_new and self.mailbox.options.quorum:
+                link.greet_soon()  # A slow neighbour must know how far this node has come.
 
     def publish(self, message: Message) -> None:
         header = Header(
@@ -121,14 +201,35 @@ class GrpcTransport(Transport):
             settings=self.agreement.offer(),
             round=message.round,
             evidence=message.evidence,
+            features=self._features,
         )
-        payload = None
-        if message.state:
-            payload = self.codec.encode(message.state).cpu().numpy()
-            header.size, header.checksum = len(payload), xxhash.xxh3_64_intdigest(payload.data)
-        encoded = EncodedMessage(header.SerializeToString(), payload)
+        outgoing = Outgoing(message, header, self.codec)
+        # The usual form is encoded here, so that the links' thread is not held up by it.
+        _ = outgoing.compact if message.change else outgoing.plain
+        self._loop.call_soon_threadsafe(self._send, outgoing)
+
+    def _send(self, outgoing: Outgoing) -> None:
+        self._latest = outgoing
         for link in self._links.values():
-            self._loop.call_soon_threadsafe(link.send, encoded)
+            link.outbox.send(outgoing)
+
+    def bytes_sent(self) -> int:
+        async def total() -> int:
+            return self._bytes_sent + sum(
+                link.outbox.written + (link.outbox.unwritten if link.is_in_step else 0)
+                for link in self._links.values()
+            )
+
+        return self._wait(total())
+
+    def others_go_on(self) -> bool:
+        return any(wire.QUORUM in link.features for link in self._links.values())
+
+    def exclusion(self) -> str | None:
+        links = self._links.values()
+        answers = [link.exclusion for link in links if link.exclusion]
+        welcome = any(link.has_answered and not link.exclusion for link in links)
+        return answers[0] if answers and not welcome else None
 
     def frontier(self) -> int:
         """A majority must have come this far, so that one neighbour cannot make a node skip.
@@ -155,32 +256,48 @@ class GrpcTransport(Transport):
             ):
                 await asyncio.sleep(0.005)
             self._leaving = True
+            for task in self._tasks:
+                task.cancel()
             await asyncio.gather(*(link.close() for link in self._links.values()))
-            await self._server.stop(grace=1.0)
+            if self._server:
+                await self._server.stop(grace=1.0)
 
         self._wait(finish())
 
-    def _greeting(self) -> Greeting:
+    def greeting(self, to: int | None) -> Greeting:
         hops = self.mailbox.starting_hops()
         return Greeting(
             protocol=wire.PROTOCOL,
-            sender=self._node,
+            sender=self.id,
             settings=self.agreement.offer(),
             round=self.mailbox.round,
             starting=hops == 1,
             starting_hops=hops,
             boot=self._boot,
             leaving=self._leaving,
+            features=self._features,
+            roster=self.membership.number if self.membership else 0,
+            pull=to is not None and self.inbound(to) is not None,
         )
 
-    def _learn(self, greeting: Greeting) -> None:
+    def learn(self, greeting: Greeting) -> None:
         self.agreement.check(greeting)
-        if greeting.sender in self._links:
-            self._links[greeting.sender].heard(greeting)
+        if link := self._links.get(greeting.sender):
+            self._check_features(greeting)
+            link.heard(greeting)
             if self.frontier() >= self.mailbox.round + 2:
                 self.mailbox.end_startup()  # The others have gone on; so must this node.
 
-    def _answer(self, greeting: Greeting | None) -> Greeting:
-        if greeting is not None:
-            self._learn(greeting)
-        return self._greeting()
+    def _check_features(self, greeting: Greeting) -> None:
+        node, features = greeting.sender, greeting.features
+        if self._server is None and not greeting.pull:
+            fix = f"list node {self.id} as '{INBOUND}'" if "pull" in features else "be upgraded"
+            self.mailbox.lost(node)
+            raise Refused("settings", f"node {self.id} only dials out, so node {node} must {fix}")
+        lacking = [words for name, words in wire.FEATURES.items() if name not in features]
+        cause = "runs an older release" if lacking else "has another network.wire"
+        lacking += ["compact states"] * bool(self.codec.copies and wire.COMPACT not in features)
+        if lacking and node not in self._told:
+            self._told.add(node)
+            text = f"node {node} {cause}, so the link to it does without {listed(lacking)}"
+            self.mailbox.note("warning", text=text)

@@ -1,10 +1,14 @@
 """The constants of the wire protocol, its limits, and channels that keep to them."""
 
-from typing import Any
+import asyncio
+from typing import Any, TypeVar
 
 import grpc
+from google.protobuf.message import DecodeError
+from google.protobuf.message import Message as Proto
 
 from peerward.net.certificates import Credentials, node_name
+from peerward.net.refusal import Refused
 
 PROTOCOL = 1
 SERVICE = "peerward.v1.Peer"
@@ -14,7 +18,15 @@ MAX_FRAME = 4 << 20
 MAX_GREETING = 16 << 10
 MAX_EVIDENCE = 8
 # After one of these refusals, the same message may be offered again.
-RETRYABLE = frozenset({"future", "busy", "flood", "truncated", "checksum", "slow"})
+RETRYABLE = frozenset({"future", "busy", "flood", "truncated", "checksum", "slow", "copy"})
+# A link uses a feature only if both ends announce it. The values name them for a user.
+FEATURES = {
+    "unequal": "training settings of its own",
+    "pull": "sites that only dial out",
+    "roster": "rosters",
+}
+# These two are announced only by a node that is set to use them.
+COMPACT, QUORUM = "compact", "quorum"
 
 SHARED_OPTIONS: list[tuple[str, Any]] = [
     # Pings keep an idle connection open through firewalls while nodes train. The server must
@@ -28,21 +40,48 @@ SHARED_OPTIONS: list[tuple[str, Any]] = [
     # Compression is off, so that a small frame cannot unpack into a large one.
     ("grpc.compression_enabled_algorithms_bitset", 1),
 ]
+# These are for the end of a connection that receives states.
+RECEIVING_OPTIONS: list[tuple[str, Any]] = [
+    # A fixed window bounds what a stream can leave unread here. Left to grow, it passes 100 MB.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 8 << 20),
+    ("grpc.http2.max_frame_size", CHUNK),
+]
+FAILURES = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError, DecodeError)
+RETRY_SECONDS = 0.25
+M = TypeVar("M", bound=Proto)
+
+
+def decoded(kind: type[M], frame: bytes | None, limit: int) -> M:
+    if frame is None:
+        raise Refused("truncated", f"no header, or one over {limit:,} bytes")
+    if len(frame) > limit:
+        raise Refused("oversized", f"a {kind.__name__} over {limit:,} bytes")
+    try:
+        return kind.FromString(frame)
+    except DecodeError:
+        raise Refused("malformed", f"the first frame is not a {kind.__name__}") from None
 
 
 def open_channel(
-    api: Any, address: str, node: int, credentials: Credentials | None, limit: int = MAX_GREETING
+    api: Any,
+    address: str,
+    node: int,
+    credentials: Credentials | None,
+    limit: int = MAX_GREETING,
+    proxy: str | None = None,
 ) -> Any:
     """A channel of `grpc` or `grpc.aio`. Under TLS it opens only to the holder of that id."""
     options = [
         *SHARED_OPTIONS,
+        *(RECEIVING_OPTIONS if limit > MAX_GREETING else ()),
         ("grpc.max_receive_message_length", limit),
         # The default back-off takes up to 18 s to notice that a peer is back.
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 500),
         ("grpc.dns_min_time_between_resolutions_ms", 1000),
         ("grpc.enable_retries", 0),
-        ("grpc.enable_http_proxy", 0),
+        ("grpc.http_proxy", proxy) if proxy else ("grpc.enable_http_proxy", 0),
         ("grpc.use_local_subchannel_pool", 1),
         ("grpc.service_config_disable_resolution", 1),
     ]

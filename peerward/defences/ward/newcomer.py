@@ -1,0 +1,78 @@
+"""How a node that joins late picks its first model.
+
+Its own model knows nothing, so it is no reference. Each neighbour's state is tested instead with
+another neighbour's in the place of the node's own.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from peerward.defences.base import Decision, Round, Rule, Verdict
+from peerward.defences.blocks import weighted_sum
+from peerward.defences.ward.harm_by_loss import LossTest
+
+# Every state is tested against this many others, so that the cost grows as the neighbours do.
+_REFERENCES = 4
+# It waits this many rounds for a second state, where it has a second neighbour.
+_PATIENCE = 3
+
+
+def choose(ward: Rule, view: Round, record: Callable[[int], dict[str, Any]]) -> Decision:
+    """`record` gives what the rule remembers of a neighbour, which starts from these findings."""
+    context, notes = ward.context, list[tuple[str, dict[str, Any]]]()
+    if len(view.inbox) == 1:
+        ward.memory["waited"] = ward.memory.get("waited", 0) + 1
+        ((node, state),) = view.inbox.items()
+        if len(context.neighbours) > 1 and ward.memory["waited"] <= _PATIENCE:
+            return Decision(view.own, {node: Verdict(0.0, reason="it waits for a second state")})
+        text = (
+            f"joins with the state of node {node} alone, which it has nothing to test against. Any "
+            "backdoor in that model is now its own. Give a newcomer two neighbours or more"
+        )
+        return Decision(state, {node: Verdict(1.0)}, [("warning", {"text": text})])
+    findings = _findings(ward, view, notes)
+    taken = [node for node, found in findings.items() if not found.refused]
+    if not taken:
+        taken = [max(findings, key=lambda node: findings[node].trust or 0.0)]
+        text = f"found fault with every neighbour's model, and joins with node {taken[0]}'s"
+        notes.append(("warning", {"text": text}))
+    total = sum(map(context.weight, taken))
+    weights = {node: context.weight(node) / total for node in taken}
+    for node in findings.keys() - weights.keys():
+        record(node)["doubt"] = findings[node].scores.get("doubt", 0.0)
+    verdicts = {node: replace(found, weight=0.0) for node, found in findings.items()}
+    verdicts |= {n: Verdict(weights[n], trust=findings[n].trust) for n in taken}
+    return Decision(
+        weighted_sum([view.inbox[n] for n in taken], [*weights.values()]), verdicts, notes
+    )
+
+
+def _findings(
+    ward: Rule, view: Round, notes: list[tuple[str, dict[str, Any]]]
+) -> dict[int, Verdict]:
+    """Each neighbour's worst verdict, from references that have not been found to do harm."""
+    context, nodes = ward.context, list(view.inbox)
+    rng, losses = context.rng(view.number, "newcomer"), dict[str, float]()
+    if context.models.classifier is None:
+        # What a reference has learnt is measured from the loss of this node's first model.
+        LossTest(context.models, context.data, view, losses, rng)
+    verdicts = {}
+    for at in torch.randperm(len(nodes), generator=rng)[:_REFERENCES]:
+        reference, state = nodes[at], view.inbox[nodes[at]]
+        others = {node: view.inbox[node] for node in nodes if node != reference}
+        tester = type(ward)(ward.options, context)
+        tester.memory |= {"losses": dict(losses), "warned": True}
+        found = tester.mix(Round(view.number, state, state, others, counted=False, trained=False))
+        verdicts[reference] = found.verdicts
+        notes += [note for note in found.notes if note[0] == "trigger"]
+    # Beside a model that knows little, all that another has learnt looks like a backdoor.
+    harmful = {node for of in verdicts.values() for node, v in of.items() if v.trust == 0}
+    sound = verdicts.keys() - harmful or verdicts.keys()
+    worst = {}
+    for node in nodes:
+        heard = [verdicts[reference][node] for reference in sound if reference != node]
+        worst[node] = min(heard, key=lambda v: (not v.refused, v.trust), default=Verdict(trust=1.0))
+    return worst
