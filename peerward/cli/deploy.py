@@ -19,7 +19,7 @@ from peerward.cli.common import (
     print_table,
     say,
 )
-from peerward.core.errors import InputError
+from peerward.core.errors import InputError, brief
 from peerward.core.files import require_empty
 from peerward.core.settings import assignments
 
@@ -56,6 +56,30 @@ def health(file: File, changes: Set = None) -> None:
         )
     check_health(reachable(site.listen), site.id, site.credentials())
     say("serving")
+
+
+@app.command()
+def bundle(
+    folder: Annotated[Path, typer.Argument(help="The site's run folder.")],
+    out: Annotated[Path, typer.Option(help="The file to write, or a folder for it.")] = Path(),
+    scores: Annotated[
+        list[str] | None, typer.Option("--score", help="One of your own, as name=number.")
+    ] = None,
+) -> None:
+    """Writes a site's scores and refusals for the others, with no model, secret or sample."""
+    from peerward.runs.bundle import write_bundle
+
+    say(str(write_bundle(folder, out, dict(map(_score, scores or [])))))
+
+
+def _score(text: str) -> tuple[str, float]:
+    name, _, value = text.rpartition("=")
+    try:
+        if name.strip():
+            return name.strip(), float(value.strip().removesuffix("%"))
+    except ValueError:
+        pass
+    raise InputError(f"--score {brief(text)} is not name=number, such as accuracy=91.5.")
 
 
 @app.command()

@@ -143,11 +143,14 @@ def sweep(
 
 
 @app.command()
-def report(folder: Annotated[Path, typer.Argument(help="A run or a sweep.")]) -> None:
-    """Writes report.html, one page that needs no network."""
-    from peerward.runs.report.page import write_report
+def report(
+    paths: Annotated[list[Path], typer.Argument(help="A run, a sweep, or sites' bundles.")],
+    out: Annotated[Path | None, typer.Option(help="The page to write.")] = None,
+) -> None:
+    """Writes one page that needs no network: report.html, or consortium.html for bundles."""
+    from peerward.runs.report.page import report_on
 
-    say(str(write_report(folder)))
+    say(str(report_on(paths, out)))
 
 
 @app.command()

@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     from peerward.runs.prometheus import Metrics
 
 _NOTICES_A_ROUND = 100
+_REPEAT_SECONDS = 60.0
+# An honest neighbour meets these whenever a node catches up, and sends again. They are only logged.
+_ROUTINE = ("future", "copy")
 
 
 def percent(value: float | None) -> str:
@@ -35,9 +38,10 @@ def notice(event: Event) -> str | None:
         if (gap := max(data["distances"].values(), default=None)) is None:
             return "has closed with no neighbour to compare its model with"
         return f"has closed within {gap:.2g} of each trusted neighbour, as a share of its weights"
-    if event.kind == "dropped":
+    if event.kind == "dropped" and data["reason"] not in _ROUTINE:
         sender = "an unknown sender" if data["sender"] is None else f"node {data['sender']}"
-        return f"refused {sender} ({data['reason']}): {data['detail']}"
+        verb = "was turned away by" if data["reason"] == "unwelcome" else "refused"
+        return f"{verb} {sender} ({data['reason']}): {data['detail']}"
     return None
 
 
@@ -67,6 +71,7 @@ class SiteObserver:
         self._said: set[object] = set()
         self._said_before: set[object] = set()
         self._score: Mapping[str, Any] = {}
+        self._refused: dict[object, float] = {}
 
     def __call__(self, events: list[Event]) -> None:
         for event in events:
@@ -75,11 +80,19 @@ class SiteObserver:
             data, text = event.data, notice(event)
             if text:
                 kind = (data["sender"], data["reason"]) if event.kind == "dropped" else text
-                self._once(kind, f"round {event.round}: {text}")
+                if event.kind != "dropped" or self._is_due(kind, event.time):
+                    self._once(kind, f"round {event.round}: {text}")
             elif event.kind == "score":
                 self._score = data
             elif event.kind == "round":
                 self._end_round(event)
+
+    def _is_due(self, kind: object, now: float) -> bool:
+        """Where rounds are short, a lasting refusal would fill the screen."""
+        self._refused = {k: at for k, at in self._refused.items() if now - at < _REPEAT_SECONDS}
+        is_due = kind not in self._refused
+        self._refused.setdefault(kind, now)
+        return is_due
 
     def already_said(self, text: str) -> None:
         self._said.add(text)

@@ -41,8 +41,8 @@ class NodeRecord:
     @property
     def distance(self) -> float | None:
         """From the furthest neighbour that it did not refuse, in its last closing round."""
-        closing = [event for event in self.others["closing"] if event.round == self.rounds_done]
-        return max(closing[-1].data["distances"].values(), default=None) if closing else None
+        found = [e.data["distances"] for e in self.others["closing"] if e.round == self.rounds_done]
+        return next((max(each.values()) for each in reversed(found) if each), None)
 
     @property
     def epsilon(self) -> float | None:

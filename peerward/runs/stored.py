@@ -20,10 +20,11 @@ JOINED = "peerward.json"
 FORMAT = 1
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, limit: int = 1 << 30) -> dict[str, Any]:
+    text = read_text(path, limit)
     try:
-        value = json.loads(read_text(path, 1 << 30))
-    except (json.JSONDecodeError, RecursionError):
+        value = json.loads(text)
+    except (ValueError, RecursionError):
         value = None
     if not isinstance(value, dict):
         raise InputError(f"{path} is damaged: it is not the JSON that peerward wrote.")

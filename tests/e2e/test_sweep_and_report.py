@@ -1,6 +1,7 @@
 """Sweeps, and the pages as a real browser shows them."""
 
 import csv
+import json
 import statistics
 
 import pytest
@@ -73,6 +74,21 @@ def test_the_report_compares_exposure_and_warns_of_ill_health(visit, tmp_path):
     )
     health = visit(tmp_path / "b/report.html").inner_text("#health")
     assert "Exploding norm" in health and "One-class predictions" in health
+
+
+def test_the_consortiums_page_shows_refusals_and_keeps_a_sites_text_as_text(visit, cli, tmp_path):
+    for node, refused in enumerate([3, 0]):
+        edge = {"heard": 4, "refused": refused, "reasons": {HOSTILE_LABEL: 3} if refused else {}}
+        site = {"id": node, "defence": HOSTILE_LABEL, "rounds": 4, "finished": True}
+        site |= {"scores": {"accuracy": 90.5 + node}, "neighbours": {1 - node: {}, 7: edge}}
+        site |= {"distance": 0.002, "epsilon": None, "bytes_sent": 1000}
+        (tmp_path / f"{node}.json").write_text(json.dumps({"format": 1, "sites": [site]}))
+    assert cli("report", *tmp_path.glob("*.json"), "--out", tmp_path / "all.html")[0] == 0
+    page = visit(tmp_path / "all.html")
+    assert page.inner_text("#refused td.refused") == "3/4" and not page.locator("img").count()
+    assert "node 7's states were refused by node 0." in page.inner_text("#findings")
+    assert "no bundle from node 7" in page.inner_text("#findings")
+    assert "91.5" in page.inner_text("#sites") and HOSTILE_LABEL in page.inner_text("#reasons")
 
 
 def test_a_sweep_survives_a_failure_and_then_runs_only_what_is_left(visit, spawn, tmp_path):

@@ -1,4 +1,4 @@
-"""Renders report.html for a run folder or a sweep folder."""
+"""Renders report.html for a run folder, a sweep folder or a consortium's bundles."""
 
 from itertools import islice
 from pathlib import Path
@@ -8,11 +8,12 @@ from jinja2 import Environment, PackageLoader
 
 from peerward.core import events
 from peerward.core.errors import InputError, listed
-from peerward.core.files import read_text, write_text
+from peerward.core.files import make_folder, read_text, write_text
 from peerward.core.settings import read_yaml
+from peerward.runs.bundle import bundles_in, read_sites
 from peerward.runs.notices import number
 from peerward.runs.record import Record
-from peerward.runs.report import figures, findings, sweep
+from peerward.runs.report import consortium, figures, findings, sweep
 from peerward.runs.stored import (
     CONFIG,
     JOINED,
@@ -27,13 +28,30 @@ from peerward.runs.stored import (
 _BARS_SHOWN, _METRICS_DRAWN = 120, 12
 
 
-def write_report(folder: Path) -> Path:
+def report_on(paths: list[Path], out: Path | None) -> Path:
+    """One run or sweep gets its own page. Anything else is taken for a consortium's bundles."""
+    (first, *rest) = paths
+    is_run = any((first / name).exists() for name in (sweep.INDEX, PLAN, JOINED))
+    if out and (out.is_dir() or not out.suffix):
+        out /= REPORT
+    if out and out.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"The report is a web page. End {out} in .html.")
+    if not rest and (is_run or not (first.is_file() or bundles_in(first))):
+        return write_report(first, out)
+    facts = consortium.facts(read_sites(paths))
+    return _render("consortium.html", facts, out or Path("consortium.html"))
+
+
+def write_report(folder: Path, out: Path | None = None) -> Path:
     if (folder / sweep.INDEX).exists():
-        template, facts = "sweep.html", _sweep(folder)
-    elif (folder / PLAN).exists() or (folder / JOINED).exists():
-        template, facts = "run.html", _run(folder)
-    else:
-        raise InputError(f"{folder} is not a run or a sweep: it has no {PLAN} or {sweep.INDEX}.")
+        return _render("sweep.html", _sweep(folder), out or folder / REPORT)
+    if (folder / PLAN).exists() or (folder / JOINED).exists():
+        return _render("run.html", _run(folder), out or folder / REPORT)
+    raise InputError(f"{folder} is not a run or a sweep: it has no {PLAN} or {sweep.INDEX}.")
+
+
+def _render(template: str, facts: dict[str, Any], path: Path) -> Path:
+    make_folder(path.parent)
     pages = Environment(
         loader=PackageLoader("peerward.runs.report"),
         autoescape=True,
@@ -44,10 +62,12 @@ def write_report(folder: Path) -> Path:
     pages.filters["number"] = number
     pages.filters["listed"] = listed
     try:
-        write_text(folder / REPORT, pages.get_template(template).render(facts))
+        write_text(path, pages.get_template(template).render(facts))
     except PermissionError:
-        raise InputError(f"Cannot write in {folder}. Copy it to where you can.") from None
-    return folder / REPORT
+        raise InputError(
+            f"Cannot write in {path.parent}. Choose another place with --out."
+        ) from None
+    return path
 
 
 def _run(folder: Path) -> dict[str, Any]:
