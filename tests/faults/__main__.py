@@ -16,12 +16,12 @@ import torch
 import torch._dynamo
 
 from faults import processes, simulated
-from faults.schedules import KINDS, Schedule
+from faults.schedules import Schedule
 
 
 def outcome(network, seed):
     rng = random.Random(seed)
-    schedule = Schedule.draw(rng, processes.GLOO_KINDS if network == "gloo" else KINDS)
+    schedule = Schedule.draw(rng, *processes.ON_GLOO if network == "gloo" else ())
     run = simulated.run if network == "simulated" else partial(processes.run, network)
     with tempfile.TemporaryDirectory(dir="/dev/shm" if Path("/dev/shm").is_dir() else None) as out:
         try:

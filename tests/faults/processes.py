@@ -1,7 +1,7 @@
 """The same schedules with real processes, signals and sockets, on a clock that runs faster.
 
 Partitions and delays happen in a relay on each gRPC link. gloo chooses its own ports, trusts its
-peers and cannot take a rank back, so it gets only kills, freezes and slow rounds.
+peers and cannot take a rank back, so it gets only kills, freezes and slow rounds, and no roster.
 """
 
 import os
@@ -10,6 +10,7 @@ import signal
 import socket
 import time
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from multiprocessing import Array
 from pathlib import Path
@@ -18,13 +19,17 @@ import torch
 from relay import Relay
 
 from faults.schedules import LONGEST, NETWORK, ROUNDS, Schedule, trained
+from peerward.core.files import write_text
 from peerward.launch.children import Children
+from peerward.net.certificates import load_credentials, make_cluster, read_key
 from peerward.net.dist import DistTransport
 from peerward.net.liveness import MAX_HOPS
+from peerward.net.membership import Membership
+from peerward.net.roster import Member, Roster
 from peerward.net.site import Links, Site
 from peerward.startup import connect_site
 
-GLOO_KINDS = ("kill", "freeze", "slow")
+ON_GLOO = ("kill", "freeze", "slow"), [None]
 # A second of the schedule takes this long.
 SCALE = 0.3
 _NETWORK = NETWORK.model_copy(
@@ -48,7 +53,43 @@ class Cluster:
         self.committed = Array("i", len(neighbours), lock=False)
         edges = [(a, b) for a in neighbours for b in neighbours[a]]
         self.relays = {(a, b): Relay(self.ports[b], host="127.0.0.2") for a, b in edges}
+        self.certs = self.folder / "certs"
+        make_cluster(self.certs, len(neighbours))
+        for node in neighbours:
+            if not self.schedule.is_newcomer(node):
+                self.hand_roster(1, node)
         self.began = time.monotonic()
+
+    def hand_roster(self, number, to):
+        schedule = self.schedule
+        nodes = [n for n in schedule.neighbours if number == 2 or not schedule.is_newcomer(n)]
+        stolen = [n for n in nodes if number == 2 and schedule.is_revoked(n)]
+        roster = Roster(
+            consortium="test",
+            number=number,
+            expires=datetime.now(UTC) + timedelta(days=90),
+            members={n: Member(address=f"127.0.0.2:{self.ports[n]}") for n in nodes},
+            edges=[(a, b) for a in nodes for b in schedule.listed(a, number) if a < b],
+            revoked={f"{self.keys(n).own.serial_number:x}": n for n in stolen},
+        )
+        signed = roster.signed(read_key(self.certs / "authority/authority.key"))
+        write_text(self.certs / f"node-{to}/roster.json", signed.decode())
+
+    def keys(self, node):
+        return load_credentials(self.certs / f"node-{node}", node)
+
+    def links(self, node):
+        """Each address leads through the relay of its edge."""
+        files = self.certs / f"node-{node}/roster.json", self.folder / f"{node}/roster.json"
+        membership = Membership(node, self.keys(node), "test", *files)
+        membership.look_for_file()
+
+        def addresses(number):
+            return {n: self.relays[node, n].address for n in self.schedule.listed(node, number)}
+
+        Roster.neighbours = lambda roster, _: addresses(roster.number)
+        site = Site(id=node, listen=f"127.0.0.2:{self.ports[node]}", out="-")
+        return Links(site, addresses(membership.number), self.keys(node), membership)
 
     @property
     def now(self):
@@ -67,15 +108,13 @@ class Cluster:
                 relay.delay = SCALE * self.schedule.between(self.now, *edge, "delay")
             time.sleep(0.05)
 
-    def connect(self, node, codec, mailbox):
-        neighbours = self.schedule.neighbours[node]
+    def connect(self, links, codec, mailbox):
+        node = links.site.id
         if self.transport == "gloo":
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"
             store = torch.distributed.FileStore(str(self.folder / "store"))
-            return DistTransport(node, neighbours, codec, mailbox, store)
-        addresses = {other: self.relays[node, other].address for other in neighbours}
-        site = Site(id=node, listen=f"127.0.0.2:{self.ports[node]}", neighbours=addresses, out="-")
-        link = connect_site(Links(site, addresses), {}, lambda _: None)(codec, mailbox)
+            return DistTransport(node, links.neighbours, codec, mailbox, store)
+        link = connect_site(links, {}, lambda _: None)(codec, mailbox)
         greeting, publish = link.greeting, link.publish
 
         def lie(to):
@@ -90,8 +129,10 @@ class Cluster:
         return link
 
     def node(self, node, _pipe):
+        links = self.links(node)
+        connect = partial(self.connect, links)
         peer = self.schedule.start(
-            node, self.folder, partial(self.connect, node), lambda: self.now, _NETWORK
+            node, links.neighbours, self.folder, connect, lambda: self.now, _NETWORK
         )
         assert peer.round >= self.committed[node], f"node {node} lost a finished round"
         while peer.round < ROUNDS:
@@ -105,11 +146,14 @@ class Cluster:
         peer.close()
 
     def supervise(self, group):
-        children, done = {}, set()
+        children, done, changes_at = {}, set(), self.schedule.changes_at
         while not self.schedule.survivors <= done:
             assert self.now < LONGEST, f"of the live nodes, only {sorted(done)} finish"
+            if self.now >= changes_at:
+                self.hand_roster(2, self.schedule.change.other)
+                changes_at = LONGEST
             for node in self.schedule.neighbours.keys() - done:
-                child, dead = children.get(node), self.under(node, "kill", "restart")
+                child, dead = children.get(node), self.under(node, "kill", "restart", "join")
                 if child is None:
                     if not dead and not self.under(node, "full disk"):
                         children[node] = group.fork(partial(self.node, node))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import networkx as nx
+import torch
 from torch import nn
 
 from peerward.core import events
@@ -44,16 +45,38 @@ class TimedStore(Store):
         super().note(kind, at=self._clock(), **data)
 
 
+class Witness(Peer):
+    """Logs the states that it sends and is given, exactly."""
+
+    def _publish(self, state, evidence):
+        super()._publish(state, evidence)
+        if state:
+            vector = self.sent.change.copy if self.sent.change else state.vector
+            self.store.note("sent", number=self.sent.round, values=str(vector.tolist()))
+
+    def _states_of(self, collected):
+        for sender, message in collected.messages.items():
+            values = message.state and str(message.state.vector.tolist())
+            self.store.note("given", sender=sender, number=message.round, values=values)
+        return super()._states_of(collected)
+
+
 @dataclass
 class Schedule:
-    """Both dicts are by node. `training` is the time that it trains in each round."""
+    """Both dicts are by node. `training` is the time that it trains in each round.
+
+    A `change` of members is roster 2, which is handed to its `other` alone. A node that joins
+    starts at that time and knows only `other`. One that is revoked goes on running.
+    """
 
     neighbours: dict
     training: dict
     faults: list
+    wire: str = "exact"
+    change: Fault | None = None
 
     @classmethod
-    def draw(cls, rng, kinds=KINDS):
+    def draw(cls, rng, kinds=KINDS, changes=("join", "revoke", None)):
         count = rng.randint(2, 6)
         graph = rng.choice([nx.path_graph, nx.complete_graph, nx.cycle_graph])(count)
         neighbours = {node: tuple(sorted(graph[node])) for node in graph}
@@ -62,7 +85,28 @@ class Schedule:
             kind, node, begins = rng.choice(kinds), rng.choice(list(graph)), rng.uniform(0, 20)
             ends = float("inf") if kind == "kill" else begins + rng.uniform(1, 80) * rng.random()
             faults.append(Fault(kind, node, rng.choice(neighbours[node]), begins, ends))
-        return cls(neighbours, training, faults)
+        kind, node, at = rng.choice(changes), rng.choice(list(graph)), rng.uniform(2, 14)
+        span = (0, at) if kind == "join" else (at, float("inf"))
+        change = kind and Fault(kind, node, rng.choice(neighbours[node]), *span)
+        faults += [change] if change else []
+        return cls(neighbours, training, faults, rng.choice(["exact", "compact"]), change)
+
+    @property
+    def changes_at(self):
+        change = self.change
+        return float("inf") if not change else change.begins or change.ends
+
+    def is_newcomer(self, node):
+        return bool(self.change and (self.change.kind, self.change.node) == ("join", node))
+
+    def is_revoked(self, node):
+        return bool(self.change and (self.change.kind, self.change.node) == ("revoke", node))
+
+    def listed(self, node, roster):
+        """A node's neighbours under that roster. Only a newcomer is without one."""
+        if not roster:
+            return (self.change.other,)
+        return tuple(n for n in self.neighbours[node] if roster == 2 or not self.is_newcomer(n))
 
     @property
     def survivors(self):
@@ -80,8 +124,8 @@ class Schedule:
     def _active(self, now):
         return (fault for fault in self.faults if fault.begins <= now < fault.ends)
 
-    def start(self, node, folder, connect, clock, network=NETWORK):
-        neighbours, model = self.neighbours[node], _MODELS.model
+    def start(self, node, neighbours, folder, connect, clock, network=NETWORK):
+        model, network = _MODELS.model, network.model_copy(update={"wire": self.wire})
 
         def rule(secret):
             context = NodeContext(node, neighbours, frozenset(), Recipe(), _MODELS, list, secret)
@@ -93,7 +137,7 @@ class Schedule:
         spec = PeerSpec(
             node, neighbours, "honest", model, _MODELS, first, rule, "", 0, network, ROUNDS
         )
-        peer = start_peer(spec, TimedStore(folder / str(node), node, clock), connect, Peer)
+        peer = start_peer(spec, TimedStore(folder / str(node), node, clock), connect, Witness)
         peer.resend()
         return peer
 
@@ -116,6 +160,9 @@ class Schedule:
             node: {(e.data["sender"], e.round) for e in log if e.kind == "missing"}
             for node, log in logs.items()
         }
+        self._check_states(logs)
+        if self.change:
+            self._check_change(logs)
         for node in self.survivors:
             numbers = [event.round for event in logs[node] if event.kind == "round"]
             assert numbers == sorted(set(numbers)) and numbers[-1] == ROUNDS, "a log lacks a round"
@@ -132,6 +179,33 @@ class Schedule:
                 if event.kind == "missing" and event.data["reason"] == "down":
                     self._check_down(event, waits[node, event.round], logs[event.data["sender"]])
         return held
+
+    def _check_states(self, logs):
+        """A node is given exactly what was sent, and a compact link is repaired in four rounds."""
+        lossy = {f.node for f in self.faults if f.kind in ("kill", "restart", "full disk")}
+        for sender in logs.keys() - lossy:  # The others' logs lack the rounds that were broken off.
+            sent = {e.data["number"]: e.data["values"] for e in logs[sender] if e.kind == "sent"}
+            for node in self.neighbours[sender]:
+                withheld = set()
+                for given in (e.data for e in logs[node] if e.kind == "given"):
+                    if given["sender"] != sender or given["number"] not in sent:
+                        continue
+                    assert given["values"] in (None, sent[given["number"]]), "copies differ"
+                    withheld = set() if given["values"] else withheld | {given["number"]}
+                    assert len(withheld) <= 4, f"node {node} is no longer sent states"
+
+    def _check_change(self, logs):
+        change = self.change
+        struck = {n for f in self.faults if f is not change for n in (f.node, f.other)}
+        for node in self.neighbours[change.node]:
+            came = [e.round for e in logs[node] if e.kind == "roster" and e.data["number"] == 2]
+            given = (e for e in logs[node] if e.kind == "given" and e.data["values"])
+            rounds = [e.round for e in given if e.data["sender"] == change.node]
+            if change.kind == "revoke" and came:
+                assert max(rounds, default=0) <= came[0], f"node {node} heard a revoked node"
+            if node == change.other and not {node, change.node} & struck:
+                assert came, "a roster was not followed"
+                assert rounds or change.kind == "revoke" or came[0] > 8, "a newcomer is not heard"
 
     def _among_liars(self, node):
         liars = {fault.node for fault in self.faults if fault.kind == "lie"}
@@ -152,4 +226,4 @@ class Schedule:
 
 
 def trained(peer):
-    return State(peer.state.vector + 1, peer.state.extras)
+    return State(peer.state.vector + torch.rand(len(peer.state.vector)), peer.state.extras)

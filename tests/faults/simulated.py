@@ -7,13 +7,19 @@ unreachable as the specification says.
 import errno
 import random
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
 
+import torch
+
 from faults.schedules import LONGEST, NETWORK, ROUNDS, Schedule, trained
 from peerward import RunError
 from peerward.net.liveness import MAX_HOPS, Cause, State
+from peerward.net.messages import Form
+from peerward.net.peer_pb2 import Header
+from peerward.net.refusal import Refused
 from peerward.net.rpc.transport import all_near, majority_round
 from peerward.net.transport import Transport
 from peerward.peer import Peer
@@ -28,6 +34,26 @@ class Wire(Transport):
         self.queues = {node: deque(maxlen=2) for node in neighbours}
         self.positions, self.boots, self.failing = {}, {}, dict.fromkeys(neighbours, 0.0)
         self.latest, self.closed = None, False
+
+    def follow(self, neighbours, revoked):
+        self.neighbours = neighbours
+        self.mailbox.set_members(neighbours)
+        for node in set(neighbours) - self.queues.keys():
+            self.queues[node], self.failing[node] = deque(filter(None, [self.latest]), 2), 0.0
+        for node in revoked:
+            self.mailbox.discard(node)
+        self.mailbox.note("roster", number=2)
+
+    def take(self, message):
+        """As a link does, it offers a change, and then the whole copy if that is asked for."""
+        if not (change := message.change):
+            return message
+        whole, offers = (Form.COPY, change.whole), [(Form.CHANGE, change.payload)]
+        for form, payload in [whole] if change.payload is None else [*offers, whole]:
+            header = Header(round=message.round, form=form, size=len(payload), base=change.base)
+            with suppress(Refused):
+                return self.codec.message(message.sender, header, torch.tensor(payload), 0)
+        raise AssertionError("a whole copy was refused")
 
     def publish(self, message):
         self.latest = message
@@ -54,6 +80,7 @@ class Node:
     work: object = None
     boots: int = 0
     committed: int = 0
+    roster: int = 1
     done: bool = False
 
 
@@ -75,11 +102,29 @@ class World:
         def connect(codec, mailbox):
             mailbox._clock = lambda: self.now
             mailbox.allow_startup(NETWORK.patience if mailbox.round > 1 else NETWORK.startup)
-            return Wire(self.schedule.neighbours[node.id], codec, mailbox)
+            return Wire(neighbours, codec, mailbox)
 
-        node.peer = self.schedule.start(node.id, self.folder, connect, lambda: self.now)
+        neighbours = self.schedule.listed(node.id, node.roster)
+        node.peer = self.schedule.start(node.id, neighbours, self.folder, connect, lambda: self.now)
+        if node.roster == 2:
+            self.follow(node)
         assert node.peer.round >= node.committed, f"node {node.id} lost a finished round"
         node.boots, node.work = node.boots + 1, self.life(node)
+
+    def follow(self, node):
+        node.roster, neighbours = 2, self.schedule.neighbours[node.id]
+        node.peer.transport.follow(neighbours, filter(self.schedule.is_revoked, neighbours))
+
+    def admits(self, sender, receiver):
+        """Passes on the newer roster, and says whether the two may then talk."""
+        for one, other in ((sender, receiver), (receiver, sender)):
+            if one.roster == 2 and self.schedule.is_revoked(other.id):
+                for near, far in ((one, other), (other, one)):
+                    near.peer.transport.mailbox.lost(far.id)
+                return False
+            if one.roster == 2 > other.roster:
+                self.follow(other)
+        return sender.id in receiver.peer.transport.neighbours
 
     def life(self, node):
         """A trainer's loop, which yields wherever time passes."""
@@ -91,7 +136,7 @@ class World:
             peer.take_update(trained(peer))
             steps = peer.steps()
             next(steps)
-            while peer.transport.mailbox.pending(peer.neighbours):
+            while peer.transport.mailbox.pending(peer.transport.neighbours):
                 peer.transport.mailbox.wait(STEP)
                 peer.store._seconds["wait"] += STEP
                 yield
@@ -118,6 +163,8 @@ class World:
                 wire.mailbox.lost(receiver.id, Cause.UNREACHABLE)
             return
         wire.failing[receiver.id] = 0
+        if not self.admits(sender, receiver):
+            return
         if self.between(sender, receiver, "delay") and self.rng.random() < 0.7:
             return
         theirs, box = receiver.peer.transport, receiver.peer.transport.mailbox
@@ -133,18 +180,21 @@ class World:
         wire.boots[receiver.id] = receiver.boots
         withholds = self.under(sender, "lie") and self.rng.random() < 0.9
         if queue and queue[0].round <= box.round and not withholds:
-            box.accept(sender.id, queue[0].round, lambda: queue[0])
+            box.accept(sender.id, queue[0].round, lambda: theirs.take(queue[0]))
             queue.popleft()
 
     def step(self):
         self.now += STEP
         for node in self.nodes:
-            if self.under(node, "kill", "restart"):
+            if self.under(node, "kill", "restart", "join"):
                 node.peer = None
             elif not node.done and not self.under(node, "freeze"):
                 if node.peer is None and not self.under(node, "full disk"):
                     self.start(node)
-                for other in node.peer.neighbours if node.peer else ():
+                is_due = self.now >= self.schedule.changes_at and node.roster < 2
+                if is_due and node.peer and node.id == self.schedule.change.other:
+                    self.follow(node)
+                for other in node.peer.transport.neighbours if node.peer else ():
                     self.carry(node, self.nodes[other])
                 try:
                     next(node.work if node.peer else iter(()), None)
@@ -158,7 +208,8 @@ def _disk_is_full(_tensors, path, _metadata):
 
 
 def run(schedule, folder, rng):
-    world = World(schedule, folder, rng, nodes=[Node(node) for node in schedule.neighbours])
+    nodes = [Node(node, roster=int(not schedule.is_newcomer(node))) for node in schedule.neighbours]
+    world = World(schedule, folder, rng, nodes=nodes)
     while not all(world.nodes[node].done for node in schedule.survivors):
         world.step()
         assert world.now < LONGEST, "a live node does not finish"
