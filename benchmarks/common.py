@@ -3,9 +3,11 @@
 import argparse
 import json
 import platform
+import socket
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -67,6 +69,12 @@ def seconds(work: Callable[[], object], repeats: int = 3, warm: bool = True) -> 
         work()
         times.append(time.perf_counter() - began)
     return statistics.median(times)
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as held:
+        servers = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [server.getsockname()[1] for server in servers]
 
 
 def write_json(path: Path, **facts: Any) -> None:

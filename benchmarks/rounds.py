@@ -6,26 +6,17 @@ Run benchmarks/install_peers.sh first. Every server listens on 127.0.0.1.
 import os
 import re
 import signal
-import socket
 import subprocess
 import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from common import PEERS, Ratio, arguments, report
+from common import PEERS, Ratio, arguments, free_ports, report
 from launched import idle_experiment, launch
 
 HERE = Path(__file__).parent.absolute() / "peers"
 ROUNDS = 60
-
-
-def free_ports(count: int) -> list[str]:
-    with ExitStack() as stack:
-        servers = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [str(server.getsockname()[1]) for server in servers]
 
 
 def printed_seconds(command: list[str], folder: Path, env: dict[str, str] | None = None) -> float:
@@ -37,13 +28,17 @@ def printed_seconds(command: list[str], folder: Path, env: dict[str, str] | None
 
 
 def p2pfl(folder: Path) -> float:
-    command = [str(PEERS / "p2pfl/bin/python"), str(HERE / "p2pfl_round.py"), *free_ports(4)]
+    command = [
+        str(PEERS / "p2pfl/bin/python"),
+        str(HERE / "p2pfl_round.py"),
+        *map(str, free_ports(4)),
+    ]
     return printed_seconds(command, folder)
 
 
 def flower(folder: Path) -> float:
     """Its deployment runtime, at its defaults: a SuperLink and four SuperNodes."""
-    link, fleet, *ports = free_ports(6)
+    link, fleet, *ports = map(str, free_ports(6))
     (folder / "config.toml").write_text(
         '[superlink]\ndefault = "here"\n'
         f'[superlink.here]\naddress = "127.0.0.1:{link}"\ninsecure = true\n'
