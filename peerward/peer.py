@@ -27,7 +27,9 @@ from peerward.defences.base import NodeContext, Round, Rule, Verdict
 from peerward.defences.blocks import distance, length
 from peerward.defences.classic.average import Alone
 from peerward.defences.lookup import defenders_at_site
+from peerward.defences.slow_neighbours import SlowNeighbours
 from peerward.net.copies import Copies
+from peerward.net.mailbox import MAX_AGE
 from peerward.net.messages import Collected, Message, NetworkOptions
 from peerward.net.transport import Transport
 from peerward.runs.checkpoint import damaged
@@ -39,6 +41,9 @@ from peerward.tasks.working_models import WorkingModels
 
 # However fast a neighbour misbehaves, its refusals reach the log as one count this often.
 _REFUSALS_EVERY = 1.0
+# Keeping all that rounding has dropped, as CHOCO-SGD does, feeds back as much error as each change
+# removes. On a dense graph the nodes then stay several updates apart.
+_RESIDUAL_KEPT = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +81,8 @@ class Peer:
         self.id, self.neighbours = spec.id, spec.neighbours
         self.spec, self.store, self.schema = spec, store, spec.models.schema
         self.rule, self.context = spec.rule(saved["secret"] if saved else spec.secret)
+        # An experiment keeps some neighbours from some rules, such as attackers from `oracle`.
+        self._unheard = set(self.neighbours) - set(self.context.neighbours)
         self.state = self._start = spec.first_state()
         # `round` is the number of the last finished round, and `rounds_done` counts those that this
         # node ran. They differ once it has skipped rounds to catch up. Messages are numbered
@@ -87,6 +94,7 @@ class Peer:
         # A newcomer has found its neighbours far ahead, and has not yet taken a model from them.
         self._is_newcomer = False
         self._distrusted: set[int] = set()
+        self._slow = SlowNeighbours(self.schema, MAX_AGE)
         self.copies: Copies | None = None
         if spec.network.wire == "compact":
             self.copies = Copies(self.schema, self.state.vector, self.neighbours)
@@ -197,9 +205,11 @@ class Peer:
         frontier = min(self.transport.frontier(), self.spec.last_round)
         self._number, behind = self.round + 1, self._is_behind(frontier)
         self._closing = self.closing_done = 0
+        # A slow node is behind in every round. It catches up once it has its update in hand.
+        behind &= not (self.rounds_done and self.transport.others_go_on())
         if behind:
             self.store.note("catch-up", to=frontier)
-            self._skip_to(frontier, self.transport.all_vouch(frontier))
+            self._skip_to(frontier, self._skips_rounds(frontier))
             self._is_newcomer |= not self.rounds_done
         self._begin()
         self._sends, self._counted = not (behind or self._is_newcomer), not self._is_newcomer
@@ -223,6 +233,10 @@ class Peer:
         self._start, self._record, self._verdicts, self.sent = self.state, {}, {}, None
         self._trained = False
 
+    def _skips_rounds(self, message: int) -> bool:
+        """Nodes can only close together if they end together, so then a majority's word will do."""
+        return bool(self.spec.closing_rounds) or self.transport.all_vouch(message)
+
     def _skip_to(self, message: int, skips_rounds: bool) -> None:
         if self.copies and message > self._message + 1:
             self.copies.restart()
@@ -239,7 +253,8 @@ class Peer:
             self.context = replace(self.context, weights=weights)
             if changed:
                 defenders = defenders_at_site(kind, options, [self.id, *neighbours])
-                self.context = replace(self.context, neighbours=neighbours, defenders=defenders)
+                heard = tuple(node for node in neighbours if node not in self._unheard)
+                self.context = replace(self.context, neighbours=heard, defenders=defenders)
             self.neighbours, self.rule = neighbours, kind(options, self.context)
             self.rule.memory = memory
             if weights and not kind.uses_weights:
@@ -292,22 +307,22 @@ class Peer:
         self._finish()
 
     def _catch_up_after_training(self) -> bool:
-        """Whether the neighbours have gone on by their quorum while this node trained. Its state
-        would then pull them back, so it first mixes in theirs, and sends nothing until then."""
-        if not (self._sends and self._trained and self.transport.others_go_on()):
+        """Where the neighbours have gone on by their quorum, this node's state would pull them
+        back. So it first mixes in theirs. Returns whether it has an update to send after that."""
+        if self._closing or not self.transport.others_go_on():
             return False
         frontier = min(self.transport.frontier(), self.transport.mailbox.rounds - 1)
         if frontier <= self._message:
             return False
         self._record["rounds_late"] = frontier - self._message
-        self._skip_to(frontier, self.transport.all_vouch(frontier))
+        self._skip_to(frontier, self._skips_rounds(frontier))
         self.transport.open(self._message)
-        self._sends = False
-        return True
+        has_update, self._sends = self._sends and self._trained, False
+        return has_update
 
     def _send_late_update(self, trained: State) -> None:
         """The mixed state gets back all of the round's update, and goes out as the next round's."""
-        self._skip_to(self._message + 1, self.transport.all_vouch(self._message))
+        self._skip_to(self._message + 1, self._skips_rounds(self._message))
         lost = sum(verdict.weight or 0.0 for verdict in self._verdicts.values())
         if any(verdict.weight is None for verdict in self._verdicts.values()):
             lost = 1.0
@@ -386,10 +401,15 @@ class Peer:
             self._trained,
             {node: message.evidence for node, message in collected.messages.items()},
             self._is_newcomer,
+            self._slow.nodes,
         )
         audits = self.id in self.context.defenders
         with self.phase("audit" if audits else "mix"), self.spec.models.auditing():
             decision = mixing.mix(self.rule, self.schema, view, self._constants)
+        if self.spec.network.quorum:
+            gone = {node for node, why in collected.missing.items() if why != "late"}
+            absent = set(self.context.neighbours) - arrived.keys() - gone
+            decision = replace(decision, vector=self._slow.adjust(view, decision, absent))
         for kind, data in decision.notes:
             self.store.note(kind, **data)
         self._verdicts = dict(decision.verdicts)
@@ -402,12 +422,13 @@ class Peer:
             self.state, self._record["norm"] = State(decision.vector, self.state.extras), norm
 
     def _states_of(self, collected: Collected) -> dict[int, Tensor]:
-        """Over a compact link, a state is the neighbour's copy plus what the node's copy lacks.
-        The node thus moves by the difference between two copies, and loses nothing of its own."""
+        """Over a compact link, a state is the neighbour's copy plus a share of what the node's
+        copy lacks, which a later change can then send. Closing rounds keep none, and so end on one
+        model."""
         states = vectors_of(collected)
         copied = [node for node in states if collected.messages[node].is_copy]
-        if copied and self.copies and self.sent and self.sent.change:
-            residual = self.copies.residual(self.state.vector)
+        if copied and self.copies and self.sent and self.sent.change and not self._closing:
+            residual = self.copies.residual(self.state.vector) * _RESIDUAL_KEPT
             states |= {node: states[node] + residual for node in copied}
         return states
 
@@ -468,6 +489,7 @@ class Peer:
             "has_mixed": self._isolation.has_mixed,
             "is_newcomer": self._is_newcomer,
             "distrusted": sorted(self._distrusted),
+            "slow": self._slow.memory,
             "copies": self.copies and self.copies.state_dict(),
             "state": vars(self.state),
             "sent": sent,
@@ -490,6 +512,7 @@ class Peer:
         self.offset, self._is_newcomer = node.get("offset", 0), node.get("is_newcomer", False)
         self._isolation.has_mixed = node.get("has_mixed", self.round > 0)
         self._distrusted = set(node.get("distrusted", ()))
+        self._slow.memory = node.get("slow", {})
         if self.copies and node.get("copies"):
             self.copies.load_state_dict(node["copies"])
         elif self.copies:

@@ -21,14 +21,14 @@ def cross_entropy(model, batch):
     return functional.cross_entropy(model(batch[0]), batch[1])
 
 
-def member(site, rounds=None, pause=0.05, width=64, batch=32, optimizer="Adam"):
+def member(site, rounds=1e9, pause=0.05, width=64, batch=32, optimizer="Adam"):
     """Trains for `rounds`, or until the file `stop` appears beside its folder."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, width), nn.ReLU(), nn.Linear(width, 3))
     loader = DataLoader(TensorDataset(*points(96, seed=site["id"])), batch, shuffle=True)
     steps = getattr(torch.optim, optimizer)(model.parameters(), 0.01)
     with peerward.join(model, site, audit=loader, loss=cross_entropy, keep=steps) as peer:
-        while peer.rounds_done != rounds and not Path("../stop").exists():
+        while peer.round < rounds and not Path("../stop").exists():
             for rows in loader:
                 steps.zero_grad()
                 cross_entropy(model, rows).backward()

@@ -42,7 +42,7 @@ class Script:
         self.process.join(120)
         if self.process.is_alive():
             self.process.kill()
-            raise AssertionError(f"It hangs.\n{self.text}")
+            raise AssertionError(f"It hangs.\n{self.text[-3000:]}")
         file = self.folder / "result.json"
         return json.loads(file.read_text()) if file.exists() else None
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from peerward.core.errors import RunError
+from peerward.core.errors import InputError, RunError
 from peerward.core.machine import CPU
 from peerward.core.state import Schema, blank
 from peerward.defences.base import Verdict
@@ -49,10 +49,7 @@ class JobSite:
         self._job: Job | None = job
         self._peer, self._model, self._schema = peer, model, schema
         self._generators, self._of_all_ranks = generators, of_all_ranks
-        self.id, neighbours, self.rounds_done = job.share_value(
-            peer and [peer.id, peer.neighbours, peer.rounds_done]
-        )
-        self.neighbours = tuple(neighbours)
+        self._share_position(job)
         self._share_model(job)
         if self.rounds_done:
             saved, states = job.share_value(peer and [kept.state(), pack(of_all_ranks.states)])
@@ -69,8 +66,18 @@ class JobSite:
         verdicts = job.together(lambda: peer.sync() if peer else {})
         shared = unpack(job.share_value(pack({n: asdict(v) for n, v in verdicts.items()})))
         self._share_model(job)
-        self.rounds_done += 1
+        self._share_position(job)
         return {node: Verdict(**fields) for node, fields in shared.items()}
+
+    def make_private(self, optimizer: Any, loader: Any, epochs: int) -> tuple[Any, Any]:
+        raise InputError("Private training needs a site of one process. Start it without torchrun.")
+
+    def _share_position(self, job: Job) -> None:
+        peer = self._peer
+        self.id, neighbours, self.round, self.rounds_done = job.share_value(
+            peer and [peer.id, peer.neighbours, peer.round, peer.rounds_done]
+        )
+        self.neighbours = tuple(neighbours)
 
     def _share_model(self, job: Job) -> None:
         schema = self._schema

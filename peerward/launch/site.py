@@ -19,7 +19,7 @@ from peerward.lab.experiment import Experiment, from_tree, read_tree
 from peerward.lab.plan import make_plan
 from peerward.lab.setup import Assignment, Setup, assignments, load_workload
 from peerward.net.addresses import require_free
-from peerward.net.site import DEADLINE, Site
+from peerward.net.site import DEADLINE, Links, Site
 from peerward.runs.notices import SiteObserver
 from peerward.runs.prometheus import Metrics
 from peerward.runs.record import Record, node_folder
@@ -51,13 +51,17 @@ def site_experiment(site: Site, tree: Tree) -> Experiment:
 
 
 def _assignment(
-    site: Site, neighbours: tuple[int, ...], experiment: Experiment, workload: Workload
+    links: Links, experiment: Experiment, workload: Workload
 ) -> tuple[Assignment, list[str]]:
-    """The node's place, and warnings about it."""
+    """The node's place, and warnings about it. Under a roster it may use only some of the edges of
+    an experiment's graph."""
+    site, neighbours = links.site, links.neighbours
     if site.experiment:
         plan = make_plan(experiment)
         plan.require_met()
-        if site.id not in plan.nodes or plan.layout.neighbours(site.id) != neighbours:
+        planned = plan.layout.neighbours(site.id) if site.id in plan.nodes else ()
+        has_roster = site.consortium or (links.membership and links.membership.roster)
+        if not (set(neighbours) <= set(planned) if has_roster else neighbours == planned):
             raise InputError(
                 f"Node {site.id} with neighbours {listed(neighbours)} is not in the graph of "
                 f"{site.experiment}. `peerward plan` lists each node's neighbours."
@@ -91,7 +95,7 @@ def run_site(site: Site, tree: Tree, resume: bool, say: Callable[[str], None]) -
     else:
         # A site sees only its own labels, so a gap in them may be a class that others have.
         workload = experiment.source.load(experiment.task, None, renumber=False)
-    assignment, warnings = _assignment(site, links.neighbours, experiment, workload)
+    assignment, warnings = _assignment(links, experiment, workload)
     setup = Setup(experiment, workload)
     device = start_device(experiment.device, site.id)
     if experiment.threads:

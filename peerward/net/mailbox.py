@@ -63,6 +63,9 @@ class Mailbox:
         # The peer sets these: the neighbours that a quorum is counted among, if there is to be one.
         self.trusted: Collection[int] = ()
         self._grace_left: float | None = None
+        # Neighbours that go on by a quorum can outrun any round that this node skips to. The next
+        # state that one of them sends then stands in for the one that was missed.
+        self.takes_newer = False
         self.bytes_received = 0
         self._notes: list[tuple[str, dict[str, Any]]] = []
         # A finished run that goes on is started by hand at each site, as a new one is.
@@ -93,7 +96,8 @@ class Mailbox:
             peer = self._peers.get(sender)
             if peer is None or not peer.member:
                 raise Refused("stranger", f"node {sender} is not a neighbour")
-            if number > min(max(self.round, 1) + 1, self.rounds):
+            is_far = number > max(self.round, 1) + 1 and not self._stands_in(sender)
+            if is_far or number > self.rounds:
                 raise Refused("future", f"round {number}, while this node is in {self.round}")
             if number <= peer.accepted:
                 raise Refused("replay", f"round {number} again, in round {self.round}")
@@ -103,6 +107,15 @@ class Mailbox:
             # A neighbour sends in order, so nothing older is on its way.
             peer.passed = max(peer.passed, number - 1)
             self._changed.notify_all()
+
+    def has_room(self, sender: int, number: int) -> bool:
+        """The next round's state stays with its sender until this node has let go of the last."""
+        with self._changed:
+            return number <= self.round or self._stands_in(sender)
+
+    def _stands_in(self, sender: int) -> bool:
+        is_open = sender not in self._given_up and (sender, self.round) not in self._settled
+        return self.takes_newer and is_open
 
     def deliver(self, message: Message) -> None:
         self._settle(message.sender, message.round, message)
@@ -146,11 +159,13 @@ class Mailbox:
             if number < self.round:
                 if message:
                     self._keep_late(message)
-            elif peer.accepted < number <= max(self.round, 1) + 1:
-                self._settled[sender, number] = message
+                return
+            used_in = self.round if self._stands_in(sender) else number
+            if peer.accepted < number and used_in <= max(self.round, 1) + 1:
+                self._settled[sender, used_in] = message
                 peer.accepted = number
                 if sender not in self._given_up:
-                    peer.liveness.delivered(number)
+                    peer.liveness.delivered(used_in)
                 self._changed.notify_all()
 
     def _takes_late(self, number: int) -> bool:
@@ -247,6 +262,9 @@ class Mailbox:
             for peer in self._peers.values() if self.options.quorum else ():
                 peer.liveness.on(Cause.MESSAGE)
 
+    def has_sent_lately(self, sender: int) -> bool:
+        return self._peers[sender].accepted >= max(1, self.round - 2)
+
     def in_state(self, state: State) -> set[int]:
         return {node for node, peer in self._peers.items() if peer.liveness.state is state}
 
@@ -323,7 +341,8 @@ class Mailbox:
         if sender in self._given_up or (sender, self.round) in self._settled:
             return False
         # A node that has adopted a neighbour's numbering may be past everybody's last round.
-        over = peer.passed >= self.round or self.round > self.rounds
+        passed = peer.accepted if self.takes_newer else peer.passed
+        over = passed >= self.round or self.round > self.rounds
         if self._grace_left == 0:
             over = True
             peer.liveness.on(Cause.DEADLINE)

@@ -99,8 +99,8 @@ def test_a_run_folder_resumes_reports_and_exports_with_its_numbering(
 
 
 def test_a_released_node_and_a_new_one_mix(released, spawn, tmp_path):
-    nodes = []
-    for site, how in zip(sites(2), (released, {}), strict=True):
+    nodes, (old, new) = [], sites(2)
+    for site, how in ((old, released), (new | {"network": {"wire": "compact"}}, {})):
         keys = {"task": "plugins:blobs", "training": {"rounds": 3, "lr": 0.02}, "threads": 1}
         file = write(tmp_path / f"{site['id']}/node.yaml", site | keys)
         nodes.append(spawn(*PEERWARD, "node", file, **how))
@@ -109,3 +109,4 @@ def test_a_released_node_and_a_new_one_mix(released, spawn, tmp_path):
         out = tmp_path / f"{node}/run"
         assert [len(event.data["neighbours"]) for event in log(out, node, "round")] == [1] * 3
         assert summary_of(out)["accuracy"] > 85 and not log(out, node, "dropped")
+    assert nodes[1].text.count("node 0 runs an older release, so the link to it does without") == 1

@@ -27,7 +27,10 @@ def clip(schema: Schema, view: Round, factor: float, memory: dict[str, Any]) -> 
     radius = factor * memory.get("step", 0.0)
     if gaps and not view.counted:  # Its own state is stale, so distance from it is no fault.
         radius = max(radius, statistics.median_low(gaps.values()))
+    shares = dict.fromkeys(view.slow, min(0.5, 2 / (len(gaps) + 1)))
     return {
-        node: Case(states[node], radius / gap if gap > radius else 1.0, cosines[node])
+        node: Case(
+            states[node], radius / gap if gap > radius else 1.0, cosines[node], shares.get(node, 0)
+        )
         for node, gap in gaps.items()
     }

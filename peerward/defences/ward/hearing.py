@@ -56,6 +56,8 @@ class Case:
     state: Tensor
     clipping: float
     cosine: float
+    # For a neighbour that has missed rounds, this is twice its share of the mix, and at most half.
+    late_share: float = 0.0
     harm: str | None = None
     skewed: bool = False
     logits: Tensor = field(init=False)
@@ -73,6 +75,7 @@ class Hearing:
         scarcity = (1 - 2 * models.task.classes * counts / len(data)).clamp(min=0)
         self._leeway = (1 + (_UNSEEN - 1) * scarcity).tolist()
         self._narrow = float((counts > 0).float().mean()) < _NARROW
+        self._lacks_classes = not counts.all()
         self._turned: dict[Exhibit, float] = {}
         self._classes: dict[int, Samples] = {}
         # Classes weigh alike, so that a neighbour is not judged on this node's favourites.
@@ -94,17 +97,14 @@ class Hearing:
         theirs = self._plain(self._models.load_scratch(case.state)) if far else case.logits
         labels = self._samples.labels
         unlike = float(case.spread.median()) > self._most_spread
-        case.harm = harm(
-            theirs,
-            self._before,
-            self._mine,
-            labels,
-            case.cosine,
-            far,
-            unlike,
-            harmed_before,
-            self._narrow,
-        )
+        signs = case.cosine, far, unlike, harmed_before, self._narrow
+        case.harm = harm(theirs, self._before, self._mine, labels, *signs)
+        if case.harm and case.late_share and self._lacks_classes:
+            # A slow site teaches its own classes in few, large steps, each of which upsets the
+            # rest. So its state is judged as it would be mixed, not as it came.
+            mixed = self._own.lerp(case.state, case.clipping * case.late_share)
+            theirs = self._plain(self._models.load_scratch(mixed))
+            case.harm = harm(theirs, self._before, self._mine, labels, *signs)
         case.skewed = shift.suggests_skew(case.logits, self._mine, labels)
         if not case.harm and shift.is_shifted(theirs, self._mine):
             states = (case.state, self._own, self._start)

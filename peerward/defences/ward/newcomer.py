@@ -4,7 +4,7 @@ Its own model knows nothing, so it is no reference. Each neighbour's state is te
 another neighbour's in the place of the node's own.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -33,27 +33,48 @@ def choose(ward: Rule, view: Round, record: Callable[[int], dict[str, Any]]) -> 
             "backdoor in that model is now its own. Give a newcomer two neighbours or more"
         )
         return Decision(state, {node: Verdict(1.0)}, [("warning", {"text": text})])
-    findings = _findings(ward, view, notes)
-    taken = [node for node, found in findings.items() if not found.refused]
-    if not taken:
-        taken = [max(findings, key=lambda node: findings[node].trust or 0.0)]
+    verdicts = _compare(ward, view, notes)
+    taken, findings = list(view.inbox), dict[int, Verdict]()
+    # A backdoored reference makes honest states look odd, so the worst state goes first, and what
+    # was found with it as the reference goes with it.
+    while True:
+        heard = {n: [verdicts[r][n] for r in taken if r in verdicts and r != n] for n in taken}
+        findings |= {n: min(found, key=_trust) for n, found in heard.items() if found}
+        worst = max(taken, key=lambda node: _suspicion(heard[node]))
+        if not any(verdict.refused for verdict in heard[worst]):
+            break
+        taken.remove(worst)
+    if any(findings[node].refused for node in taken):
         text = f"found fault with every neighbour's model, and joins with node {taken[0]}'s"
         notes.append(("warning", {"text": text}))
     total = sum(map(context.weight, taken))
     weights = {node: context.weight(node) / total for node in taken}
     for node in findings.keys() - weights.keys():
         record(node)["doubt"] = findings[node].scores.get("doubt", 0.0)
-    verdicts = {node: replace(found, weight=0.0) for node, found in findings.items()}
-    verdicts |= {n: Verdict(weights[n], trust=findings[n].trust) for n in taken}
-    return Decision(
-        weighted_sum([view.inbox[n] for n in taken], [*weights.values()]), verdicts, notes
-    )
+    outcome = {node: replace(found, weight=0.0) for node, found in findings.items()}
+    outcome |= {n: Verdict(weights[n], trust=findings[n].trust) for n in taken}
+    vector = weighted_sum([view.inbox[n] for n in taken], [*weights.values()])
+    return Decision(vector, outcome, notes)
 
 
-def _findings(
+def _trust(verdict: Verdict) -> tuple[bool, float]:
+    return not verdict.refused, verdict.trust or 0.0
+
+
+def _suspicion(heard: list[Verdict]) -> tuple[float, ...]:
+    """Harm comes first: beside a model that knows little, all that another has learnt looks like a
+    backdoor. A trigger comes next, as the other tests find each of two models odd beside the other.
+    """
+    guilts = [verdict.scores.get("guilt", 0.0) for verdict in heard] or [0.0]
+    harm = sum(verdict.trust == 0 for verdict in heard)
+    refusals = sum(verdict.refused for verdict in heard)
+    return harm, sum(guilt > 1 for guilt in guilts), refusals, max(guilts)
+
+
+def _compare(
     ward: Rule, view: Round, notes: list[tuple[str, dict[str, Any]]]
-) -> dict[int, Verdict]:
-    """Each neighbour's worst verdict, from references that have not been found to do harm."""
+) -> dict[int, Mapping[int, Verdict]]:
+    """By reference, the verdict on each of the others."""
     context, nodes = ward.context, list(view.inbox)
     rng, losses = context.rng(view.number, "newcomer"), dict[str, float]()
     if context.models.classifier is None:
@@ -68,11 +89,4 @@ def _findings(
         found = tester.mix(Round(view.number, state, state, others, counted=False, trained=False))
         verdicts[reference] = found.verdicts
         notes += [note for note in found.notes if note[0] == "trigger"]
-    # Beside a model that knows little, all that another has learnt looks like a backdoor.
-    harmful = {node for of in verdicts.values() for node, v in of.items() if v.trust == 0}
-    sound = verdicts.keys() - harmful or verdicts.keys()
-    worst = {}
-    for node in nodes:
-        heard = [verdicts[reference][node] for reference in sound if reference != node]
-        worst[node] = min(heard, key=lambda v: (not v.refused, v.trust), default=Verdict(trust=1.0))
-    return worst
+    return verdicts

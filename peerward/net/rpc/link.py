@@ -44,6 +44,7 @@ class Link:
         self.position = 0
         self.boot: int | None = None
         self.reachable = True
+        self.roster = 0
         self.features: frozenset[str] = frozenset()
         # This is the neighbour's last answer, if it was that a roster shuts this node out.
         self.exclusion: str | None = None
@@ -64,9 +65,13 @@ class Link:
         return self.outbox.is_empty or not self.reachable
 
     @property
-    def has_answered(self) -> bool:
-        """Whether it is still there, or went with a goodbye."""
-        return self.boot is not None and (self.reachable or self._left == self.boot)
+    def is_welcome(self) -> bool:
+        """Whether the neighbour has this node, or had it until its goodbye. One that cannot be
+        dialled gives no answers, so only its messages show that."""
+        if isinstance(self.route, Inbound):
+            return self._mailbox.has_sent_lately(self.node)
+        is_there = self.boot is not None and (self.reachable or self._left == self.boot)
+        return is_there and not self.exclusion
 
     @property
     def is_in_step(self) -> bool:
@@ -85,7 +90,7 @@ class Link:
         self.features, self.exclusion = frozenset(greeting.features), None
         self.outbox.met(self.features, restarted=self.boot not in (None, greeting.boot))
         (self._must_pull.set if greeting.pull else self._must_pull.clear)()
-        self.boot, self.reachable = greeting.boot, True
+        self.boot, self.reachable, self.roster = greeting.boot, True, greeting.roster
         self._heard_at, self._failing_since = time.monotonic(), None
         self.position = greeting.round if greeting.round <= self._mailbox.rounds else 0
         self._mailbox.heard(self.node, greeting.starting_hops or greeting.starting, greeting.round)

@@ -67,8 +67,7 @@ class Receiver:
         try:
             if header.size and header.form == Form.STATE:
                 self._codec.check_size(header.size)
-            # The next round's state stays with its sender until this node has let go of the last.
-            while self._mailbox.round < number:
+            while not self._mailbox.has_room(sender, number):
                 await self._advanced.wait()
             with self._mailbox.receiving():
                 payload = await self._payload(header, stream, permit) if header.size else None

@@ -170,10 +170,13 @@ class GrpcTransport(Transport):
         return route if isinstance(route, Inbound) else None
 
     def await_neighbours(self, seconds: float) -> None:
-        """Waits for a while until every neighbour has answered, whether or not it agrees."""
+        """Waits for a while until every neighbour has answered, whether or not it agrees, and
+        until a newer roster that one of them holds has come and named the rest."""
         ends, differing = time.monotonic() + seconds, self.agreement.differences
         while time.monotonic() < ends and any(
-            link.boot is None and node not in differing for node, link in self._links.items()
+            (link.boot is None and node not in differing)
+            or (self.membership and link.roster > self.membership.number)
+            for node, link in self._links.items()
         ):
             time.sleep(0.02)
 
@@ -182,6 +185,7 @@ class GrpcTransport(Transport):
             raise RunError(f"Node {self.id} {reason}, so it stops. Finished rounds are safe.")
         is_new = number != self.mailbox.round
         super().open(number)
+        self.mailbox.takes_newer = self.others_go_on()
         if number > 1:
             self.agreement.first_model = None
         self._loop.call_soon_threadsafe(self._advance, is_new)
@@ -228,8 +232,7 @@ class GrpcTransport(Transport):
     def exclusion(self) -> str | None:
         links = self._links.values()
         answers = [link.exclusion for link in links if link.exclusion]
-        welcome = any(link.has_answered and not link.exclusion for link in links)
-        return answers[0] if answers and not welcome else None
+        return answers[0] if answers and not any(link.is_welcome for link in links) else None
 
     def frontier(self) -> int:
         """A majority must have come this far, so that one neighbour cannot make a node skip.

@@ -1,0 +1,66 @@
+"""Keeps a slow neighbour's share of the training, in the rounds that go on without it.
+
+A site that sends once in ten rounds would count a tenth as much, and what it alone can teach would
+be trained away in between. So its last accepted update is added again in each round that it misses,
+as in MIFA (Gu et al., 2021). And the others' training loses the part that goes straight against all
+that the site has sent, as in A-GEM (Chaudhry et al., 2019), for each unit of each layer apart.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional
+
+from peerward.core.state import Schema
+from peerward.defences.base import Decision, Round
+
+
+class SlowNeighbours:
+    """`memory` is checkpointed. An update serves for `longest` rounds at most."""
+
+    def __init__(self, schema: Schema, longest: int) -> None:
+        self._trained = [e for e in schema.floats if e not in schema.buffers and 0 not in e.shape]
+        self._longest = longest
+        self.memory: dict[str, dict[str, Any]] = {}
+
+    @property
+    def nodes(self) -> frozenset[int]:
+        return frozenset(int(node) for node, record in self.memory.items() if record["missed"])
+
+    def adjust(self, view: Round, decision: Decision, absent: Collection[int]) -> Tensor:
+        """The decision's state with the slow neighbours' share. `absent` are those that are alive
+        and sent no state. Nothing is kept of one that is refused, is down, or keeps up."""
+        known, self.memory = self.memory, {}
+        for node in absent:
+            record = self.memory[str(node)] = known.get(str(node), {"missed": 0})
+            record["missed"] += 1
+        for node, verdict in decision.verdicts.items():
+            earlier = known.get(str(node), {"missed": 0})
+            if earlier["missed"] and verdict.weight and verdict.weight < 1:
+                # This is what its state has added to the mix of the others'.
+                update = view.inbox[node] - decision.vector
+                update *= verdict.weight / (1 - verdict.weight)
+                total = update + earlier.get("total", 0)
+                record = {"missed": 0, "gap": earlier["missed"], "update": update, "total": total}
+                self.memory[str(node)] = record
+        recent = [r for r in self.memory.values() if "total" in r and r["missed"] <= self._longest]
+        if not recent or not view.trained:
+            return decision.vector
+        vector = decision.vector.clone()
+        for entry in self._trained:
+            units = entry.shape[0] if entry.shape else 1
+            move = (vector[entry.span] - view.start[entry.span]).view(units, -1)
+            for record in recent:
+                move -= _opposed(move, record["total"][entry.span].view(units, -1))
+            for record in recent:
+                if 0 < record["missed"] <= record["gap"]:
+                    move += record["update"][entry.span].view(units, -1)
+            vector[entry.span] = view.start[entry.span] + move.flatten()
+        return vector
+
+
+def _opposed(moves: Tensor, directions: Tensor) -> Tensor:
+    """Of each row of `moves`, the part that points against that row of `directions`."""
+    unit = functional.normalize(directions)
+    return (moves * unit).sum(1, keepdim=True).clamp(max=0) * unit

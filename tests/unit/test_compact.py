@@ -1,0 +1,99 @@
+"""The compact wire's arithmetic, and what it does with changes that are corrupt."""
+
+import struct
+import tracemalloc
+from itertools import pairwise
+
+import numpy as np
+import pyarrow
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import log, tiny
+from torch import nn
+
+import peerward
+from peerward.core.state import Schema
+from peerward.net import quantiser
+from peerward.net.copies import Copies
+from peerward.net.messages import Form
+from peerward.net.refusal import Refused
+
+
+def normal(size, seed=0):
+    return np.random.default_rng(seed).standard_normal(size, np.float32)
+
+
+@given(
+    st.integers(1, 250_000),
+    st.sampled_from([0, 1e-38, 1e-12, 1, 1e5]),
+    st.sampled_from([np.float32, np.float64]),
+    st.integers(1, 5),
+)
+def test_both_ends_get_the_same_bits_and_a_copy_never_moves_away(size, scale, dtype, tail):
+    base = normal(size, 1).astype(dtype)
+    target = base + dtype(scale) * normal(size) ** tail
+    change, copy = quantiser.encode(target, base)
+    assert quantiser.decode(memoryview(change), base).tobytes() == copy.tobytes()
+    assert len(change) <= quantiser.largest_size(size)
+    assert (np.abs(target - copy) <= np.abs(target - base) + np.spacing(np.abs(target))).all()
+
+
+def test_a_change_is_a_twentieth_of_the_state_and_later_ones_send_what_it_dropped():
+    target, copy, errors = normal(300_000), np.zeros(300_000, np.float32), []
+    for _ in range(4):
+        change, copy = quantiser.encode(target, copy)
+        errors.append(float(np.std(target - copy)))
+        assert len(change) < target.nbytes / 20
+    assert all(after < 0.6 * before for before, after in pairwise([1, *errors]))
+
+
+@given(st.data())
+def test_a_damaged_change_is_refused_or_gives_a_state_of_the_right_size(data):
+    base = normal(1000)
+    change = bytearray(quantiser.encode(normal(1000, 1) ** 3, base)[0])
+    change[data.draw(st.integers(0, len(change) - 1))] ^= data.draw(st.integers(1, 255))
+    try:
+        assert quantiser.decode(memoryview(change), base).shape == base.shape
+    except Refused as refusal:
+        assert refusal.reason == "corrupt"
+    with pytest.raises(Refused, match="corrupt"):
+        quantiser.decode(memoryview(change)[: data.draw(st.integers(0, 40))], base)
+
+
+@pytest.mark.parametrize("count", [0, 1 << 40])
+def test_a_change_that_unpacks_to_far_more_than_the_model_takes_no_memory(count):
+    bomb = pyarrow.Codec("zstd").compress(bytes(1 << 26), asbytes=True)
+    change = struct.pack("<fQQ", 1.0, len(bomb), count) + bomb + bomb
+    tracemalloc.start()
+    with pytest.raises(Refused, match="corrupt"):
+        quantiser.decode(memoryview(change), normal(10_000))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1 << 20
+
+
+def test_running_statistics_go_exactly_and_a_lost_change_is_noticed():
+    model = nn.Sequential(nn.Linear(50, 50), nn.BatchNorm1d(50))
+    schema = Schema(model)
+    first = schema.read(model).vector
+    sender, receiver = Copies(schema, first, []), Copies(schema, first, [0])
+    states = [first + torch.rand(len(first)) for _ in range(3)]
+    one, _, three = map(sender.advance, states)
+    copy = receiver.apply(0, Form.CHANGE, one.base, one.payload)
+    assert torch.equal(copy, one.copy) and not torch.equal(copy, states[0])
+    assert all(torch.equal(copy[e.span], states[0][e.span]) for e in schema.statistics)
+    with pytest.raises(Refused, match="another copy"):
+        receiver.apply(0, Form.CHANGE, three.base, three.payload)
+    assert torch.equal(receiver.apply(0, Form.COPY, 0, three.whole), three.copy)
+
+
+def test_a_run_learns_from_a_twentieth_of_the_bytes(tmp_path, no_reports):
+    found = {}
+    for wire in ("exact", "compact"):
+        settings = tiny(task="digits", training={"rounds": 6}, network={"wire": wire})
+        accuracy = peerward.run(settings, tmp_path / wire, quiet=True)["accuracy"]
+        found[wire] = accuracy, sum(e.data["bytes_sent"] for e in log(tmp_path / wire, 0, "round"))
+    assert found["compact"][0] > found["exact"][0] - 1
+    assert 0 < found["compact"][1] < found["exact"][1] / 20
