@@ -21,7 +21,7 @@ from peerward.tasks.networks import SmallCnn
 SITES, ROUNDS, SEED, RARE = 8, 80, 11, torch.tensor([2, 6])
 # Eight sites share this machine, so a pause stands for the rest of an epoch on their own hardware.
 EPOCH_SECONDS = 1.5
-NETWORK = {"quorum": 0.75, "grace": 1.0}
+NETWORK = {"quorum": 0.75, "grace": 1.0, "slow_sites": [SITES - 1]}
 
 
 def loss(model: nn.Module, batch: Any) -> torch.Tensor:

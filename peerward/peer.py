@@ -10,7 +10,7 @@ import math
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from types import TracebackType
 from typing import Any, Self
 
@@ -26,7 +26,7 @@ from peerward.defences import mixing
 from peerward.defences.base import NodeContext, Round, Rule, Verdict
 from peerward.defences.blocks import distance, length
 from peerward.defences.classic.average import Alone
-from peerward.defences.lookup import defenders_at_site
+from peerward.defences.mixer import Mixer
 from peerward.defences.slow_neighbours import SlowNeighbours
 from peerward.net.copies import Copies
 from peerward.net.mailbox import MAX_AGE
@@ -72,17 +72,16 @@ class PeerSpec:
 
 
 class Peer:
-    """One node. Scripts get one from `peerward.join`, and use `sync`, `rounds_done`, `id`,
-    `neighbours` and `close`. `startup.start_peer` is the only place that makes one."""
+    """One node. Scripts get one from `peerward.join`, and use `sync`, `round`, `rounds_done`,
+    `id`, `neighbours`, `make_private` and `close`. `startup.start_peer` alone makes one."""
 
     transport: Transport
 
     def __init__(self, spec: PeerSpec, store: Store, saved: dict[str, Any] | None) -> None:
-        self.id, self.neighbours = spec.id, spec.neighbours
-        self.spec, self.store, self.schema = spec, store, spec.models.schema
-        self.rule, self.context = spec.rule(saved["secret"] if saved else spec.secret)
-        # An experiment keeps some neighbours from some rules, such as attackers from `oracle`.
-        self._unheard = set(self.neighbours) - set(self.context.neighbours)
+        self.id, self.spec, self.store, self.schema = spec.id, spec, store, spec.models.schema
+        rule, context = spec.rule(saved["secret"] if saved else spec.secret)
+        slow = SlowNeighbours(spec.network.slow_sites, self.schema, MAX_AGE)
+        self._mixer = Mixer(rule, context, spec.neighbours, slow)
         self.state = self._start = spec.first_state()
         # `round` is the number of the last finished round, and `rounds_done` counts those that this
         # node ran. They differ once it has skipped rounds to catch up. Messages are numbered
@@ -91,10 +90,6 @@ class Peer:
         # Closing rounds come after `round`, and add to the number of a message too.
         self.closing_done = self._closing = 0
         self._isolation = Isolation()
-        # A newcomer has found its neighbours far ahead, and has not yet taken a model from them.
-        self._is_newcomer = False
-        self._distrusted: set[int] = set()
-        self._slow = SlowNeighbours(self.schema, MAX_AGE)
         self.copies: Copies | None = None
         if spec.network.wire == "compact":
             self.copies = Copies(self.schema, self.state.vector, self.neighbours)
@@ -104,7 +99,6 @@ class Peer:
         self.sent: Message | None = None
         self._number = 0
         self._trained = self._sends = self._counted = self._closed = False
-        self._constants: list[str] = []
         self._record: dict[str, Any] = {}
         self._verdicts: dict[int, Verdict] = {}
         self._logged = self._reported = time.monotonic()
@@ -113,6 +107,18 @@ class Peer:
                 self._restore(saved)
             except (KeyError, TypeError, AttributeError) as error:
                 raise damaged(store.folder / CHECKPOINT, repr(error)) from None
+
+    @property
+    def neighbours(self) -> tuple[int, ...]:
+        return self._mixer.neighbours
+
+    @property
+    def rule(self) -> Rule:
+        return self._mixer.rule
+
+    @property
+    def context(self) -> NodeContext:
+        return self._mixer.context
 
     def sync(self) -> dict[int, Verdict]:
         """Swaps the model with the neighbours, and mixes what passes into it, in place.
@@ -210,9 +216,12 @@ class Peer:
         if behind:
             self.store.note("catch-up", to=frontier)
             self._skip_to(frontier, self._skips_rounds(frontier))
-            self._is_newcomer |= not self.rounds_done
+            self._mixer.is_newcomer |= not self.rounds_done
         self._begin()
-        self._sends, self._counted = not (behind or self._is_newcomer), not self._is_newcomer
+        self._sends, self._counted = (
+            not (behind or self._mixer.is_newcomer),
+            not self._mixer.is_newcomer,
+        )
         return self._number
 
     def begin_closing_round(self) -> int:
@@ -223,7 +232,7 @@ class Peer:
             self._closing += frontier - self._message
         self.transport.mailbox.await_all()
         self._begin()
-        self._sends = self._counted = not self._is_newcomer
+        self._sends = self._counted = not self._mixer.is_newcomer
         return self._number + self._closing
 
     def _begin(self) -> None:
@@ -245,23 +254,14 @@ class Peer:
         self.offset = message - self._number
 
     def _follow_roster(self) -> bool:
-        """The rule is made anew for new neighbours, from its memory, as it is on a resume."""
-        neighbours, weights = self.transport.neighbours, self.spec.weights or self.transport.weights
-        changed = neighbours != self.neighbours
-        if changed or weights != self.context.weights:
-            kind, options, memory = type(self.rule), self.rule.options, self.rule.memory
-            self.context = replace(self.context, weights=weights)
-            if changed:
-                defenders = defenders_at_site(kind, options, [self.id, *neighbours])
-                heard = tuple(node for node in neighbours if node not in self._unheard)
-                self.context = replace(self.context, neighbours=heard, defenders=defenders)
-            self.neighbours, self.rule = neighbours, kind(options, self.context)
-            self.rule.memory = memory
-            if weights and not kind.uses_weights:
-                self.store.note("warning", text=f"{options.name} makes no use of weights")
+        """Returns whether the neighbours have changed."""
+        before, weights = self.neighbours, self.spec.weights or self.transport.weights
+        is_new = self._mixer.follow(self.transport.neighbours, weights)
+        if is_new and weights and not self.rule.uses_weights:
+            self.store.note("warning", text=f"{self.rule.options.name} makes no use of weights")
         if self.copies:
-            self.copies.keep_only(neighbours)
-        return changed
+            self.copies.keep_only(self.neighbours)
+        return self.neighbours != before
 
     def _is_behind(self, frontier: int) -> bool:
         """Neighbours that are in step are at most one round apart."""
@@ -278,7 +278,7 @@ class Peer:
         self.state, self._trained = trained, norm > 0
         self._record = {**facts, "update_norm": norm}
         if self._trained:
-            self._constants = mixing.unchanged_buffers(self.schema, start, trained.vector)
+            self._mixer.note_training(start, trained.vector)
 
     def sit_out(self) -> None:
         """The node sends no state in this round, and still mixes."""
@@ -358,7 +358,7 @@ class Peer:
     def _collect(self, senders: Collection[int]) -> Collected:
         self._reported = time.monotonic()
         if not self._closing:
-            self.transport.mailbox.trusted = set(senders) - self._distrusted
+            self.transport.mailbox.trusted = set(senders) - self._mixer.distrusted
         with self.store.timing("wait"):
             return self.transport.collect(senders, self._while_waiting)
 
@@ -388,32 +388,22 @@ class Peer:
             yield
 
     def _mix(self, collected: Collected) -> None:
-        arrived = self._states_of(collected)
-        # With no training to wash a backdoor out, one lapse of the defence would stay for good.
-        barred = self._distrusted & arrived.keys() if self._closing else set()
-        heard = [node for node in self.context.neighbours if node in arrived.keys() - barred]
         view = Round(
             self._number + self._closing,
             self._start.vector,
             self.state.vector,
-            {node: arrived[node] for node in heard},
+            self._states_of(collected),
             self._counted,
             self._trained,
             {node: message.evidence for node, message in collected.messages.items()},
-            self._is_newcomer,
-            self._slow.nodes,
         )
+        gone = [node for node, reason in collected.missing.items() if reason != "late"]
         audits = self.id in self.context.defenders
         with self.phase("audit" if audits else "mix"), self.spec.models.auditing():
-            decision = mixing.mix(self.rule, self.schema, view, self._constants)
-        if self.spec.network.quorum:
-            gone = {node for node, why in collected.missing.items() if why != "late"}
-            absent = set(self.context.neighbours) - arrived.keys() - gone
-            decision = replace(decision, vector=self._slow.adjust(view, decision, absent))
+            decision = self._mixer.mix(view, gone, closes=bool(self._closing))
         for kind, data in decision.notes:
             self.store.note(kind, **data)
         self._verdicts = dict(decision.verdicts)
-        self._verdicts |= dict.fromkeys(barred, Verdict(0.0, True, "it was refused at the end"))
         self._note_verdicts(view, collected)
         norm = length(self.schema.weights(decision.vector))
         if self._fault(decision.vector, norm):
@@ -435,9 +425,6 @@ class Peer:
     def _note_verdicts(self, view: Round, collected: Collected) -> None:
         verdicts = self._verdicts
         refused = {node for node, verdict in verdicts.items() if verdict.refused}
-        if self.rule.audits != "none":  # Other rules refuse honest states as a matter of course.
-            self._distrusted = self._distrusted - verdicts.keys() | refused
-        self._is_newcomer &= all(verdict.weight == 0 for verdict in verdicts.values())
         self._record["neighbours"] = {
             node: {key: value for key, value in asdict(verdict).items() if value or value == 0.0}
             for node, verdict in verdicts.items()
@@ -450,7 +437,7 @@ class Peer:
             self._record["distances"] = {
                 node: distance(own, self.schema.weights(state)) / size
                 for node, state in view.inbox.items()
-                if node not in refused
+                if node in self.context.neighbours and node not in refused
             }
 
     def _fault(self, vector: Tensor, norm: float) -> str | None:
@@ -487,14 +474,10 @@ class Peer:
             "offset": self.offset,
             "closing": self._closing,
             "has_mixed": self._isolation.has_mixed,
-            "is_newcomer": self._is_newcomer,
-            "distrusted": sorted(self._distrusted),
-            "slow": self._slow.memory,
             "copies": self.copies and self.copies.state_dict(),
             "state": vars(self.state),
             "sent": sent,
-            "constants": self._constants,
-            "rule": self.rule.memory,
+            **self._mixer.state_dict(),
             "attack": {},
             "kept": self.spec.kept.state(),
         }
@@ -509,17 +492,14 @@ class Peer:
         node = saved["node"]
         self.round = self._number = node["round"]
         self.rounds_done = node.get("rounds_done", self.round)
-        self.offset, self._is_newcomer = node.get("offset", 0), node.get("is_newcomer", False)
+        self.offset = node.get("offset", 0)
         self._isolation.has_mixed = node.get("has_mixed", self.round > 0)
-        self._distrusted = set(node.get("distrusted", ()))
-        self._slow.memory = node.get("slow", {})
+        self._mixer.load_state_dict(node)
         if self.copies and node.get("copies"):
             self.copies.load_state_dict(node["copies"])
         elif self.copies:
             self.copies.restart()
         self.state = self._start = State(**node["state"])
-        self._constants = node.get("constants", [])
-        self.rule.memory = node["rule"]
         self.spec.kept.restore(node.get("kept", {}))
         # A run that goes on with more rounds numbers them as if it had never closed.
         closing, goes_on = node.get("closing", 0), self.round < self.spec.last_round

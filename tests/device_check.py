@@ -37,6 +37,7 @@ BASE = tiny(
     graph={"name": "complete", "nodes": 3}, training={"rounds": 2, "epochs": 1}, device="auto"
 )
 BLOBS = {"name": "plugins:blobs", "samples": 96}
+HALF_TAKE_PART = {"rounds": 4, "epochs": 1, "participation": 0.6}
 PICTURES = {"name": "digits", "train_size": 96, "test_size": 64}
 
 
@@ -145,6 +146,11 @@ def groups(text, stand_in):
             for kind in kinds
         },
         "regression": run(task="user_models:regression", defence="ward"),
+        "compact": run(task=BLOBS, defence="ward", network={"wire": "compact"}, closing_rounds=1),
+        "privacy": run(task=PICTURES, defence="ward", privacy={"epsilon": 8, "audit_rows": 24}),
+        "quorum": run(
+            3, task=BLOBS, network={"quorum": 0.5, "slow_sites": [0, 1]}, training=HALF_TAKE_PART
+        ),
         "bench rules": partial(timed_rules, values=1000 if stand_in else 545_098),
         "join a classifier": partial(joined, classifies=True),
         "join with a loss": partial(joined, classifies=False),

@@ -4,6 +4,9 @@ A site that sends once in ten rounds would count a tenth as much, and what it al
 be trained away in between. So its last accepted update is added again in each round that it misses,
 as in MIFA (Gu et al., 2021). And the others' training loses the part that goes straight against all
 that the site has sent, as in A-GEM (Chaudhry et al., 2019), for each unit of each layer apart.
+
+That protects a backdoor which the defence has missed just as well. So it is done only for the sites
+that the node's user has named.
 """
 
 from collections.abc import Collection
@@ -19,20 +22,22 @@ from peerward.defences.base import Decision, Round
 class SlowNeighbours:
     """`memory` is checkpointed. An update serves for `longest` rounds at most."""
 
-    def __init__(self, schema: Schema, longest: int) -> None:
+    def __init__(self, named: Collection[int], schema: Schema, longest: int) -> None:
         self._trained = [e for e in schema.floats if e not in schema.buffers and 0 not in e.shape]
-        self._longest = longest
+        self._named, self._longest = set(named), longest
         self.memory: dict[str, dict[str, Any]] = {}
 
     @property
     def nodes(self) -> frozenset[int]:
-        return frozenset(int(node) for node, record in self.memory.items() if record["missed"])
+        """Those that sent no state in the last round."""
+        missed = (int(node) for node, record in self.memory.items() if record["missed"])
+        return frozenset(self._named.intersection(missed))
 
     def adjust(self, view: Round, decision: Decision, absent: Collection[int]) -> Tensor:
         """The decision's state with the slow neighbours' share. `absent` are those that are alive
         and sent no state. Nothing is kept of one that is refused, is down, or keeps up."""
         known, self.memory = self.memory, {}
-        for node in absent:
+        for node in self._named.intersection(absent):
             record = self.memory[str(node)] = known.get(str(node), {"missed": 0})
             record["missed"] += 1
         for node, verdict in decision.verdicts.items():

@@ -14,7 +14,7 @@ from peerward.runs.stored import CONFIG, PLAN, SUMMARY, read_json
 # Where and how patiently a run is carried out may change on a resume; what it computes may not.
 _FREE = ("transport", "device", "threads", "imports", "diffusion")
 _FREE_WITHIN = {
-    "network": ("deadline", "patience", "startup", "min_rate", "quorum", "grace"),
+    "network": ("deadline", "patience", "startup", "min_rate", "quorum", "grace", "slow_sites"),
     "privacy": ("audit_data",),
     "task": ("data", "download"),
 }

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor
 
-from peerward.core.options import NonNegative, Options, Positive
+from peerward.core.options import Index, NonNegative, Options, Positive
 from peerward.core.state import MAX_VALUE, State
 
 ClosingRounds = Annotated[int, Field(ge=0, le=10_000)]
@@ -26,6 +26,14 @@ class NetworkOptions(Options):
     # Once this share of the trusted neighbours has arrived, the rest get `grace` more.
     quorum: Annotated[float, Field(gt=0, le=1)] | None = None
     grace: NonNegative = 5.0
+    # These sites keep their share of the training in the rounds that they miss.
+    slow_sites: list[Index] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _slow_sites_have_a_quorum(self) -> Self:
+        if self.slow_sites and self.quorum is None:
+            raise ValueError("'slow_sites' needs 'quorum', as otherwise every site is waited for")
+        return self
 
     @property
     def heartbeat(self) -> float:

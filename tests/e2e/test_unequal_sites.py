@@ -43,7 +43,8 @@ def test_closing_rounds_bring_scripts_on_a_path_to_one_model(consortium, closing
 @pytest.mark.parametrize("wire", ["exact", "compact"])
 def test_a_quorum_goes_on_without_a_slow_site_and_still_uses_its_states(consortium, wire):
     group = consortium(3)
-    keys = {"network": {"quorum": 0.5, "grace": 0.02, "wire": wire}, "closing_rounds": 3}
+    keys = {"network": {"quorum": 0.5, "grace": 0.02, "wire": wire, "slow_sites": [2]}}
+    keys["closing_rounds"] = 3
     for node, pause in enumerate([0.05, 0.05, 0.7]):
         group.start(node, others(node), {"rounds": 60, "pause": pause}, **keys)
     assert all(script.result()["accuracy"] > 85 for script in group.scripts.values())

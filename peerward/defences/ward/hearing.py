@@ -56,7 +56,7 @@ class Case:
     state: Tensor
     clipping: float
     cosine: float
-    # For a neighbour that has missed rounds, this is twice its share of the mix, and at most half.
+    # For a slow site that has missed rounds, this is twice its share of the mix, and at most half.
     late_share: float = 0.0
     harm: str | None = None
     skewed: bool = False
