@@ -60,6 +60,19 @@ def test_the_same_seed_gives_the_same_bits(file, simulated, tmp_path, transport)
     )
 
 
+def test_compact_runs_give_the_same_bits_on_every_transport_and_across_a_resume(file, tmp_path):
+    changes, found = {"network.wire": "compact", "defence.name": "mean"}, []
+    for transport in ("memory", "grpc", "gloo"):
+        peerward.run(file, tmp_path / transport, overrides=changes | {"transport": transport})
+        found.append(models(tmp_path / transport))
+    # Every node loses its last checkpoint, and so runs its last round again.
+    for checkpoint in tmp_path.glob("gloo/nodes/*/checkpoint.safetensors"):
+        checkpoint.unlink()
+    peerward.run(file, tmp_path / "gloo", overrides=changes | {"transport": "grpc"}, resume=True)
+    assert log(tmp_path / "gloo", 0, "start")[-1].round == 7
+    assert found == [models(tmp_path / "gloo")] * 3
+
+
 def test_stopped_again_and_again_it_resumes_to_the_same_bits(file, simulated, spawn, tmp_path):
     """By Ctrl-C, by SIGKILL of everything, and by SIGKILL of the launcher alone."""
     run = (*PEERWARD, "run", file, "--out", tmp_path, "--resume", "--set")

@@ -197,6 +197,8 @@ class Schedule:
     def _check_change(self, logs):
         change = self.change
         struck = {n for f in self.faults if f is not change for n in (f.node, f.other)}
+        # A liar can send its neighbours to the last round before a newcomer has come.
+        struck |= {n for f in self.faults if f.kind == "lie" for n in self.neighbours[f.node]}
         for node in self.neighbours[change.node]:
             came = [e.round for e in logs[node] if e.kind == "roster" and e.data["number"] == 2]
             given = (e for e in logs[node] if e.kind == "given" and e.data["values"])
@@ -216,10 +218,12 @@ class Schedule:
     def _check_down(self, event, waited, their_log):
         """Once its faults have been over for `patience`, a link must be back."""
         ends, link = event.data["at"], {event.node, event.data["sender"]}
+        if any(map(self.is_newcomer, link)):  # It learns of its links from its one contact.
+            link.add(self.change.other)
         since = ends - waited - NETWORK.patience - 1
         recent = (f for f in self.faults if f.begins <= ends and f.ends >= since)
         struck = any(
-            {f.node, f.other} == link if f.kind == "partition" else f.node in link for f in recent
+            {f.node, f.other} <= link if f.kind == "partition" else f.node in link for f in recent
         )
         finished = any(e.round == ROUNDS and e.data["at"] <= ends for e in their_log)
         assert struck or finished, f"a link stays dead: {event}"

@@ -173,6 +173,8 @@ class World:
             position, hops = self.rng.randint(1, ROUNDS), self.rng.randint(1, MAX_HOPS)
         theirs.positions[sender.id] = position if position <= ROUNDS else 0
         box.heard(sender.id, hops, position)
+        if theirs.frontier() >= box.round + 2:
+            box.end_startup()
         queue = wire.queues[receiver.id]
         restarted = wire.boots.setdefault(receiver.id, receiver.boots) != receiver.boots
         if restarted and wire.latest and not queue:
