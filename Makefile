@@ -7,9 +7,10 @@ SCHEDULES := tests/e2e/test_fault_schedules.py
 demo: .venv/.product
 	$(BIN)/peerward demo
 
+# Files go out in order, so the long ones with processes come first and short ones fill the end.
 # The schedules run many processes against deadlines of a few seconds, so they get the cores alone.
 test: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --ignore $(SCHEDULES)
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --ignore $(SCHEDULES)
 	$(BIN)/python -m pytest $(SCHEDULES)
 
 gpu-check: .venv/.dev

@@ -90,7 +90,7 @@ def append(path: Path, events: Iterable[Event], durable: bool = False) -> None:
 
 def rewind(path: Path, rounds_done: int) -> bool:
     """Drops a torn last line, and the results of rounds that no checkpoint holds. Returns whether
-    the log was that of a finished run."""
+    the run had finished with those rounds."""
     logged = read(path)
     kept = (
         event
@@ -98,4 +98,4 @@ def rewind(path: Path, rounds_done: int) -> bool:
         if event.kind != "done" and (event.round <= rounds_done or event.kind not in _RESULTS)
     )
     write_text(path, "".join(event.line() for event in kept))
-    return any(event.kind == "done" for event in logged)
+    return any(event.kind == "done" and event.round <= rounds_done for event in logged)

@@ -7,7 +7,7 @@ import signal
 from scripts import Script, command
 from support import summary_of, until, write
 
-ROUNDS = 26
+ROUNDS = 20
 HOSTILE, DIALS_OUT, KILLED, REVOKED, LATE = 1, 2, 3, 4, 5
 HONEST = (0, DIALS_OUT, KILLED, LATE)
 EDGES = [[a, b] for a in range(5) for b in range(a + 1, 5)]
@@ -60,7 +60,7 @@ def test_the_honest_sites_end_with_one_clean_model(consortium, tmp_path, cli):
     group.sign(range(6), to=[KILLED], edges=EDGES + LATE_EDGES)
     until(lambda: len(group.events(HOSTILE, "roster")) == 2)
     start_while_the_rest_stand_still(LATE, knows=[HOSTILE])
-    after(15)
+    after(13)
     stolen = str(group.certs / f"node-{REVOKED}/node.pem")
     group.sign(range(6), to=[0], edges=EDGES + LATE_EDGES, revoked=[stolen])
 

@@ -66,7 +66,7 @@ def test_bad_site_files(tmp_path, changes, message):
     with pytest.raises(InputError, match=message):
         site, rest = load_site(write(tmp_path / "n.yaml", SITE | changes), {})
         site_experiment(site, rest)
-        site.credentials()
+        site.links(tmp_path, print)
 
 
 def test_plain_text_off_loopback_takes_an_explicit_option(tmp_path):
