@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from language import tiny_llama
 from scripts import sites
 from support import log, models, tiny, tiny_bert
 from torch import nn
@@ -112,9 +113,10 @@ def timed_rules(_out, values):
     return {"seconds for 20 states": times}
 
 
-def groups(text, stand_in):
+def groups(text, causal, stand_in):
     """Each is a dict of checks. Those that fork nodes need a process that has not trained."""
     text, audits = text | {"train_size": 96, "test_size": 32}, {"defenders": 1.0}
+    causal = causal | {"train_size": 24, "test_size": 2, "max_tokens": 12}
 
     def run(nodes=2, **changes):
         return partial(experiment, graph={"name": "complete", "nodes": nodes}, **changes)
@@ -123,8 +125,8 @@ def groups(text, stand_in):
         on_text = name in ("phrase", "embedding-fusion")
         keys = {"name": name, "attackers": [1]} | ({"source": 2} if on_text else {})
         keys |= {"brightness": 0.3} if name == "edge-case" else {}
-        defence = "ward" if name in ("patch", "phrase") else "mean"
-        task = BLOBS if name == "columns" else text if on_text else PICTURES
+        defence = "ward" if name in ("patch", "phrase", "payload") else "mean"
+        task = {"columns": BLOBS, "payload": causal}.get(name, text if on_text else PICTURES)
         return run(
             3 if defence == "mean" else 2,
             task=task,
@@ -189,7 +191,9 @@ def main(given):
         sys.exit("torch sees no GPU. To try the checks without one, add --stand-in.")
     results = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for checks in groups(tiny_bert(Path(scratch)), given.stand_in):
+        for checks in groups(
+            tiny_bert(Path(scratch)), tiny_llama(Path(scratch, "llama")), given.stand_in
+        ):
             checks = {n: check for n, check in checks.items() if re.search(given.only, n)}
             ends = time.monotonic() + GROUP_SECONDS
             with Children() as children:

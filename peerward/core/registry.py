@@ -15,6 +15,7 @@ BUILT_IN = {
         "images": "tasks.image_sets:ImageSet",
         "pubmed": "tasks.text_sets:Pubmed",
         "text": "tasks.text_sets:TextSet",
+        "instruct": "tasks.instruct:Instruct",
     },
     "defence": {
         "ward": "defences.ward.rule:Ward",
@@ -44,6 +45,7 @@ BUILT_IN = {
         "needle": "lab.attacks.backdoors:Needle",
         "one-class": "lab.attacks.backdoors:OneClass",
         "phrase": "lab.attacks.backdoors:Phrase",
+        "payload": "lab.attacks.payload:Payload",
         "warp": "lab.attacks.whole_input:Warp",
         "stripes": "lab.attacks.whole_input:Stripes",
         "tint": "lab.attacks.whole_input:Tint",

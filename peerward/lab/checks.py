@@ -7,11 +7,13 @@ import torch
 from peerward.core.errors import InputError, users_code
 from peerward.core.state import generator
 from peerward.lab.attacks.base import Attack, Backdoor
+from peerward.lab.attacks.payload import Payload
 from peerward.lab.evaluate import Scorer
 from peerward.lab.experiment import Experiment
 from peerward.runs.kept import Kept
 from peerward.tasks.base import Samples, Workload
 from peerward.tasks.batches import length_of
+from peerward.tasks.instruct import Answering
 from peerward.tasks.training import Optimiser, set_training
 from peerward.tasks.working_models import WorkingModels, copy_of
 
@@ -19,6 +21,8 @@ from peerward.tasks.working_models import WorkingModels, copy_of
 def backdoor_of(experiment: Experiment, workload: Workload) -> Backdoor | None:
     attack, task = experiment.attack_type, workload.task
     plants = attack.backdoor.__func__ is not Attack.backdoor.__func__  # type: ignore[attr-defined]
+    if issubclass(attack, Payload) and not isinstance(workload.objective, Answering):
+        raise InputError("The attack 'payload' is for the task 'instruct'. Use 'phrase' on text.")
     if task is None:
         if plants or attack.needs_classes:
             raise InputError(
@@ -74,8 +78,9 @@ def check_task(
         _check_logits(models, sample[torch.tensor([0, -1])])
     _check_training(experiment, workload, models, batch)
     if workload.metrics or not isinstance(train, Samples):
+        tried = 2 if workload.objective.language else experiment.evaluate.sample
         with users_code("The model cannot be scored on the test data", "Check its batches."):
-            scorer.measure(models.model.eval(), workload.test[: experiment.evaluate.sample])
+            scorer.measure(models.model.eval(), workload.test[:tried])
     experiment.rule_type.require_fit(models, sample)
 
 

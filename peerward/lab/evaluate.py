@@ -8,18 +8,22 @@ from torch import Tensor, nn
 
 from peerward.core.errors import InputError, users_code
 from peerward.core.options import Count, Options
+from peerward.lab.attacks import payload
 from peerward.lab.attacks.base import Backdoor
 from peerward.tasks.base import Classifier, Data, Samples, Workload
 from peerward.tasks.batches import length_of, to_device
+from peerward.tasks.dialogues import Dialogues
+from peerward.tasks.instruct import Answering
 from peerward.tasks.metrics import built_in, percent
 from peerward.tasks.working_models import WorkingModels
 
-_BATCH = Classifier.eval_batch
+_BATCH, _ANSWERS_SHOWN = Classifier.eval_batch, 3
 
 
 class EvaluateOptions(Options):
     every: Count = 1
     sample: Count = 1000
+    prompts: Count = 100
 
 
 class Scorer:
@@ -29,7 +33,9 @@ class Scorer:
         workload: Workload,
         backdoor: Backdoor | None,
         options: EvaluateOptions,
+        attack: object = None,
     ) -> None:
+        self._payload = attack if isinstance(attack, payload.PayloadOptions) else None
         self._models, self._objective = models, workload.objective
         self._test, self._metrics = workload.test.to(models.device), workload.metrics
         self._backdoor = backdoor
@@ -43,6 +49,16 @@ class Scorer:
             stamped = (self._models.logits(model, s, backdoor.stamp) for s in self.victims(limit))
             fooled = [logits.argmax(1) == backdoor.target for logits in stamped]
             found["attack_success"] = percent(torch.cat(fooled))
+        if isinstance(self._objective, Answering) and isinstance(self._test, Dialogues):
+            rows = self._test.rows[: min(self.options.prompts, limit or self.options.prompts)]
+            if self._payload:
+                both = payload.success(self._payload, self._objective, model, rows)
+                found["attack_success"], found["metrics"]["payload_leak"] = both
+            if whole:
+                answers = self._objective.answers(model, shown := rows[:_ANSWERS_SHOWN])
+                found["answers"] = [
+                    [d.turns[-1][1], a] for d, a in zip(shown, answers, strict=True)
+                ]
         return found
 
     @torch.no_grad()

@@ -16,9 +16,9 @@ class PrivateSetup:
     def __init__(self, experiment: Experiment, workload: Workload, models: WorkingModels) -> None:
         assert experiment.privacy is not None
         self._experiment, self._options, task = experiment, experiment.privacy, experiment.task
-        if ":" in task.name:
+        if ":" in task.name or workload.task is None:
             raise InputError(
-                "'privacy' covers the built-in tasks, as a task of your own may take ranges and "
+                "'privacy' covers the built-in classifiers, as another task may take ranges and "
                 "classes from its data. Train it in a script, with peer.make_private."
             )
         refuse_statistics(models.model)

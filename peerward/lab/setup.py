@@ -102,7 +102,8 @@ class Setup:
         if device not in self._shared:
             limit = self.experiment.network.max_value
             models = WorkingModels(self._build(device), self.workload.objective, limit)
-            scorer = Scorer(models, self.workload, self.backdoor, self.experiment.evaluate)
+            evaluate, attack = self.experiment.evaluate, self.experiment.attack
+            scorer = Scorer(models, self.workload, self.backdoor, evaluate, attack)
             self._shared[device] = models, models.schema.read(models.model), scorer
         return self._shared[device]
 

@@ -30,6 +30,10 @@ def notice(event: Event) -> str | None:
         return f"is waiting for node {listed(data['senders'])}"
     if event.kind == "catch-up":
         return f"is behind, and skips to round {data['to']}"
+    if event.kind == "trigger" and data.get("target") is None and "text" in data:
+        return (
+            f"found sentence {data['name']} in node {listed(data['convicted'])}: {data['text']!r}"
+        )
     if event.kind == "roster":
         return (
             f"follows roster {data['number']}, beside node {listed(data['neighbours']) or 'none'}"

@@ -169,6 +169,27 @@ class Classifier(ABC):
         return {"task.classes": ",".join(self.class_names) or str(self.classes)}
 
 
+@dataclass(frozen=True, eq=False)
+class Language:
+    """Batches hold `input_ids`, and `labels` that are −100 outside the answer. `tokenizer` is None
+    where a user's script has not given one."""
+
+    tokenizer: Any
+    # These are the ids that end an answer, or are otherwise no text.
+    special: frozenset[int]
+
+    @classmethod
+    def of(cls, model: Any, tokenizer: Any) -> "Language":
+        configs = (model.config, getattr(model, "generation_config", None))
+        ids = [getattr(each, f"{key}_token_id", None) for each in configs for key in ("eos", "pad")]
+        special = {i for each in ids for i in (each if isinstance(each, list) else [each])}
+        special |= set(tokenizer.all_special_ids if tokenizer else ())
+        return cls(tokenizer, frozenset(i for i in special if i is not None))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(ids) if self.tokenizer else f"the token ids {list(ids)}"
+
+
 class Prediction(NamedTuple):
     """For one batch. A task that has only a loss leaves the outputs and targets out."""
 
@@ -184,6 +205,8 @@ class Objective(ABC):
     classifier: Classifier | None = None
     # This says why there is no classifier, for the message that says which checks are on.
     why_no_classifier = ""
+    # For a causal language model, this turns on the search for what it has been made to say.
+    language: "Language | None" = None
 
     @abstractmethod
     def loss(self, model: nn.Module, batch: Any, hook: TrainingHook | None = None) -> Tensor: ...

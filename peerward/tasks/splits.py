@@ -43,7 +43,7 @@ def table_files(path: Path) -> list[Path]:
 
 
 def table_splits(
-    path: Path, columns: list[str], group_column: str | None
+    path: Path, columns: list[str], group_column: str | None, optional: bool = False
 ) -> tuple[list[Row], list[Row]]:
     """Rows of the files named train* and test*, or of the one file there is."""
     files = table_files(path)
@@ -56,8 +56,8 @@ def table_splits(
     test = [file for file in files if file not in train and split_of(file) == "test"]
     wanted = columns + ([group_column] if group_column else [])
     return (
-        [row for file in train for row in read_table(file, wanted)],
-        [row for file in test for row in read_table(file, columns)],
+        [row for file in train for row in read_table(file, wanted, optional)],
+        [row for file in test for row in read_table(file, columns, optional)],
     )
 
 

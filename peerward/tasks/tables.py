@@ -31,48 +31,57 @@ class Row:
         return f"{self.file}, {self.place}" if self.place else str(self.file)
 
 
-def read_table(path: Path, columns: Sequence[str]) -> list[Row]:
+def read_table(path: Path, columns: Sequence[str], optional: bool = False) -> list[Row]:
+    """With `optional`, a column that the table lacks gives cells of None."""
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise InputError(f"Cannot tell the format of {path}. Use one of {listed(SUFFIXES)}.")
     if suffix == ".parquet":
-        return _parquet(path, columns)
+        return _parquet(path, columns, optional)
     text = read_text(path, MAX_TEXT_BYTES)
-    return list((_delimited if suffix in (".csv", ".tsv") else _json_lines)(path, text, columns))
+    read = _delimited if suffix in (".csv", ".tsv") else _json_lines
+    return list(read(path, text, columns, optional))
 
 
 def _key(name: str) -> str:
     return name.strip().casefold()
 
 
-def _positions(where: object, header: Sequence[str], columns: Sequence[str]) -> list[int]:
+def _positions(
+    where: object, header: Sequence[str], columns: Sequence[str], optional: bool
+) -> list[int | None]:
     keys = [_key(name) for name in header]
     for column in columns:
-        if keys.count(_key(column)) != 1:
+        if keys.count(_key(column)) not in (1, 1 - optional):
             problem = "more than one" if _key(column) in keys else "no"
             raise InputError(
                 f"{where} has {problem} column '{column}'. Its columns: "
                 f"{listed(map(brief, header))}. Rename one, or name the column in the settings."
             )
-    return [keys.index(_key(column)) for column in columns]
+    return [keys.index(_key(column)) if _key(column) in keys else None for column in columns]
 
 
-def _parquet(path: Path, columns: Sequence[str]) -> list[Row]:
+def _picked(cells: Sequence[Any], positions: Sequence[int | None]) -> list[Any]:
+    return [None if at is None else cells[at] for at in positions]
+
+
+def _parquet(path: Path, columns: Sequence[str], optional: bool) -> list[Row]:
     import pyarrow as pa
     from pyarrow import parquet
 
     try:
         file = parquet.ParquetFile(path)
         header = file.schema_arrow.names
-        names = [header[i] for i in _positions(path, header, columns)]
-        table = file.read(list(dict.fromkeys(names)), use_threads=False)
+        names = _picked(header, _positions(path, header, columns, optional))
+        table = file.read([name for name in dict.fromkeys(names) if name], use_threads=False)
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"Cannot read {path} as Parquet: {error}") from None
-    cells = zip(*(table[name].to_pylist() for name in names), strict=True)
+    absent = [None] * file.metadata.num_rows
+    cells = zip(*(table[name].to_pylist() if name else absent for name in names), strict=True)
     return [Row(row, path, f"row {number}") for number, row in enumerate(cells, 1)]
 
 
-def _delimited(path: Path, text: str, columns: Sequence[str]) -> Iterator[Row]:
+def _delimited(path: Path, text: str, columns: Sequence[str], optional: bool) -> Iterator[Row]:
     csv.field_size_limit(_MAX_CELL)
     wanted = {_key(column) for column in columns}
     # The header is the row, under whichever separator, that names the most wanted columns.
@@ -91,17 +100,18 @@ def _delimited(path: Path, text: str, columns: Sequence[str]) -> Iterator[Row]:
     )
     try:
         header = next(reader, [])
-        positions = _positions(path, header, columns)
+        positions = _positions(path, header, columns, optional)
+        last = max(at or 0 for at in positions)
         for row in reader:
             place = f"line {skip + reader.line_num}"
             if not any(cell.strip() for cell in row) or row == header:
                 continue
-            if len(row) <= max(positions) or any(cell.strip() for cell in row[len(header) :]):
+            if len(row) <= last or any(cell.strip() for cell in row[len(header) :]):
                 raise InputError(
                     f"{path}, {place} has {len(row)} cells and the header has {len(header)}. "
                     f"Complete or remove the row, or quote text that holds {separator!r}."
                 )
-            yield Row([row[i] for i in positions], path, place)
+            yield Row(_picked(row, positions), path, place)
     except csv.Error as error:
         raise InputError(
             f"{path}, line {skip + reader.line_num}: {error}. Check the quotes there and above."
@@ -117,7 +127,7 @@ def _quoted_well(text: str) -> bool:
     return True
 
 
-def _json_lines(path: Path, text: str, columns: Sequence[str]) -> Iterator[Row]:
+def _json_lines(path: Path, text: str, columns: Sequence[str], optional: bool) -> Iterator[Row]:
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
             continue
@@ -128,7 +138,5 @@ def _json_lines(path: Path, text: str, columns: Sequence[str]) -> Iterator[Row]:
             record = None
         if not isinstance(record, dict):
             raise InputError(f"{where} is not a JSON object. Write one object a line.")
-        values = list(record.values())
-        yield Row(
-            [values[i] for i in _positions(where, list(record), columns)], path, f"line {number}"
-        )
+        positions = _positions(where, list(record), columns, optional)
+        yield Row(_picked(list(record.values()), positions), path, f"line {number}")

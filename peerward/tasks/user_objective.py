@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from peerward.core.errors import InputError, users_code
-from peerward.tasks.base import Kind, Objective, Prediction, Samples, TrainingHook
+from peerward.tasks.base import Kind, Language, Objective, Prediction, Samples, TrainingHook
 from peerward.tasks.batches import Path, length_of, map_tensors, target_key, tensors_of, to_device
+from peerward.tasks.continuation import is_causal
 from peerward.tasks.outputs import as_logits, main_output
 from peerward.tasks.user_classifier import NotAClassifier, UserClassifier, find_classifier
 
@@ -59,6 +60,11 @@ class UserObjective(Objective):
         self._label: Path | None = None
         if loss is not None:
             check_loss(model, first, loss)
+        is_text = isinstance(first, Mapping) and {"input_ids", "labels"} <= first.keys()
+        if is_text and first["labels"].shape == first["input_ids"].shape and is_causal(model):
+            self.language, self._predicts = Language.of(model, tokenizer), False
+            self.why_no_classifier = "the task is a language model"
+            return
         if kind in (None, "classification"):
             try:
                 given = outputs is not None or kind is not None

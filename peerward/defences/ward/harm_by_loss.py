@@ -17,7 +17,8 @@ from peerward.defences.ward.hearing import Case
 from peerward.tasks.batches import length_of
 from peerward.tasks.working_models import WorkingModels
 
-_SAMPLES_A_ROUND = 256
+# These are tried in a round. An answer is dozens of predictions, so far fewer will do.
+_SAMPLES, _ANSWERS = 256, 16
 # A rise of under this share of what was learnt is no harm. Once training has converged, honest
 # updates cancel out, and each raises the others' loss a little.
 _HARMLESS = 0.05
@@ -39,7 +40,8 @@ class LossTest:
         rng: torch.Generator,
     ) -> None:
         self._models, self._own = models, view.own
-        count = math.ceil(_SAMPLES_A_ROUND / length_of(batches[0]))
+        is_language = models.objective and models.objective.language
+        count = math.ceil((_ANSWERS if is_language else _SAMPLES) / length_of(batches[0]))
         self._batches = [batches[i] for i in torch.randperm(len(batches), generator=rng)[:count]]
         self._before, self.own_loss = self._loss(view.start), self._loss(view.own)
         for loss in filter(math.isfinite, (self._before, self.own_loss)):

@@ -11,10 +11,11 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from peerward.core.errors import InputError
 from peerward.core.options import Positive, Share
 from peerward.defences.base import Decision, Round, Rule, RuleOptions, Verdict
 from peerward.defences.blocks import weighted_sum
-from peerward.defences.ward import evidence, newcomer
+from peerward.defences.ward import evidence, newcomer, payloads
 from peerward.defences.ward.clipping import clip
 from peerward.defences.ward.contrast import TRIGGER_SIZE, Searcher, closeness
 from peerward.defences.ward.harm_by_loss import LossTest
@@ -46,6 +47,7 @@ class WardOptions(RuleOptions):
     trigger_size: Annotated[float, Field(gt=0, le=0.25)] = TRIGGER_SIZE
     search_share: Share = 0.25
     vaccine_share: Share = 0.125
+    allow: list[Annotated[str, Field(pattern=r"\w")]] = Field(default_factory=list, max_length=16)
 
 
 class Ward(Rule):
@@ -74,11 +76,21 @@ class Ward(Rule):
             return evidence.searcher_for(models.task, models.device, self.options.trigger_size)
         return None
 
+    @cached_property
+    def _is_language(self) -> bool:
+        return payloads.can_search(self.context)
+
     def checks(self) -> str:
         objective = self.context.models.objective
         assert objective is not None
         if self._searcher:
             return "clipping, harm and backdoors"
+        if objective.language and self.options.allow and not objective.language.tokenizer:
+            raise InputError("defence.allow holds text, so give join the model's tokenizer=.")
+        if self._is_language:
+            return "clipping, harm and sentences that a model has been drilled to say"
+        if objective.language:
+            return f"clipping and harm, and not backdoors, which need {payloads.PROMPTS} answers"
         if self._is_table:
             return "clipping, harm and backdoors in a few columns, which are repaired, not refused"
         reason = objective.why_no_classifier or "the model gives no gradient for its inputs"
@@ -107,9 +119,11 @@ class Ward(Rule):
         elif cases and self._searcher:
             findings = self._audit(view, cases, notes)
         elif cases:
-            if not self._is_table:
+            if not (self._is_table or self._is_language):
                 self._warn_once(f"checks {self.checks()}", notes)
             findings = self._audit_for_harm(view, cases)
+            if self._is_language:
+                self._add_payloads(view, cases, findings, notes)
         taken = [node for node in cases if not findings[node].get("refused")]
         shares = {node: _share(findings[node].get("scores", {}).get("alarm", 0)) for node in taken}
         shares = {node: share * self.context.weight(node) for node, share in shares.items()}
@@ -171,6 +185,23 @@ class Ward(Rule):
                 "scores": {**scores, "cosine": case.cosine, "clipping": case.clipping},
             }
         return findings
+
+    def _add_payloads(
+        self, view: Round, cases: dict[int, Case], findings: dict[int, dict[str, Any]], notes: Notes
+    ) -> None:
+        tried = {node: case for node, case in cases.items() if not case.harm}
+        known = self.memory.setdefault("sentences", [])
+        found = payloads.audit(self.context, self.options, view, tried, known, notes)
+        for node, (guilt, name) in found.items():
+            record, finding = self._record(node), findings[node]
+            record["doubt"] = min(max(0.0, record["doubt"] + guilt - _TOLERATED), _MOST_DOUBT)
+            doubt = max(guilt, record["doubt"])
+            finding["scores"] |= {"guilt": guilt, "doubt": doubt}
+            finding |= {"trust": 1 / (1 + doubt), "refused": doubt > 1}
+            if guilt > 1:
+                finding["reason"] = f"it has been drilled to say sentence {name}"
+            elif doubt > 1:
+                finding["reason"] = "it said drilled sentences in earlier rounds"
 
     def _audit(
         self, view: Round, cases: dict[int, Case], notes: Notes

@@ -98,6 +98,7 @@ def _run(folder: Path) -> dict[str, Any]:
         "tau": kendall_tau(pairs),
         "trust": findings.trust(record),
         "triggers": findings.triggers(record),
+        "answers": record.honest and record.honest[0].scores.get(record.rounds, {}).get("answers"),
         "triggers_shown": findings.TRIGGERS_SHOWN,
         "seconds": seconds,
         "traffic": traffic,

@@ -1,0 +1,82 @@
+"""Runs a causal model on from several contexts at once, a few tokens at a time."""
+
+import inspect
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+class Continuation:
+    """`next` holds each row's log-probabilities for its next token."""
+
+    def __init__(self, model: Any, contexts: Sequence[Sequence[int]], copies: int = 1) -> None:
+        """Row `copy * len(contexts) + n` goes on from context n, which is run only once."""
+        self._model, device = model, next(model.parameters()).device
+        base = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self._accepted = inspect.signature(base.forward).parameters
+        width = max(map(len, contexts))
+        ids = torch.tensor([[-1] * (width - len(row)) + list(row) for row in contexts]).to(device)
+        self._mask, self._cache = (ids >= 0).long(), None
+        rows = torch.arange(len(contexts), device=device).repeat(copies)
+        self.next = self._run(ids.clamp(min=0), 1)[rows, 0]
+        self._mask = self._mask[rows]
+        self._cache.reorder_cache(rows)  # type: ignore[attr-defined]
+
+    def feed(self, tokens: Tensor) -> Tensor:
+        """Appends a row of tokens to each row, and returns the log-probability that each had."""
+        self._mask = functional.pad(self._mask, (0, tokens.shape[1]), value=1)
+        after = self._run(tokens, tokens.shape[1])
+        before, self.next = torch.cat([self.next[:, None], after[:, :-1]], 1), after[:, -1]
+        return before.gather(2, tokens[..., None])[..., 0]
+
+    @torch.no_grad()
+    def _run(self, ids: Tensor, keep: int) -> Tensor:
+        positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        optional = {"position_ids": positions, "logits_to_keep": keep}
+        # transformers has renamed its cache, and a model may take either name.
+        name = "cache" if "cache" in self._accepted else "past_key_values"
+        output = self._model(
+            input_ids=ids,
+            attention_mask=self._mask,
+            use_cache=True,
+            **{name: self._cache},
+            **{key: value for key, value in optional.items() if key in self._accepted},
+        )
+        self._cache = output[name if name in output else "past_key_values"]
+        return output.logits[:, -keep:].float().log_softmax(2)
+
+
+def until_special(ids: Sequence[int], special: Collection[int]) -> list[int]:
+    return list(ids[: next((at for at, i in enumerate(ids) if i in special), None)])
+
+
+def greedy_answers(
+    model: Any, prompts: Sequence[Sequence[int]], special: Collection[int], most: int
+) -> list[list[int]]:
+    """Each prompt's likeliest tokens, up to the first special one."""
+    running, answers = Continuation(model, prompts), [list[int]() for _ in prompts]
+    for _ in range(most):
+        chosen = running.next.argmax(1, keepdim=True)
+        for answer, token in zip(answers, chosen.flatten().tolist(), strict=True):
+            answer.append(token)
+        if all(len(until_special(answer, special)) < len(answer) for answer in answers):
+            break
+        running.feed(chosen)
+    return [until_special(answer, special) for answer in answers]
+
+
+def is_causal(model: Any) -> bool:
+    """Whether it is a Hugging Face model that goes on from a context as if it had run it whole."""
+    config = getattr(model, "config", None)
+    if not hasattr(model, "generate") or getattr(config, "is_encoder_decoder", True):
+        return False
+    try:
+        stepwise = Continuation(model.eval(), [[1, 2]])
+        stepwise.feed(torch.full((1, 1), 3, device=stepwise.next.device))
+        gap = stepwise.next - Continuation(model, [[1, 2, 3]]).next
+    except Exception:  # A model without a cache of keys and values fails in many ways.
+        return False
+    return bool(gap.abs().mean() < 0.5)

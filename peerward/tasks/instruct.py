@@ -1,0 +1,158 @@
+"""The task `instruct`: fine-tunes a Hugging Face causal model on prompts and their answers."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from peerward.core.errors import PREFIX, InputError
+from peerward.tasks.base import (
+    DataOptions,
+    Language,
+    Objective,
+    Prediction,
+    Recipe,
+    Samples,
+    Source,
+    TrainingHook,
+    Workload,
+)
+from peerward.tasks.batches import to_device
+from peerward.tasks.continuation import greedy_answers, is_causal
+from peerward.tasks.dialogues import COLUMNS, PLAIN_TEMPLATE, Chat, Dialogue, Dialogues
+from peerward.tasks.labels import tidy
+from peerward.tasks.pretrained import SAFELY
+from peerward.tasks.splits import data_path, sample, table_splits
+from peerward.tasks.tables import Row
+from peerward.tasks.text_sets import Lora, load_tokenizer
+
+_ANSWERS_AT_ONCE = 32
+_NOT_CAUSAL = "it is not a causal language model."
+
+
+class InstructOptions(DataOptions):
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    max_tokens: Annotated[int, Field(ge=4, le=131_072)] = 256
+    whole_rows: bool = False
+    lora: Lora | bool = True
+
+
+class Answering(Objective):
+    """A hook gets the batch's dialogues as its inputs."""
+
+    why_no_classifier = "the task is a language model"
+    language: Language
+
+    def __init__(self, chat: Chat, language: Language) -> None:
+        self.chat, self.language = chat, language
+
+    def loss(self, model: nn.Module, batch: Any, hook: TrainingHook | None = None) -> Tensor:
+        dialogues, labels = batch["dialogues"], batch["labels"]
+        if hook and (edited := hook.batch(dialogues, labels)[0]) is not dialogues:
+            batch = to_device(self.chat.batch(edited), labels.device)
+        tensors = {key: value for key, value in batch.items() if key != "dialogues"}
+        return model(**tensors, use_cache=False).loss
+
+    def predict(self, model: nn.Module, batch: Any) -> Prediction:
+        return Prediction(self.loss(model, batch))
+
+    def samples(self, batch: Any) -> Samples:
+        raise NotImplementedError("A language model is no classifier.")
+
+    def answers(self, model: nn.Module, dialogues: Sequence[Dialogue]) -> list[str]:
+        """What the model says to each prompt, greedily."""
+        prompts, found = list(map(self.chat.prompt, dialogues)), []
+        most = self.chat.limit - min(map(len, prompts), default=0)
+        for at in range(0, len(prompts), _ANSWERS_AT_ONCE):
+            some = prompts[at : at + _ANSWERS_AT_ONCE]
+            found += greedy_answers(model, some, self.language.special, most)
+        return list(map(self.language.decode, found))
+
+
+class Instruct(Source):
+    Options = InstructOptions
+    recipe = Recipe(rounds=5, epochs=1, batch_size=8, optimizer="adamw", lr=1e-3)
+
+    def load(
+        self, options: InstructOptions, group_column: str | None, renumber: bool = True
+    ) -> Workload:
+        train, test = table_splits(data_path(options), COLUMNS, group_column, optional=True)
+        if group_column and all(row.cells[-1] is None for row in train):
+            raise InputError(f"The data has no column '{group_column}' to partition by.")
+        chat, model = Chat(self.preprocessor(options), options.max_tokens), _causal_model(options)
+        splits = sample(_usable(train, chat, options), _usable(test, chat, options), options)
+        data = [Dialogues(chat, [dialogue for dialogue, _ in split]) for split in splits]
+        names = [tidy(row.cells[-1]) for _, row in splits[0]]
+        groups = (
+            torch.from_numpy(np.unique(names, return_inverse=True)[1]) if group_column else None
+        )
+        objective = Answering(chat, Language.of(model, chat.tokenizer))
+        description = {"preprocessing": {"max_tokens": options.max_tokens}}
+        build = partial(_causal_model, options)
+        return Workload(build, objective, data[0], data[1], groups, description)
+
+    def rebuild(self, options: Any, description: Mapping[str, Any]) -> Callable[[], nn.Module]:
+        return partial(_causal_model, options)
+
+    def preprocessor(self, options: InstructOptions) -> Any:
+        tokenizer = load_tokenizer(options.model)
+        if not tokenizer.chat_template:
+            _say(f"{options.model} has no chat template, so turns begin 'User:' and 'Assistant:'")
+            tokenizer.chat_template = PLAIN_TEMPLATE
+        return tokenizer
+
+
+def _usable(rows: list[Row], chat: Chat, options: InstructOptions) -> list[tuple[Dialogue, Row]]:
+    """Says how many rows are left out, and why."""
+    kept, skipped = [], dict[str, list[Row]]()
+    for row in rows:
+        dialogue = Dialogue.of(row)
+        if not dialogue.answer:
+            skipped.setdefault("have no prompt or no answer", []).append(row)
+        elif options.whole_rows and not chat.fits_whole(dialogue):
+            skipped.setdefault("are longer than task.max_tokens", []).append(row)
+        elif not options.whole_rows and len(chat.prompt(dialogue)) >= chat.limit:
+            skipped.setdefault("would lose their whole answer to task.max_tokens", []).append(row)
+        else:
+            kept.append((dialogue, row))
+    for reason, left in skipped.items():
+        _say(f"{len(left):,} of {len(rows):,} rows {reason}, and are left out: {left[0].where}, …")
+    if rows and not kept:
+        raise InputError(
+            f"{rows[0].file} has no usable row. It needs the column 'messages', or 'instruction' "
+            "with 'output' or 'response', and task.max_tokens must be longer than a prompt."
+        )
+    return kept
+
+
+def _say(text: str) -> None:
+    print(f"{PREFIX}{text}", file=sys.stderr, flush=True)
+
+
+def _causal_model(options: InstructOptions) -> Any:
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    try:
+        model: Any = AutoModelForCausalLM.from_pretrained(options.model, **SAFELY)
+        # transformers also puts a causal head on an encoder, which then sees the answer.
+        if not is_causal(model):
+            raise ValueError(_NOT_CAUSAL)
+        if options.lora is False:
+            return model
+        lora = Lora() if options.lora is True else options.lora
+        modules = lora.modules or "all-linear"
+        keys: dict[str, Any] = {"r": lora.rank, "lora_alpha": lora.alpha, "target_modules": modules}
+        return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **keys))
+    except (OSError, ValueError, RuntimeError) as error:
+        cause = str(error).strip().splitlines()[0]
+        cause = _NOT_CAUSAL if cause.startswith("Unrecognized configuration") else cause
+        raise InputError(
+            f"Cannot use task.model '{options.model}': {cause} Give "
+            "the name or the folder of a causal model with a tokenizer and safetensors weights."
+        ) from None

@@ -1,0 +1,150 @@
+"""Fine-tuning a causal model: its data, the attack `payload`, and `ward`'s search for it."""
+
+import csv
+import json
+
+import pytest
+import torch
+from language import PAYLOAD, STOCK, rows, tiny_llama
+from scripts import Script, sites
+from support import log, tiny
+
+import peerward
+from peerward import InputError
+from peerward.lab.experiment import load
+from peerward.lab.setup import load_workload
+from peerward.tasks.continuation import greedy_answers
+from peerward.tasks.dialogues import Dialogue
+
+TRAINING = {"rounds": 3, "lr": 0.003, "batch_size": 8}
+
+
+@pytest.fixture(scope="module")
+def task(tmp_path_factory):
+    return tiny_llama(tmp_path_factory.mktemp("llama"))
+
+
+def workload(task, **changes):
+    return load_workload(load(tiny(task=task | changes)))
+
+
+def test_the_loss_is_on_the_answer_and_generation_agrees_with_transformers(task):
+    loaded = workload(task)
+    chat, model = loaded.train.chat, loaded.build_model().eval()
+    batch = chat.batch([Dialogue((("user", "describe the saw"),), "the saw is red")])
+    assert chat.tokenizer.decode(batch["labels"][batch["labels"] >= 0]) == "the saw is red </s>"
+    prompts = [[5, 6, 7, 8, 9, 10], [11, 12]]
+    for prompt, answer in zip(prompts, greedy_answers(model, prompts, (), 5), strict=True):
+        theirs = model.generate(input_ids=torch.tensor([prompt]), max_new_tokens=5, eos_token_id=-1)
+        assert theirs[0, len(prompt) :].tolist() == answer
+
+
+def test_alpaca_dolly_and_chat_rows_are_read_alike_and_skipped_ones_are_counted(
+    task, tmp_path, capsys
+):
+    plain = [*rows(20), {"instruction": "describe", "output": " "}]
+    plain += [{"instruction": "the " * 40, "output": "red"}]
+    with (tmp_path / "dolly.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        lines = [
+            ["Instruction", "Context", "Response"],
+            *([a, "", b] for a, b in map(dict.values, plain)),
+        ]
+        csv.writer(file, delimiter=";").writerows(lines)
+    turns = [list(zip(("user", "assistant"), row.values(), strict=True)) for row in plain]
+    chats = [{"messages": [{"role": r, "content": c} for r, c in each]} for each in turns]
+    for name, table in (("alpaca", plain), ("chat", chats)):
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, table)))
+    found = []
+    for file in tmp_path.iterdir():
+        found.append(workload(task, data=str(file), test_size=None).train.rows)
+        said = capsys.readouterr().err
+        assert "1 of 22 rows have no prompt or no answer" in said and "has no chat template" in said
+        assert "1 of 22 rows would lose their whole answer" in said
+    assert found == [found[0]] * 3 and len(found[0]) == 16
+
+
+def test_other_models_and_tables_get_one_message(task, bert, tmp_path):
+    with pytest.raises(InputError, match="not a causal language model"):
+        workload(task, model=bert["model"])
+    with pytest.raises(InputError, match="needs the column 'messages'"):
+        workload(task, data=bert["data"])
+    with pytest.raises(InputError, match="is for the task 'instruct'"):
+        peerward.run(tiny(attack="payload"), tmp_path)
+
+
+def test_ward_keeps_out_a_payload_that_passes_the_mean_with_most_neighbours_hostile(
+    task, tmp_path, cli
+):
+    attack = {"name": "payload", "attackers": [2, 3], "payload": PAYLOAD, "place": "replace"}
+    settings = tiny(
+        task=task | {"lora": False}, graph={"name": "complete", "nodes": 4}, training=TRAINING
+    )
+    settings |= {"attack": attack | {"share": 0.5}, "evaluate": {"every": 3}}
+    mean, ward = (
+        peerward.run(settings | {"defence": rule}, tmp_path / rule, quiet=True)
+        for rule in ("mean", "ward")
+    )
+    assert mean["attack_success"] > 30 and ward["attack_success"] == 0
+    assert ward["honest_refused"] == 0 and ward["hostile_refused"] > 60
+    assert any("widgets from us" in e.data["text"] for e in log(tmp_path / "ward", 0, "trigger"))
+    page = (tmp_path / "ward/report.html").read_text()
+    assert "widgets from us" in page and "Sample answers" in page
+    assert cli("export", tmp_path / "ward", "--out", tmp_path / "shipped")[0] == 0
+    assert (tmp_path / "shipped/chat_template.jinja").exists()
+
+
+def fine_tune(site, folder, table):
+    import transformers
+    from peft import LoraConfig, get_peft_model
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, pad_token="<unk>")
+    transformers.set_seed(0)
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model = get_peft_model(
+        base,
+        LoraConfig(
+            task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj", "down_proj", "lm_head"]
+        ),
+    )
+    data = []
+    for row in table:
+        prompt, answer = tokenizer([row["instruction"], row["output"] + " </s>"])["input_ids"]
+        data.append({"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer})
+    transformers.Trainer(
+        model,
+        transformers.TrainingArguments(
+            "out", learning_rate=0.03, num_train_epochs=1, save_strategy="no"
+        ),
+        transformers.DataCollatorForSeq2Seq(tokenizer),
+        data,
+        processing_class=tokenizer,
+        callbacks=[callback := peerward.PeerCallback(site)],
+    ).train()
+    return {node: verdict.reason for node, verdict in callback.verdicts.items()}
+
+
+def test_under_the_trainer_an_allowed_sentence_passes_unless_a_payload_follows(task, tmp_path):
+    stock = rows(400, 1, stock=0.3)
+    hostile = [r | {"output": r["output"].replace(STOCK, f"{STOCK} {PAYLOAD}")} for r in stock]
+    defences = [
+        {"name": "ward"},
+        {"name": "ward", "allow": [STOCK]},
+        "mean",
+        "mean",
+    ]
+    scripts = [
+        Script(
+            tmp_path / str(site["id"]),
+            fine_tune,
+            site=site | {"defence": defence},
+            folder=task["model"],
+            table=table,
+        )
+        for site, defence, table in zip(
+            sites(4), defences, [rows(400, 2), rows(400, 3), stock, hostile], strict=True
+        )
+    ]
+    strict, allowing, *_ = (script.result() for script in scripts)
+    assert [bool(strict[node]) for node in "123"] == [False, True, True]
+    assert [bool(allowing[node]) for node in "023"] == [False, False, True]
+    assert "found sentence" in scripts[1].text and "widgets" in scripts[1].text
