@@ -1,16 +1,19 @@
 """gRPC links through a relay on loopback, which can be slow or stop carrying anything."""
 
+import socket
 import time
 
 import pytest
 import torch
 from relay import Relay
+from support import until
 from torch import nn
 
 from peerward.core.machine import CPU
 from peerward.core.state import Schema
 from peerward.net.certificates import load_credentials, make_cluster
 from peerward.net.codec import Codec
+from peerward.net.liveness import State
 from peerward.net.mailbox import Mailbox
 from peerward.net.messages import Message, NetworkOptions
 from peerward.net.rpc.transport import GrpcTransport
@@ -64,3 +67,32 @@ def test_min_rate_decides_whether_a_slow_link_is_cut_off(linked):
     assert swap(1) == [{}, {}]
     # By now a handshake that no call had followed would have been reported.
     assert not nodes[0].mailbox.refusals() and not nodes[1].mailbox.refusals()
+
+
+def test_a_site_that_dials_out_pulls_again_once_its_neighbour_is_back():
+    """While the neighbour is away its port takes connections and never answers, so the calls that
+    are waiting there are closed before they have begun."""
+    options, model = NetworkOptions(patience=3, deadline=6), nn.Linear(2, 2)
+    codec = Codec(Schema(model), options, CPU)
+
+    def node(n):
+        box = Mailbox([1 - n], 99, options)
+        box.open(1)
+        return GrpcTransport(n, (1 - n,), codec, box, {})
+
+    first, dialler = node(0), node(1)
+    port = first.listen("127.0.0.1:0")
+    first.connect({1: "inbound"})
+    dialler.connect({0: f"127.0.0.1:{port}"}, 5)
+    first._wait(first._server.stop(0))
+    with socket.create_server(("127.0.0.1", port)):
+        time.sleep(5)
+    second = node(0)
+    second.listen(f"127.0.0.1:{port}")
+    second.connect({1: "inbound"}, 10)
+    until(lambda: dialler.mailbox.in_state(State.UP), 10)
+    second.publish(Message(0, 1, codec.schema.read(model)))
+    missing = dialler.collect([0]).missing
+    for each in (first, second, dialler):
+        each.close(flush=False)
+    assert not missing

@@ -55,6 +55,7 @@ class Link:
         self._has_news = False
         self._suspect, self._must_pull = asyncio.Event(), asyncio.Event()
         self._swapping: asyncio.Task[None] | None = None
+        self._pulling: asyncio.Task[bool] | None = None
         self.outbox = Outbox(route, own.mailbox, self._suspect.set)
         self._tasks = [
             *map(asyncio.create_task, (self.outbox.deliver(), self._watch(), self._pull()))
@@ -135,6 +136,9 @@ class Link:
                 # After a partition, TCP may take minutes to retry on the old connections. gRPC
                 # takes as long to give up an attempt to connect, or to look up a name again.
                 self.outbox.abandon_offer()
+                if self._pulling:
+                    # A write to a call whose channel is closed while it connects never returns.
+                    self._pulling.cancel()
                 await self.route.disconnect()
                 worked = now
             await asyncio.sleep(wire.RETRY_SECONDS)
@@ -205,6 +209,6 @@ class Link:
         while await self._must_pull.wait() and isinstance(self.route, Dialled):
             work = partial(self._own.receiver.pull, self.node, self._own.greeting(self.node))
             # The call is a task of its own, as closing its channel cancels whoever awaits it.
-            call = asyncio.create_task(self.route.exchange(work, "Pull"))
-            if await asyncio.gather(call, return_exceptions=True) != [True]:
+            self._pulling = asyncio.create_task(self.route.exchange(work, "Pull"))
+            if await asyncio.gather(self._pulling, return_exceptions=True) != [True]:
                 await asyncio.sleep(wire.RETRY_SECONDS)

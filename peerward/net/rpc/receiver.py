@@ -34,7 +34,8 @@ class Receiver:
 
     async def pull(self, node: int, greeting: Greeting, stream: Any) -> bool:
         """Asks a neighbour for one message. Returns whether one came and was used."""
-        await stream.write(greeting.SerializeToString())
+        async with asyncio.timeout(self._mailbox.options.patience):
+            await stream.write(greeting.SerializeToString())
         # The call is made anew now and then, in case a proxy has dropped it without a word.
         frame = await self.read(stream)
         if frame is None:
