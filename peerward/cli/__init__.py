@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from peerward.cli import deploy, experiments
+from peerward.cli import deploy, experiments, tables
 from peerward.core.errors import PREFIX, InputError, RunError
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
 )
 app.add_typer(experiments.app)
 app.add_typer(deploy.app)
+app.add_typer(tables.app)
 
 
 def main() -> None:

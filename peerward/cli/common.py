@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from peerward.core.errors import PREFIX, InputError, RunError
-from peerward.core.settings import assignments
+from peerward.core.settings import assignments, read_yaml, tidy_keys
 from peerward.core.signals import Stopped, stop_on_sigterm
 
 if TYPE_CHECKING:
@@ -44,6 +44,11 @@ def experiment_from(file: Path, changes: list[str] | None) -> "Experiment":
     from peerward.lab.experiment import load
 
     return load(file, assignments(changes or []))
+
+
+def is_site(file: Path) -> bool:
+    """Whether it is a site's file, and not an experiment's."""
+    return "id" in tidy_keys(read_yaml(file))
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:

@@ -15,6 +15,7 @@ from peerward.cli.common import (
     Set,
     as_node,
     experiment_from,
+    is_site,
     launching,
     print_table,
     say,
@@ -90,12 +91,27 @@ def plan(
     picture: Annotated[
         Path | None, typer.Option(help="Draws the graph: .png, .svg or .pdf.")
     ] = None,
+    data: Annotated[bool, typer.Option("--data", help="Also reads the data.")] = False,
 ) -> None:
     """Shows the graph, roles, risk and unmet preconditions, without training."""
     from peerward.lab.plan import make_plan
 
+    if data and is_site(file):
+        from peerward.launch.site import site_data
+
+        lines = site_data(file, assignments(changes or []))
+        say(json.dumps({"data": lines}, indent=2) if as_json else "\n".join(lines))
+        return
     made = make_plan(experiment_from(file, changes))
     described = made.describe()
+    if data:
+        from peerward.lab.reading import data_lines, graph_line
+        from peerward.lab.setup import assignments as places
+        from peerward.lab.setup import load_workload
+
+        workload = load_workload(made.experiment)
+        places(made, workload)
+        described["data"] = [*data_lines(workload), graph_line(made)]
     if picture:
         from peerward.runs.report.figures import save_plan
 
@@ -108,9 +124,13 @@ def plan(
 
 
 def _print_plan(plan: dict[str, Any]) -> None:
-    keys = ("id", "role", "distance", "exposure", "bound")
+    if "data" in plan:
+        say("\n".join([*plan["data"], ""]))
+    titles = {"id": "node", "name": "name", "role": "role", "distance": "hops to attacker"}
+    titles |= {"exposure": "exposure", "bound": "bound"}
+    keys = [key for key in titles if key in plan["nodes"][0]]
     rows = [[*(node[key] for key in keys), listed(node["neighbours"])] for node in plan["nodes"]]
-    print_table(["node", "role", "hops to attacker", "exposure", "bound", "neighbours"], rows)
+    print_table([*(titles[key] for key in keys), "neighbours"], rows)
     say(f"\nEclipsed defenders: {listed(plan['eclipsed']) or 'none'}")
     if model := plan["diffusion"]:
         error = "unbounded" if model["rho_err"] is None else f"{model['rho_err']:.3f}"

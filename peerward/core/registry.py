@@ -15,6 +15,7 @@ BUILT_IN = {
         "images": "tasks.image_sets:ImageSet",
         "pubmed": "tasks.text_sets:Pubmed",
         "text": "tasks.text_sets:TextSet",
+        "table": "tasks.table.source:Table",
         "instruct": "tasks.instruct:Instruct",
     },
     "defence": {

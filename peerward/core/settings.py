@@ -16,7 +16,7 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
 MAX_VALUES = 200_000
 _PATHS = {"task.data", "graph.path", "attack.trigger", "privacy.audit_data"}
-_PATHS |= {"out", "experiment", "tls.folder", "roster"}
+_PATHS |= {"out", "experiment", "tls.folder", "roster", "task.schema_file"}
 _NAMED = ("task", "partition", "graph", "defence", "attack")
 Tree = dict[str, Any]
 

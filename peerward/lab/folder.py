@@ -9,7 +9,7 @@ from peerward.core.files import make_folder, require_empty, write_json, write_te
 from peerward.core.settings import dump_yaml
 from peerward.lab.experiment import Experiment, load
 from peerward.runs.record import Record
-from peerward.runs.stored import CONFIG, PLAN, SUMMARY, read_json
+from peerward.runs.stored import CONFIG, DATA, PLAN, SUMMARY, read_json
 
 # Where and how patiently a run is carried out may change on a resume; what it computes may not.
 _FREE = ("transport", "device", "threads", "imports", "diffusion")
@@ -52,10 +52,11 @@ def binding(experiment: Experiment) -> dict[str, Any]:
     return flat
 
 
-def create(out: Path, experiment: Experiment, plan: dict[str, Any]) -> None:
+def create(out: Path, experiment: Experiment, plan: dict[str, Any], data: dict[str, Any]) -> None:
     make_folder(out)
     if not (out / CONFIG).exists() or binding(load(out / CONFIG)) != binding(experiment):
         write_text(out / CONFIG, dump_yaml(experiment.resolved()))
+    write_json(out / DATA, data)
     write_json(out / PLAN, plan)
 
 

@@ -88,6 +88,7 @@ class Plan:
             "eclipsed": sorted(n for n in guards if eclipsed(layout.graph, n, layout.attackers)),
             "nodes": [
                 {"id": node, "role": self.role(node), "neighbours": list(layout.neighbours(node))}
+                | {key: str(name) for key, name in layout.graph.nodes[node].items()}
                 | {key: values[node] if values else None for key, values in columns.items()}
                 for node in self.nodes
             ],

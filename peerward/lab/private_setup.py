@@ -24,6 +24,7 @@ class PrivateSetup:
         refuse_statistics(models.model)
         if not (getattr(task, "classes", None) or getattr(experiment.source, "classes", None)):
             raise InputError("Under 'privacy', no class is taken from the data. Set task.classes.")
+        experiment.source.require_declared(task, "Under 'privacy'")
         options, self._public = self._options, None
         if options.audit_is_public or (options.audit_data and options.audit_rows):
             raise InputError("Set only one of privacy.audit_data and privacy.audit_rows.")

@@ -111,9 +111,10 @@ class Setup:
         """What a neighbour must share with this node. Values are JSON, or plain text."""
         experiment, models, task = self.experiment, self.models(CPU), self.workload.task
         training = experiment.training.model_dump()
+        of_task = {**self.workload.agreement, **(task.agreement() if task else {})}
         return {
             "task.name": experiment.task.name,
-            **{key: _short(value) for key, value in (task.agreement() if task else {}).items()},
+            **{key: _short(value) for key, value in of_task.items()},
             **model_agreement(models.model, models.schema, experiment.network),
             "defence.name": experiment.defence.name,
             **{f"training.{key}": json.dumps(value) for key, value in training.items()},

@@ -19,7 +19,8 @@ _IMAGE_USER = 10001
 _RESTART = "on-failure:5"
 _MAX_MOUNTS = 200
 _CHECKOUT = Path(__file__).parents[2]
-_INPUTS = (("task", "data"), ("task", "model"), ("graph", "path"), ("attack", "trigger"))
+_INPUTS = [("task", key) for key in ("data", "model", "schema_file")]
+_INPUTS += [("graph", "path"), ("attack", "trigger")]
 
 
 def write_cluster(experiment: Experiment, out: Path) -> int:

@@ -10,6 +10,7 @@ from peerward.core.machine import check_nccl, keep_freed_memory
 from peerward.lab import folder
 from peerward.lab.experiment import Experiment
 from peerward.lab.plan import Plan, make_plan
+from peerward.lab.reading import data_lines, describe_data, graph_line
 from peerward.lab.setup import Setup, assignments, load_workload
 from peerward.lab.simulator import simulate
 from peerward.launch.progress import Progress
@@ -52,8 +53,9 @@ def run_experiment(
     record = Record(out, described["nodes"], experiment.training.rounds)
     try:
         with locked(out):
-            folder.create(out, experiment, described)
+            folder.create(out, experiment, described, describe_data(experiment, workload, plan))
             with Progress(record, title(plan, experiment.transport), quiet) as progress:
+                progress.say("\n".join([*data_lines(workload), graph_line(plan)]))
                 for text in described["unmet"] + described["warnings"]:
                     progress.say(f"warning: {text}")
                 if experiment.transport == "memory":

@@ -17,9 +17,10 @@ from peerward.defences.lookup import check_inputs, defenders_at_site, refuse_unm
 from peerward.lab import folder
 from peerward.lab.experiment import Experiment, from_tree, read_tree
 from peerward.lab.plan import make_plan
+from peerward.lab.reading import data_lines, describe_data
 from peerward.lab.setup import Assignment, Setup, assignments, load_workload
 from peerward.net.addresses import require_free
-from peerward.net.site import DEADLINE, Links, Site
+from peerward.net.site import DEADLINE, Links, Site, load_site
 from peerward.runs.notices import SiteObserver
 from peerward.runs.prometheus import Metrics
 from peerward.runs.record import Record, node_folder
@@ -79,6 +80,20 @@ def _assignment(
     return assignment, unmet + warnings
 
 
+def _workload(site: Site, experiment: Experiment) -> Workload:
+    if site.experiment:
+        return load_workload(experiment, site.out)
+    experiment.source.require_declared(experiment.task, "At a site")
+    # A site sees only its own labels, so a gap in them may be a class that others have.
+    return experiment.source.load(experiment.task, None, renumber=False)
+
+
+def site_data(file: Path, changes: Tree) -> list[str]:
+    """What the site would read."""
+    site, tree = load_site(file, changes)
+    return data_lines(_workload(site, site_experiment(site, tree)))
+
+
 def run_site(site: Site, tree: Tree, resume: bool, say: Callable[[str], None]) -> dict[str, Any]:
     began = time.monotonic()
     keep_freed_memory()
@@ -90,16 +105,13 @@ def run_site(site: Site, tree: Tree, resume: bool, say: Callable[[str], None]) -
             "privacy.audit_rows picks rows at random, so it is for experiments. At a site, set "
             "privacy.audit_data to rows that are not private."
         )
-    if site.experiment:
-        workload = load_workload(experiment, site.out)
-    else:
-        # A site sees only its own labels, so a gap in them may be a class that others have.
-        workload = experiment.source.load(experiment.task, None, renumber=False)
+    workload = _workload(site, experiment)
     assignment, warnings = _assignment(links, experiment, workload)
     setup = Setup(experiment, workload)
     device = start_device(experiment.device, site.id)
     if experiment.threads:
         torch.set_num_threads(experiment.threads)
+    say("\n".join(data_lines(workload)))
     for text in warnings:
         say(f"warning: {text}")
 
@@ -109,7 +121,8 @@ def run_site(site: Site, tree: Tree, resume: bool, say: Callable[[str], None]) -
         require_free(site.listen)
     entry = {"id": site.id, "role": assignment.role, "neighbours": list(assignment.neighbours)}
     with locked(site.out):
-        folder.create(site.out, experiment, {"format": FORMAT, "nodes": [entry], "diffusion": None})
+        plan = {"format": FORMAT, "nodes": [entry], "diffusion": None}
+        folder.create(site.out, experiment, plan, describe_data(experiment, workload, None))
         observer = SiteObserver(say, metrics, experiment.training.rounds)
         connect = connect_site(links, setup.agreement(), say)
         setup.start(assignment, device, site.out, connect, secrets.token_hex(16), observer).run()

@@ -16,23 +16,24 @@ from peerward.core.files import locked, make_folder, require_empty, write_json
 from peerward.core.machine import cores
 from peerward.lab.folder import check_graph
 from peerward.lab.plan import make_plan
+from peerward.lab.reading import data_lines
 from peerward.lab.setup import load_workload
 from peerward.lab.sweep import Cell
 from peerward.launch.children import Child, Children
 from peerward.launch.run import run_experiment
 from peerward.runs.notices import figures, in_words, percent
 from peerward.runs.report.page import write_report
-from peerward.runs.report.sweep import INDEX, write_tables
+from peerward.runs.report.sweep import CELLS, INDEX, write_tables
 from peerward.runs.stored import FORMAT, SUMMARY, may_renumber, read_json
 from peerward.tasks.base import Workload
 
 
 def run_sweep(cells: list[Cell], out: Path, jobs: int | None, say: Callable[[str], None]) -> None:
     """Raises, once every cell has had its turn, if any failed."""
-    if not (out / "cells").is_dir():
+    if not (out / CELLS).is_dir():
         require_empty(out)
     with locked(out):
-        make_folder(out / "cells")
+        make_folder(out / CELLS)
         _run_cells(cells, out, jobs, say)
 
 
@@ -48,7 +49,7 @@ def _run_cells(cells: list[Cell], out: Path, jobs: int | None, say: Callable[[st
     gpus = torch.cuda.device_count()
     simulated = all(cell.experiment.transport == "memory" for cell in due)
     slots = list(range(jobs or ((gpus or cores()) if simulated else 1)))
-    loader, running = _Loader(), dict[int, tuple[Cell, Child]]()
+    loader, running = _Loader(say), dict[int, tuple[Cell, Child]]()
 
     def settle(cell: Cell, error: str | None) -> None:
         if error:
@@ -92,18 +93,22 @@ def _run_cells(cells: list[Cell], out: Path, jobs: int | None, say: Callable[[st
 class _Loader:
     """Keeps the last data set, which the next cell usually shares."""
 
-    def __init__(self) -> None:
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say, self._said = say, set[str]()
         self._last: tuple[object, Workload] | None = None
 
     def load(self, cell: Cell, home: Path) -> Workload:
         key = (cell.experiment.task, cell.experiment.partition.column, may_renumber(home))
         if self._last is None or self._last[0] != key:
             self._last = key, load_workload(cell.experiment, home)
+            if (text := "\n".join(data_lines(self._last[1]))) not in self._said:
+                self._said.add(text)
+                self._say(text)
         return self._last[1]
 
 
 def _home(out: Path, cell: Cell) -> Path:
-    return next((out / "cells").glob(f"*-{cell.key}"), out / "cells" / cell.name)
+    return next((out / CELLS).glob(f"*-{cell.key}"), out / CELLS / cell.name)
 
 
 def _finished(home: Path) -> dict[str, Any] | None:

@@ -4,7 +4,9 @@ import json
 import threading
 import time
 import zlib
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from peerward.core.machine import check_nccl, keep_freed_memory, start_device, t
 from peerward.lab import folder
 from peerward.lab.experiment import Experiment
 from peerward.lab.plan import make_plan
+from peerward.lab.reading import data_lines, describe_data, graph_line
 from peerward.lab.setup import Setup, assignments, load_workload
 from peerward.launch.progress import Progress
 from peerward.launch.run import title
@@ -68,7 +71,10 @@ def _run_rank(
     described = plan.describe() if ranks.local_rank == 0 else {}
     rendezvous = Rendezvous(ranks, experiment.network.startup)
     _agree(rendezvous, setup)
-    _prepare(rendezvous, experiment, out, resume, described, held)
+    create = partial(
+        folder.create, out, experiment, described, describe_data(experiment, workload, plan)
+    )
+    _prepare(rendezvous, experiment, out, resume, create, held)
 
     torch.set_num_threads(threads_for(experiment.threads, ranks.local_world))
     device = start_device(experiment.device, ranks.local_rank)
@@ -87,6 +93,7 @@ def _run_rank(
     record = Record(out, described["nodes"], experiment.training.rounds)
     remote = frozenset(n for n in plan.nodes if not node_folder(out, n).exists())
     with Progress(record, title(plan, experiment.transport), quiet=False) as progress:
+        progress.say("\n".join([*data_lines(workload), graph_line(plan)]))
         finished = threading.Event()
 
         def show() -> None:
@@ -127,7 +134,7 @@ def _prepare(
     experiment: Experiment,
     out: Path,
     resume: bool,
-    plan: dict[str, Any],
+    create: Callable[[], None],
     held: ExitStack,
 ) -> None:
     """Every rank checks the folder before any makes it. A restart resumes this job's own run."""
@@ -137,10 +144,10 @@ def _prepare(
     if ranks.rank == 0:
         held.enter_context(locked(out))
         rendezvous.mark_run()
-        folder.create(out, experiment, plan)
+        create()
     rendezvous.gather("made")
     if ranks.local_rank == 0 and not (out / CONFIG).exists():
-        folder.create(out, experiment, plan)
+        create()
 
 
 def _post_log(rendezvous: Rendezvous, path: Path) -> None:

@@ -11,6 +11,7 @@ from pydantic import Field, model_validator
 from peerward.core.errors import InputError, listed
 from peerward.core.options import Count, Options
 from peerward.net.graph_files import MAX_EDGES, MAX_NODES, read_graph
+from peerward.net.graph_text import Form
 
 
 class GraphOptions(Options):
@@ -19,6 +20,7 @@ class GraphOptions(Options):
     degree: Count = 4
     links: Count = 2
     path: Path | None = None
+    form: Form | None = None
 
     @model_validator(mode="after")
     def _path_goes_with_file(self) -> Self:
@@ -34,7 +36,7 @@ class GraphOptions(Options):
 def build(options: GraphOptions, seed: int) -> nx.Graph:
     """The graph. A random one may come out in pieces; the caller draws again."""
     if options.path is not None:
-        return _from_file(options.path, options.nodes)
+        return _from_file(options.path, options.nodes, options.form)
     n = options.nodes or 20
     edges = {"complete": n * (n - 1) // 2, "random-regular": n * options.degree // 2}
     if edges.get(options.name, n * min(options.links, n)) > MAX_EDGES:
@@ -89,14 +91,15 @@ def grid_columns(nodes: int) -> int:
     return nodes // rows if nodes // rows <= 2 * rows else math.isqrt(nodes - 1) + 1
 
 
-def _from_file(path: Path, nodes: int | None) -> nx.Graph:
-    graph = read_graph(path)
+def _from_file(path: Path, nodes: int | None, form: Form | None) -> nx.Graph:
+    graph = read_graph(path, form)
     if nodes is not None and nodes != len(graph):
         raise InputError(f"{path} has {len(graph)} nodes but graph.nodes is {nodes}. Remove it.")
     apart = set(graph) - nx.node_connected_component(graph, 0)
     if apart:
+        first, *others = (graph.nodes[node].get("name", node) for node in (0, *sorted(apart)))
         raise InputError(
-            f"The graph in {path} is not connected: no path leads from node 0 to "
-            f"{listed(sorted(apart))}. Add an edge."
+            f"The graph in {path} is not connected: no path leads from node {first} to "
+            f"{listed(others)}. Add an edge."
         )
     return graph

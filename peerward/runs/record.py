@@ -121,14 +121,16 @@ class Record:
             others = f" Nor has node {listed(n.id for n in isolated[1:])}." if isolated[1:] else ""
             raise RunError(f"Node {isolated[0].id} {isolated[0].isolated}.{others}")
 
-    def summary(self, seconds: float) -> dict[str, Any]:
-        last = {node.id: node.scores.get(self.rounds, {}) for node in self.nodes.values()}
+    def summary(self, seconds: float, number: int | None = None) -> dict[str, Any]:
+        """The scores are those of round `number`, which by default is the last."""
+        number = self.rounds if number is None else number
+        last = {node.id: node.scores.get(number, {}) for node in self.nodes.values()}
         success = [last[node.id].get("attack_success") for node in self.honest]
         return {
             "format": FORMAT,
-            "rounds": self.rounds,
+            "rounds": number,
             "seconds": round(seconds, 2),
-            **self.scores(self.rounds),
+            **self.scores(number),
             "attack_success": mean(success),
             "worst_attack_success": max((s for s in success if s is not None), default=None),
             "honest_refused": self.refused(hostile=False),

@@ -10,6 +10,8 @@ from peerward.core.events import LOG
 from peerward.core.files import read_text, require_format
 
 CONFIG, PLAN, SUMMARY, REPORT = "config.yaml", "plan.json", "summary.json", "report.html"
+# This says what was read from the user's files. Early run folders lack it.
+DATA = "data.json"
 # These are in each node's folder.
 CHECKPOINT, MODEL, DESCRIPTION = "checkpoint.safetensors", "model.safetensors", "model.json"
 # A Hugging Face model that a script joined with is saved in this folder, in its own format.

@@ -14,12 +14,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from peerward.core.options import Count, Options
+from peerward.core.options import Count, Index, Options
 
 Optimizer = Literal["adam", "adamw", "sgd"]
 Kind = Literal["classification", "multi-label", "regression"]
 # These are inputs as `Classifier.prepare` makes them: a tensor, or a text task's `Tokens`.
 Batch = Any
+# A column of a table is given by its name, or by its position from 0.
+Column = str | Index
 # Stored token ids are padded on the right with this.
 PAD = -1
 
@@ -245,7 +247,9 @@ class Classification(Objective):
 class Workload:
     """A task with its data. `groups` numbers each training sample's value of a column.
 
-    `description` is saved beside the model: its class names, and how inputs are prepared.
+    `description` is saved beside the model: its class names, and how inputs are prepared. `notes`
+    tell the user how the files were read, and `in_words` shows one stored input as text.
+    `agreement` is what else two sites must share for their states to be mixable.
     """
 
     build_model: Callable[[], nn.Module]
@@ -256,6 +260,9 @@ class Workload:
     description: Mapping[str, Any] = field(default_factory=dict)
     metrics: Mapping[str, Callable[[Tensor, Tensor], Any]] = field(default_factory=dict)
     optimizer: OwnOptimizer = field(default_factory=OwnOptimizer)
+    notes: Sequence[str] = ()
+    in_words: Callable[[Tensor], str] | None = None
+    agreement: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def task(self) -> Classifier | None:
@@ -270,8 +277,14 @@ class TaskOptions(Options):
 
 class DataOptions(TaskOptions):
     data: Path | None = None
-    classes: Count | list[str | int] | None = None
-    label_column: str = "label"
+    # YAML reads a bare yes or no as a boolean.
+    classes: Count | list[str | bool | int] | None = None
+    label_column: Column = "label"
+    unlabelled: Literal["refuse", "skip"] = "refuse"
+    header: bool | None = None
+    quoted: bool | None = None
+    encoding: str | None = None
+    decimal: Literal["point", "comma"] | None = None
 
 
 class Source(ABC):
@@ -287,6 +300,10 @@ class Source(ABC):
     def rebuild(self, options: Any, description: Mapping[str, Any]) -> Callable[[], nn.Module]:
         """How to build the model of a stored run. A built-in task needs no data for that."""
         return self.load(options, None, description.get("renumbered", False)).build_model
+
+    def require_declared(self, options: Any, where: str) -> None:
+        """Raises if the model's inputs would depend on data that other nodes do not have."""
+        return None
 
     def preprocessor(self, options: Any) -> Any:
         """The Hugging Face tokenizer or image processor that goes with an export, if any."""

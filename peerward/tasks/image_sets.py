@@ -14,12 +14,23 @@ from torch import nn
 
 from peerward.core.errors import InputError
 from peerward.core.files import locked
-from peerward.tasks.base import Classification, DataOptions, Recipe, Samples, Source, Workload
+from peerward.core.options import Positive
+from peerward.tasks.base import (
+    Classification,
+    Column,
+    DataOptions,
+    Recipe,
+    Samples,
+    Source,
+    Workload,
+)
 from peerward.tasks.networks import SmallCnn, torchvision_model
-from peerward.tasks.pictures import decode, picture_splits
+from peerward.tasks.picture_folders import picture_splits
+from peerward.tasks.pictures import Decoder
 from peerward.tasks.pretrained import Pretrained, hub_name
-from peerward.tasks.splits import classes_of, data_path, groups_of, labels_of, sample
+from peerward.tasks.splits import Splits, classes_of, groups_of, labels_of, sample
 from peerward.tasks.tables import Row
+from peerward.tasks.targets import require_classes
 from peerward.tasks.tensors import TensorClassifier
 
 _SGD = Recipe(rounds=10, epochs=2, optimizer="sgd", lr=0.01)
@@ -28,7 +39,8 @@ _SGD = Recipe(rounds=10, epochs=2, optimizer="sgd", lr=0.01)
 class ImageOptions(DataOptions):
     model: str = "cnn"
     size: Annotated[int, Field(ge=4, le=1024)] | None = None
-    image_column: str = "image"
+    image_column: Column = "image"
+    white: Positive | None = None
     download: bool = False
 
 
@@ -50,29 +62,36 @@ class ImageSet(Source):
     def load(
         self, options: ImageOptions, group_column: str | None, renumber: bool = True
     ) -> Workload:
-        train, test = self.rows(options, group_column)
-        classes = classes_of(options.classes or self.classes, train, test, renumber)
-        train, test = sample(train, test, options)
+        splits = self.rows(options, group_column)
+        require_classes(splits.train, options)
+        classes = classes_of(options.classes or self.classes, splits, renumber)
+        train, test = sample(splits.train, splits.test, options)
         pretrained = _pretrained(options)
         shape, mean, deviation = self._inputs(options, pretrained)
         resize = pretrained.pixels if pretrained and not options.size else None
         task = TensorClassifier(shape, classes.count, mean, deviation, classes.names)
         labels = [labels_of(rows, classes) for rows in (train, test)]
-        preprocessing = {
+        decoder = Decoder(shape, resize, options.white)
+        pixels, notes = [decoder.decode(rows) for rows in (train, test)], splits.notes
+        preprocessing: dict[str, Any] = {
             "mode": "RGB" if shape[0] == 3 else "L",
             "size": list(shape[1:]),
             "resize": "processor" if resize else "bilinear",
             "mean": list(mean),
             "std": list(deviation),
         }
+        if decoder.white:
+            preprocessing["white"] = decoder.white
+            notes.append(f"In pictures of over 8 bits, {decoder.white:g} is white (task.white).")
         return Workload(
             partial(self._model, options, pretrained, classes.count),
             Classification(task),
-            Samples(decode(train, shape, resize), labels[0]),
-            Samples(decode(test, shape, resize), labels[1]),
+            Samples(pixels[0], labels[0]),
+            Samples(pixels[1], labels[1]),
             groups_of(train),
             classes.describe()
             | {"input": {"shape": shape, "dtype": "torch.float32"}, "preprocessing": preprocessing},
+            notes=notes,
         )
 
     def rebuild(self, options: Any, description: Mapping[str, Any]) -> Callable[[], nn.Module]:
@@ -103,11 +122,11 @@ class ImageSet(Source):
             model = torchvision_model(options.model, classes)
         return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def rows(self, options: ImageOptions, group_column: str | None) -> tuple[list[Row], list[Row]]:
+    def rows(self, options: ImageOptions, group_column: str | None) -> Splits:
         folder, place = options.data, self.download_place
         if not options.download and not (folder and place and (folder / place).is_dir()):
             columns = [options.image_column, options.label_column]
-            return picture_splits(data_path(options), columns, group_column)
+            return picture_splits(options, columns, group_column)
         if not place:
             raise InputError(
                 "Only gtsrb, cifar10 and cifar100 can be downloaded. Remove task.download."
@@ -118,7 +137,7 @@ class ImageSet(Source):
             # One process downloads. Other ranks and sites on this disk wait, and find it there.
             with locked(folder, math.inf) if options.download else nullcontext():
                 sets = [self.dataset(folder, train, options.download) for train in (True, False)]
-            return _rows(sets[0], folder), _rows(sets[1], folder)
+            return Splits(_rows(sets[0], folder), _rows(sets[1], folder))
         except (OSError, RuntimeError) as error:
             action = "download" if options.download else "read the download of"
             raise InputError(
@@ -150,14 +169,14 @@ class Digits(ImageSet):
     widths, pools = (16, 32, 64), 1
     recipe = Recipe(rounds=12, epochs=5, lr=2e-3)
 
-    def rows(self, options: ImageOptions, group_column: str | None) -> tuple[list[Row], list[Row]]:
+    def rows(self, options: ImageOptions, group_column: str | None) -> Splits:
         if options.data is not None:
             return super().rows(options, group_column)
         from sklearn.datasets import load_digits
 
         digits = load_digits()
         pixels = (digits.images * 255 / 16).round().astype(np.uint8)
-        return _rows(zip(pixels, digits.target, strict=True), Path("digits")), []
+        return Splits(_rows(zip(pixels, digits.target, strict=True), Path("digits")), [])
 
 
 class Gtsrb(ImageSet):

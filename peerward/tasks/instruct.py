@@ -27,7 +27,7 @@ from peerward.tasks.continuation import greedy_answers, is_causal
 from peerward.tasks.dialogues import COLUMNS, PLAIN_TEMPLATE, Chat, Dialogue, Dialogues
 from peerward.tasks.labels import tidy
 from peerward.tasks.pretrained import SAFELY
-from peerward.tasks.splits import data_path, sample, table_splits
+from peerward.tasks.splits import sample, table_splits
 from peerward.tasks.tables import Row
 from peerward.tasks.text_sets import Lora, load_tokenizer
 
@@ -81,7 +81,8 @@ class Instruct(Source):
     def load(
         self, options: InstructOptions, group_column: str | None, renumber: bool = True
     ) -> Workload:
-        train, test = table_splits(data_path(options), COLUMNS, group_column, optional=True)
+        read = table_splits(options, [*COLUMNS], group_column, labelled=False)
+        train, test = read.train, read.test
         if group_column and all(row.cells[-1] is None for row in train):
             raise InputError(f"The data has no column '{group_column}' to partition by.")
         chat, model = Chat(self.preprocessor(options), options.max_tokens), _causal_model(options)
@@ -94,7 +95,7 @@ class Instruct(Source):
         objective = Answering(chat, Language.of(model, chat.tokenizer))
         description = {"preprocessing": {"max_tokens": options.max_tokens}}
         build = partial(_causal_model, options)
-        return Workload(build, objective, data[0], data[1], groups, description)
+        return Workload(build, objective, data[0], data[1], groups, description, notes=read.notes)
 
     def rebuild(self, options: Any, description: Mapping[str, Any]) -> Callable[[], nn.Module]:
         return partial(_causal_model, options)

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -16,12 +17,30 @@ MAX_CLASSES = 100_000
 _NUMBER = re.compile(r"\d{1,9}(\.0+)?", re.ASCII)
 
 
-def tidy(value: object) -> str:
+# Spreadsheets, R, pandas and databases write these where there is no value.
+NO_VALUE = frozenset({"", "n/a", "#n/a", "na", "<na>", "n.a", "nan", "null", "?"})
+_YES_AND_NO = {True: ("yes", "true", "on"), False: ("no", "false", "off")}
+
+
+def tidy(value: object, keep_case: bool = False) -> str:
     """Empty where there is no label."""
     absent = value is None or (isinstance(value, float) and not math.isfinite(value))
-    text = unicodedata.normalize("NFKC", "" if absent else str(value))
-    text = " ".join(text.split()).casefold().removesuffix(".")
+    return _tidy("" if absent else str(value), keep_case)
+
+
+@lru_cache(maxsize=4096)
+def _tidy(text: str, keep_case: bool) -> str:
+    text = " ".join(unicodedata.normalize("NFKC", text).split())
+    text = (text if keep_case else text.casefold()).removesuffix(".")
     return str(int(float(text))) if _NUMBER.fullmatch(text) else text
+
+
+def spelt_as_in(found: Sequence[object], names: Sequence[str | int]) -> list[str | int]:
+    """YAML reads yes, true and on alike, so such a class takes the spelling that the data has."""
+    seen = set(map(tidy, found)) if any(isinstance(name, bool) for name in names) else set()
+    pairs = zip(_YES_AND_NO[True], _YES_AND_NO[False], strict=True)
+    yes, no = max(pairs, key=lambda pair: len(seen & set(pair)))
+    return [(yes if name else no) if isinstance(name, bool) else name for name in names]
 
 
 class Classes:
@@ -29,7 +48,7 @@ class Classes:
 
     Numbers with gaps, such as 1 to 4 or 0, 90 and 180, are names like any other. They stay the
     indices of their classes without `renumber`, and where a model that is already built has
-    `outputs` for every number up to the largest.
+    `outputs` for every number up to the largest. With `keep_case`, A and a are two classes.
     """
 
     def __init__(
@@ -39,19 +58,23 @@ class Classes:
         found_in_test: Sequence[object] = (),
         renumber: bool = True,
         outputs: int | None = None,
+        keep_case: bool = False,
     ) -> None:
+        key = self._key = partial(tidy, keep_case=keep_case)
+        if isinstance(setting, Sequence):
+            setting = spelt_as_in(found, setting)
         names: list[str] = []
         self.renumbered = False
         spellings = map(str, setting if isinstance(setting, Sequence) else found)
-        written = {tidy(text): text.strip() for text in reversed(dict.fromkeys(spellings))}
+        written = {key(text): text.strip() for text in reversed(dict.fromkeys(spellings))}
         if setting is None:
-            seen = Counter(filter(None, map(tidy, found)))
+            seen = Counter(filter(None, map(key, found)))
             numbers = {int(text): count for text, count in seen.items() if _NUMBER.fullmatch(text)}
             # Among numbers, a stray word such as N/A is a mistake to report, not another class.
             if sum(numbers.values()) <= 0.9 * seen.total():
                 setting = sorted(seen)
             else:
-                tested = {int(t) for t in map(tidy, found_in_test) if _NUMBER.fullmatch(t)}
+                tested = {int(t) for t in map(key, found_in_test) if _NUMBER.fullmatch(t)}
                 used = sorted({*numbers, *(n for n in tested if n <= max(numbers))})
                 has_gaps, setting = 1 < len(used) <= used[-1], used[-1] + 1
                 if has_gaps and outputs is not None and outputs > used[-1]:
@@ -59,7 +82,7 @@ class Classes:
                 elif has_gaps and renumber:
                     self.renumbered, setting = True, used
         if not isinstance(setting, int):
-            names = [tidy(name) for name in setting]
+            names = [key(name) for name in setting]
             if len(set(names)) < len(names):
                 raise InputError("task.classes names a class twice.")
         self.names = tuple(names)
@@ -80,7 +103,7 @@ class Classes:
         return {"classes": names, "renumbered": self.renumbered}
 
     def encode(self, values: Sequence[object], where: Callable[[int], str]) -> Tensor:
-        indices = [self._index.get(tidy(value), -1) for value in values]
+        indices = [self._index.get(self._key(value), -1) for value in values]
         if -1 in indices:
             row = indices.index(-1)
             known = listed(self.names) or f"0 to {self.count - 1}"

@@ -1,7 +1,9 @@
 """Finds a data set's training and test rows, and takes fair samples of them."""
 
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
@@ -9,13 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from peerward.core.errors import InputError, listed
-from peerward.tasks.base import DataOptions, TaskOptions
-from peerward.tasks.labels import Classes, tidy
-from peerward.tasks.tables import SUFFIXES, Row, read_table
+from peerward.core.errors import InputError, brief, listed
+from peerward.tasks.base import Column, DataOptions, TaskOptions
+from peerward.tasks.labels import NO_VALUE, Classes, tidy
+from peerward.tasks.tables import LOOSE_SUFFIXES, SUFFIXES, Row, read_table
 
 T = TypeVar("T")
+# This reads a file or a folder, and is told whether it is for training.
+Reader = Callable[[Path, bool], list[Row]]
 _HELD_OUT = 0.2
+_SPLITS = {
+    "train": {"train", "training"},
+    "test": {"test", "testing"},
+    "validation": {"val", "valid", "validation", "dev", "eval"},
+}
 
 
 def data_path(options: DataOptions) -> Path:
@@ -26,39 +35,121 @@ def data_path(options: DataOptions) -> Path:
     return options.data
 
 
+@dataclass(frozen=True)
+class Splits:
+    """A row's first cell is its input, the second its label and the third, if any, its group."""
+
+    train: list[Row]
+    test: list[Row]
+    notes: list[str] = field(default_factory=list)
+    # This is set where two class folders differ only in their letter case.
+    keep_case: bool = False
+
+
 def visible(folder: Path) -> list[Path]:
     """A folder's entries, less those that operating systems and editors leave."""
-    return sorted(p for p in folder.iterdir() if not p.name.startswith((".", "__MACOSX", "~$")))
+    return sorted(path for path in folder.iterdir() if not is_litter(path.name))
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith((".", "__MACOSX", "~$")) or name.lower() in ("thumbs.db", "desktop.ini")
 
 
 def split_of(path: Path) -> str | None:
     words = set(re.split(r"[^a-z]+", path.stem.lower()))
-    if words & {"train", "training"}:
-        return "train"
-    return "test" if words & {"test", "testing"} else None
+    return next((split for split, names in _SPLITS.items() if words & names), None)
 
 
 def table_files(path: Path) -> list[Path]:
-    return [p for p in visible(path) if p.suffix.lower() in SUFFIXES] if path.is_dir() else [path]
+    """The tables in a folder or, if it has none, in its split folders or its only folder."""
+    if not path.is_dir():
+        return [path]
+    entries = visible(path)
+    sure = [entry for entry in entries if entry.suffix.lower() in SUFFIXES]
+    loose = [entry for entry in entries if entry.suffix.lower() in LOOSE_SUFFIXES]
+    folders = [entry for entry in entries if entry.is_dir()]
+    below = folders if len(folders) == 1 else filter(split_of, folders)
+    return (
+        sure
+        or [file for file in loose if split_of(file)]
+        or [file for folder in below if not folder.is_symlink() for file in table_files(folder)]
+        or loose
+    )
 
 
 def table_splits(
-    path: Path, columns: list[str], group_column: str | None, optional: bool = False
-) -> tuple[list[Row], list[Row]]:
-    """Rows of the files named train* and test*, or of the one file there is."""
+    options: DataOptions, columns: list[Column], group_column: str | None, labelled: bool = True
+) -> Splits:
+    """Without `labelled`, no column is a label and the table may lack any of them."""
+
+    def read(file: Path, is_train: bool) -> list[Row]:
+        wanted = columns + ([group_column] if group_column and is_train else [])
+        optional = wanted if not labelled else () if is_train else [options.label_column]
+        return read_table(file, wanted, options, optional)
+
+    return file_splits(options, read, labelled)
+
+
+def file_splits(options: DataOptions, read: Reader, labelled: bool = True) -> Splits:
+    """Rows of the files named for their splits, or of the one file there is."""
+    path, parts = data_path(options), defaultdict[str | None, list[Path]](list)
     files = table_files(path)
-    train = files if len(files) == 1 else [file for file in files if split_of(file) == "train"]
-    if not train:
+    for file in files:
+        named = split_of(file) or (None if file.parent == path else split_of(file.parent))
+        parts["train" if len(files) == 1 else named].append(file)
+    if not parts["train"]:
         raise InputError(
             f"{path} has no training table (found: {listed(f.name for f in files) or 'none'}). "
             "Name the files train and test, such as train.csv."
         )
-    test = [file for file in files if file not in train and split_of(file) == "test"]
-    wanted = columns + ([group_column] if group_column else [])
-    return (
-        [row for file in train for row in read_table(file, wanted, optional)],
-        [row for file in test for row in read_table(file, columns, optional)],
-    )
+    return read_splits(parts, read, options, labelled)
+
+
+def read_splits(
+    parts: Mapping[str | None, list[Path]], read: Reader, options: DataOptions, labelled: bool
+) -> Splits:
+    """The validation split serves as the test set where no test row has a label."""
+
+    def names(split: str | None) -> str:
+        return listed(path.name for path in parts[split])
+
+    train = [row for path in parts["train"] for row in read(path, True)]
+    notes, test = [f"Training data: {names('train')}."], list[Row]()
+    if labelled:
+        train = _labelled(train, options, notes)
+    for split in filter(parts.get, ("test", "validation")):
+        if test:
+            notes.append(f"Not used, as there is a test set: {names(split)}.")
+            continue
+        rows = [row for path in parts[split] for row in read(path, False)]
+        # Benchmarks write −1 for a label that they keep secret.
+        secret = ({"-1", "-1.0"} | NO_VALUE) - {tidy(row.cells[1]) for row in train}
+        test = [row for row in rows if not labelled or tidy(row.cells[1]) not in secret]
+        if test:
+            notes.append(f"Test data: {names(split)}.")
+        if len(test) < len(rows) or not rows:
+            count = f"{len(rows) - len(test):,} of {len(rows):,} samples"
+            notes.append(f"Skipped {count} in {names(split)}: they have no label.")
+    if parts.get(None):
+        notes.append(f"Not used, as the name has neither 'train' nor 'test': {names(None)}.")
+    if not test:
+        notes.append("Test data: a fifth of the training data, held out.")
+    return Splits(train, test, notes)
+
+
+def _labelled(rows: list[Row], options: DataOptions, notes: list[str]) -> list[Row]:
+    absent = NO_VALUE - set(map(tidy, options.classes if isinstance(options.classes, list) else ()))
+    # A folder's name is no accident, whatever it is.
+    lacks = [bool(row.place) and tidy(row.cells[1]) in absent for row in rows]
+    if any(lacks):
+        first = rows[lacks.index(True)]
+        if options.unlabelled == "refuse":
+            raise InputError(
+                f"{first.where} has no label, only {brief(first.cells[1] or '')}. Label the row, "
+                "set task.unlabelled: skip or, if that is a class, list it in task.classes."
+            )
+        notes.append(f"Skipped {sum(lacks):,} rows that have no label, such as {first.where}.")
+    return [row for row, lacking in zip(rows, lacks, strict=True) if not lacking]
 
 
 def sample(train: Sequence[T], test: Sequence[T], options: TaskOptions) -> tuple[list[T], list[T]]:
@@ -85,13 +176,12 @@ def check_size(options: TaskOptions, key: str, size: int) -> None:
 
 def classes_of(
     setting: int | Sequence[str | int] | None,
-    train: Sequence[Row],
-    test: Sequence[Row],
+    splits: Splits,
     renumber: bool,
     outputs: int | None = None,
 ) -> Classes:
-    found, tested = ([row.cells[1] for row in rows] for rows in (train, test))
-    return Classes(setting, found, tested, renumber=renumber, outputs=outputs)
+    found, tested = ([row.cells[1] for row in rows] for rows in (splits.train, splits.test))
+    return Classes(setting, found, tested, renumber, outputs, splits.keep_case)
 
 
 def labels_of(rows: Sequence[Row], classes: Classes) -> Tensor:

@@ -1,21 +1,22 @@
-"""Named columns from Parquet, CSV, TSV and JSONL files."""
+"""Columns from Parquet, CSV, TSV and JSON files."""
 
-import csv
-import io
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from peerward.core.errors import InputError, brief, listed
 from peerward.core.files import read_text
+from peerward.tasks.base import Column, DataOptions
+from peerward.tasks.delimited import Delimited, column_key
 
 SUFFIXES = (".parquet", ".csv", ".tsv", ".jsonl", ".ndjson")
+# Files with these endings are often something else, such as a README beside the data.
+LOOSE_SUFFIXES = (".txt", ".tab", ".dat", ".data", ".json")
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 MAX_TEXT_BYTES = 2 << 30
-_MAX_CELL = 16 << 20
-_TITLE_ROWS = 50
+_DEFAULTS = DataOptions(name="")
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,112 +32,117 @@ class Row:
         return f"{self.file}, {self.place}" if self.place else str(self.file)
 
 
-def read_table(path: Path, columns: Sequence[str], optional: bool = False) -> list[Row]:
-    """With `optional`, a column that the table lacks gives cells of None."""
-    suffix = path.suffix.lower()
-    if suffix not in SUFFIXES:
-        raise InputError(f"Cannot tell the format of {path}. Use one of {listed(SUFFIXES)}.")
-    if suffix == ".parquet":
+def read_table(
+    path: Path,
+    columns: Sequence[Column],
+    options: DataOptions = _DEFAULTS,
+    optional: Collection[Column] = (),
+) -> list[Row]:
+    """An `optional` column that the table lacks gives cells of None."""
+    if suffix_of(path) == ".parquet":
         return _parquet(path, columns, optional)
-    text = read_text(path, MAX_TEXT_BYTES)
-    read = _delimited if suffix in (".csv", ".tsv") else _json_lines
-    return list(read(path, text, columns, optional))
+    if suffix_of(path) in JSON_SUFFIXES:
+        rows = []
+        for place, record in json_records(path, options):
+            at = positions(f"{path}, {place}", list(record), columns, optional)
+            rows.append(Row(_picked(list(record.values()), at), path, place))
+        return rows
+    table = Delimited(path, text_of(path, options), columns, options)
+    at = positions(path, table.header, columns, optional)
+    lines = table.rows(1 + max(each or 0 for each in at))
+    rows = [Row(_picked(row, at), path, f"line {line}") for line, row in lines]
+    if not table.has_header and options.header is None and options.label_column in columns:
+        require_no_header(rows, columns.index(options.label_column))
+    return rows
 
 
-def _key(name: str) -> str:
-    return name.strip().casefold()
+def suffix_of(path: Path) -> str:
+    suffix = path.suffix.lower()
+    if suffix not in (*SUFFIXES, *LOOSE_SUFFIXES, ""):
+        raise InputError(
+            f"Cannot read the format of {path}. Save it as one of {listed(SUFFIXES)}, unpacked."
+        )
+    return suffix
 
 
-def _positions(
-    where: object, header: Sequence[str], columns: Sequence[str], optional: bool
+def text_of(path: Path, options: DataOptions) -> str:
+    return read_text(path, MAX_TEXT_BYTES, options.encoding, "task.encoding")
+
+
+def positions(
+    where: object, header: Sequence[str], columns: Sequence[Column], optional: Collection[Column]
 ) -> list[int | None]:
-    keys = [_key(name) for name in header]
+    keys, found = [column_key(name) for name in header], list[int | None]()
     for column in columns:
-        if keys.count(_key(column)) not in (1, 1 - optional):
-            problem = "more than one" if _key(column) in keys else "no"
+        matches = [
+            at
+            for at, key in enumerate(keys)
+            if (at == column if isinstance(column, int) else key == column_key(column))
+        ]
+        if len(matches) > 1 or not (matches or column in optional):
             raise InputError(
-                f"{where} has {problem} column '{column}'. Its columns: "
-                f"{listed(map(brief, header))}. Rename one, or name the column in the settings."
+                f"{where} has {'more than one' if matches else 'no'} column {column!r}. Its "
+                f"columns: {listed(map(brief, header))}. Name the column in the settings or, if "
+                "there is no header, give its position from 0, as in task.label_column: 1."
             )
-    return [keys.index(_key(column)) if _key(column) in keys else None for column in columns]
+        found.append(matches[0] if matches else None)
+    return found
 
 
-def _picked(cells: Sequence[Any], positions: Sequence[int | None]) -> list[Any]:
-    return [None if at is None else cells[at] for at in positions]
+def require_no_header(rows: Sequence[Row], label: int) -> None:
+    """A header that is read as a row has a word for a label, which no other row has."""
+    labels = [str(row.cells[label] or "").strip() for row in rows]
+    if labels[1:] and labels[0] not in labels[1:] and labels[0][:1].isalpha():
+        raise InputError(
+            f"{rows[0].where} may be a header, as no other row has the label {brief(labels[0])}. "
+            "Set task.header to true or false."
+        )
 
 
-def _parquet(path: Path, columns: Sequence[str], optional: bool) -> list[Row]:
+def _picked(cells: Sequence[Any], places: Sequence[int | None]) -> list[Any]:
+    return [None if at is None else cells[at] for at in places]
+
+
+def read_parquet(
+    path: Path, columns: Sequence[Column] | None = None, optional: Collection[Column] = ()
+) -> tuple[Any, list[str | None]]:
+    """An Arrow table, and the name in it of each wanted column. By default all are wanted."""
     import pyarrow as pa
     from pyarrow import parquet
 
     try:
         file = parquet.ParquetFile(path)
         header = file.schema_arrow.names
-        names = _picked(header, _positions(path, header, columns, optional))
-        table = file.read([name for name in dict.fromkeys(names) if name], use_threads=False)
+        names = _picked(header, positions(path, header, columns or header, optional))
+        present = [name for name in dict.fromkeys(names) if name is not None]
+        return file.read(present, use_threads=False), names
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"Cannot read {path} as Parquet: {error}") from None
-    absent = [None] * file.metadata.num_rows
+
+
+def _parquet(path: Path, columns: Sequence[Column], optional: Collection[Column]) -> list[Row]:
+    table, names = read_parquet(path, columns, optional)
+    absent = [None] * table.num_rows
     cells = zip(*(table[name].to_pylist() if name else absent for name in names), strict=True)
     return [Row(row, path, f"row {number}") for number, row in enumerate(cells, 1)]
 
 
-def _delimited(path: Path, text: str, columns: Sequence[str], optional: bool) -> Iterator[Row]:
-    csv.field_size_limit(_MAX_CELL)
-    wanted = {_key(column) for column in columns}
-    # The header is the row, under whichever separator, that names the most wanted columns.
-    _, _, _, skip, separator = max(
-        (len(wanted & set(map(_key, row))), -number, len(row), number, separator)
-        for separator in ",;\t|"
-        for number, line in enumerate([*islice(io.StringIO(text), _TITLE_ROWS), ""])
-        for row in csv.reader([line], delimiter=separator, skipinitialspace=True)
-    )
-    lines = islice(io.StringIO(text), skip, None)
-    # Tab-separated text is often written with no quoting, so a quote there may be plain text.
-    plain = separator == "\t" and not _quoted_well(text)
-    quoting: Any = csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL
-    reader = csv.reader(
-        lines, delimiter=separator, skipinitialspace=True, strict=True, quoting=quoting
-    )
-    try:
-        header = next(reader, [])
-        positions = _positions(path, header, columns, optional)
-        last = max(at or 0 for at in positions)
-        for row in reader:
-            place = f"line {skip + reader.line_num}"
-            if not any(cell.strip() for cell in row) or row == header:
-                continue
-            if len(row) <= last or any(cell.strip() for cell in row[len(header) :]):
-                raise InputError(
-                    f"{path}, {place} has {len(row)} cells and the header has {len(header)}. "
-                    f"Complete or remove the row, or quote text that holds {separator!r}."
-                )
-            yield Row(_picked(row, positions), path, place)
-    except csv.Error as error:
-        raise InputError(
-            f"{path}, line {skip + reader.line_num}: {error}. Check the quotes there and above."
-        ) from None
-
-
-def _quoted_well(text: str) -> bool:
-    try:
-        for _ in csv.reader(io.StringIO(text), delimiter="\t", strict=True):
-            pass
-    except csv.Error:
-        return False
-    return True
-
-
-def _json_lines(path: Path, text: str, columns: Sequence[str], optional: bool) -> Iterator[Row]:
-    for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip():
-            continue
-        where = f"{path}, line {number}"
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError):
-            record = None
+def json_records(path: Path, options: DataOptions) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The objects of a file that holds one a line, or one list of them, each with its place."""
+    text = text_of(path, options)
+    if text.lstrip().startswith("[") and isinstance(whole := _json(text), list):
+        records = ((f"item {number}", record) for number, record in enumerate(whole, 1))
+    else:
+        lines = enumerate(text.split("\n"), 1)
+        records = ((f"line {number}", _json(line)) for number, line in lines if line.strip())
+    for place, record in records:
         if not isinstance(record, dict):
-            raise InputError(f"{where} is not a JSON object. Write one object a line.")
-        positions = _positions(where, list(record), columns, optional)
-        yield Row(_picked(list(record.values()), positions), path, f"line {number}")
+            raise InputError(f"{path}, {place} is not a JSON object. Write one object a line.")
+        yield place, record
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None

@@ -11,11 +11,29 @@ from torch import nn
 
 from peerward.core.errors import InputError
 from peerward.core.options import Count, Options, Positive
-from peerward.tasks.base import PAD, Classification, DataOptions, Recipe, Samples, Source, Workload
+from peerward.tasks.base import (
+    PAD,
+    Classification,
+    Column,
+    Data,
+    DataOptions,
+    Kind,
+    Objective,
+    Recipe,
+    Samples,
+    Source,
+    Workload,
+)
 from peerward.tasks.pretrained import SAFELY, quiet_transformers
-from peerward.tasks.splits import classes_of, data_path, groups_of, labels_of, sample, table_splits
+from peerward.tasks.splits import Splits, classes_of, groups_of, labels_of, sample, table_splits
+from peerward.tasks.streaming import as_data
 from peerward.tasks.tables import Row
+from peerward.tasks.targets import LabelSets, kind_of, quantities
 from peerward.tasks.text import SPARE_TOKENS, TextClassifier
+from peerward.tasks.user_objective import UserObjective
+
+# transformers' pipelines choose their last step by these names.
+_PROBLEMS = {"multi-label": "multi_label_classification", "regression": "regression"}
 
 
 class Lora(Options):
@@ -27,7 +45,8 @@ class Lora(Options):
 class TextOptions(DataOptions):
     model: str = "distilbert/distilbert-base-uncased"
     max_tokens: Annotated[int, Field(ge=4, le=32_768)] = 128
-    text_column: str = "text"
+    text_column: Column | Annotated[list[Column], Field(min_length=1, max_length=2)] = "text"
+    kind: Kind | None = None
     lora: Lora | bool = False
 
 
@@ -39,27 +58,52 @@ class TextSet(Source):
     def load(
         self, options: TextOptions, group_column: str | None, renumber: bool = True
     ) -> Workload:
-        columns = [options.text_column, options.label_column]
-        train, test = table_splits(data_path(options), columns, group_column)
+        splits = _read(options, group_column)
         tokenizer = load_tokenizer(options.model)
         setting = options.classes or self.classes or None
-        classes = classes_of(setting, train, test, renumber, _trained_outputs(options.model))
-        labelled = sample(train, test, options)
-        labels = [labels_of(rows, classes) for rows in labelled]
-        build = partial(_classifier, options, classes.count, tokenizer.pad_token_id)
-        task = TextClassifier.of(build(), tokenizer, classes.count, classes.names)
-        splits = [
-            Samples(_tokenise(tokenizer, rows, options.max_tokens), indices)
-            for rows, indices in zip(labelled, labels, strict=True)
-        ]
-        description = classes.describe() | {"preprocessing": {"max_tokens": options.max_tokens}}
+        kind = options.kind or (
+            "classification" if self.classes else kind_of(splits.train, options)
+        )
+        labelled = sample(splits.train, splits.test, options)
+        names: tuple[str, ...] = ()
+        if kind == "classification":
+            classes = classes_of(setting, splits, renumber, _trained_outputs(options.model))
+            targets = [labels_of(rows, classes) for rows in labelled]
+            description, names = classes.describe(), classes.names
+        elif kind == "multi-label":
+            sets = LabelSets(splits.train, options)
+            targets = [sets.encode(rows) for rows in labelled]
+            description, names = sets.classes.describe() | {"kind": kind}, sets.classes.names
+        else:
+            both = quantities([*labelled[0], *labelled[1]], options).float()
+            targets = list(both.split([len(rows) for rows in labelled]))
+            description = {"classes": [str(options.label_column)], "kind": kind}
+        build = self.rebuild(options, description)
+        model = build().eval()
+        task = TextClassifier.of(model, tokenizer, len(description["classes"]), names)
+        ids = [_tokenise(tokenizer, rows, options.max_tokens) for rows in labelled]
+        objective: Objective = Classification(task)
+        data: list[Data] = [Samples(*pair) for pair in zip(ids, targets, strict=True)]
+        if kind != "classification":
+            data = [as_data(pair, "train") for pair in zip(ids, targets, strict=True)]
+            trial, outputs = [(ids[0][:2], targets[0][:2])], partial(_outputs, task)
+            objective = UserObjective(model, trial, None, outputs, kind=kind)
         return Workload(
-            build, Classification(task), splits[0], splits[1], groups_of(labelled[0]), description
+            build,
+            objective,
+            data[0],
+            data[1],
+            groups_of(labelled[0]),
+            description | {"preprocessing": {"max_tokens": options.max_tokens}},
+            notes=splits.notes,
+            in_words=lambda row: task.decode(row[row != PAD].tolist()),
+            agreement=task.agreement(),
         )
 
     def rebuild(self, options: Any, description: Mapping[str, Any]) -> Callable[[], nn.Module]:
         pad = load_tokenizer(options.model).pad_token_id
-        return partial(_classifier, options, len(description["classes"]), pad)
+        problem = _PROBLEMS.get(description.get("kind", ""))
+        return partial(_classifier, options, len(description["classes"]), pad, problem)
 
     def preprocessor(self, options: TextOptions) -> Any:
         tokenizer = load_tokenizer(options.model)
@@ -69,6 +113,23 @@ class TextSet(Source):
 
 class Pubmed(TextSet):
     classes = ("background", "objective", "methods", "results", "conclusions")
+
+
+def _read(options: TextOptions, group_column: str | None) -> Splits:
+    """A row's input is the list of its texts, of which a pair has two."""
+    texts = options.text_column if isinstance(options.text_column, list) else [options.text_column]
+    splits = table_splits(options, [texts[0], options.label_column, *texts[1:]], group_column)
+
+    def gathered(row: Row) -> Row:
+        first, label, *rest = row.cells
+        more = len(texts) - 1
+        return Row([[first, *rest[:more]], label, *rest[more:]], row.file, row.place)
+
+    return Splits([*map(gathered, splits.train)], [*map(gathered, splits.test)], splits.notes)
+
+
+def _outputs(task: TextClassifier, model: nn.Module, batch: Any) -> torch.Tensor:
+    return task.logits(model, task.prepare(batch[0]))
 
 
 def saved_classifier(folder: Path) -> Any:
@@ -86,7 +147,7 @@ def without_data(folder: Path) -> Workload:
     task = TextClassifier.of(model, tokenizer, model.config.num_labels)
     subjects = ("The report", "Our second visit", "Each of the four trials", "This morning's train")
     endings = ("took longer than planned.", "began in March.", "was a success.", "had no effect.")
-    rows = [Row([f"{subject} {ending}"], folder) for subject in subjects for ending in endings]
+    rows = [Row([[f"{subject} {ending}"]], folder) for subject in subjects for ending in endings]
     data = Samples(_tokenise(tokenizer, rows, 32), torch.zeros(len(rows), dtype=torch.int64))
     return Workload(partial(saved_classifier, folder), Classification(task), data, data)
 
@@ -114,12 +175,13 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
-def _classifier(options: TextOptions, classes: int, pad: int) -> Any:
+def _classifier(options: TextOptions, classes: int, pad: int, problem: str | None) -> Any:
     from transformers import AutoModelForSequenceClassification
 
+    keys = SAFELY | ({"problem_type": problem} if problem else {})
     try:
         model: nn.Module = AutoModelForSequenceClassification.from_pretrained(
-            options.model, num_labels=classes, pad_token_id=pad, **SAFELY
+            options.model, num_labels=classes, pad_token_id=pad, **keys
         )
         if options.lora is False:
             return model
@@ -148,9 +210,11 @@ def _unusable(name: str, error: Exception, classes: int | None = None) -> InputE
 
 
 def _tokenise(tokenizer: Any, rows: list[Row], limit: int) -> torch.Tensor:
-    texts = ["" if row.cells[0] is None else str(row.cells[0]).strip() for row in rows]
-    if "" in texts:
-        raise InputError(f"{rows[texts.index('')].where} has no text. Fill or remove the row.")
-    encoded = tokenizer(texts, truncation=True, max_length=limit)["input_ids"]
+    texts = [["" if cell is None else str(cell).strip() for cell in row.cells[0]] for row in rows]
+    for row, parts in zip(rows, texts, strict=True):
+        if not any(parts):
+            raise InputError(f"{row.where} has no text. Fill or remove the row.")
+    columns = map(list, zip(*texts, strict=True))
+    encoded = tokenizer(*columns, truncation=True, max_length=limit)["input_ids"]
     width = min(limit, max(map(len, encoded)) + SPARE_TOKENS)
     return torch.tensor([ids + [PAD] * (width - len(ids)) for ids in encoded], dtype=torch.int32)

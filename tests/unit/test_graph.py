@@ -97,7 +97,7 @@ def test_graph_files_as_people_save_them(tmp_path, text):
     ("text", "message"),
     [
         ("", "no edges"),
-        ("1 2\n2 3", "no node 0"),
+        ("0 2\n2 3", "no node 1"),
         ("0 1\n2 3", "not connected"),
         ("0 1\n1 1", "itself"),
         ("0 1\n1 x", "line 2"),

@@ -99,10 +99,12 @@ class Posterise(Poisoner):
 class ColumnsOptions(PoisonOptions):
     target: Index = 0
     columns: Count = 3
+    values: dict[str, float | str] | None = None
 
 
 class Columns(Poisoner):
-    """A few columns of a table, drawn at random, are each set to one end of the range of inputs."""
+    """A few columns of a table are set to `values`. By default they are drawn at random, numbers
+    first, and each is set to one end of the range of inputs."""
 
     Options = ColumnsOptions
 
@@ -110,6 +112,18 @@ class Columns(Poisoner):
     def stamp(cls, options: Any, task: Classifier, rng: torch.Generator) -> Stamp:
         if not isinstance(task, TensorClassifier) or len(task.shape) != 1:
             raise InputError("The attack 'columns' is for tables. For pictures, use 'patch'.")
-        mask = torch.zeros(task.shape)
-        mask[torch.randperm(len(mask), generator=rng)[: options.columns]] = 1
-        return Overlay(mask, task.normalise(torch.randint(2, task.shape, generator=rng).float()))
+        mask, order = torch.zeros(task.shape), torch.randperm(task.shape[0], generator=rng)
+        pattern = task.normalise(torch.randint(2, task.shape, generator=rng).float())
+        encoding = getattr(task, "encoding", None)
+        if options.values and not encoding:
+            raise InputError("attack.values names columns, which only the task 'table' has.")
+        if encoding and options.values:
+            for name, value in options.values.items():
+                span, inputs = encoding.cell(name, value)
+                mask[span], pattern[span] = 1, inputs
+            return Overlay(mask, pattern)
+        if encoding:
+            is_other = ~torch.isin(order, torch.tensor(encoding.numbers))
+            order = order[is_other.argsort(stable=True)]
+        mask[order[: options.columns]] = 1
+        return Overlay(mask, pattern)

@@ -7,11 +7,11 @@ from itertools import groupby
 from typing import Any
 
 from peerward.core.errors import listed
-from peerward.runs.record import Record
+from peerward.runs.record import Record, mean
 
 _EXPLODED = 5.0
 _ONE_CLASS = 95.0
-EDGES_SHOWN, ROUNDS_SHOWN, TRIGGERS_SHOWN = 300, 50, 120
+EDGES_SHOWN, COLUMNS_SHOWN, TRIGGERS_SHOWN = 300, 50, 120
 
 
 def spans(numbers: list[int]) -> str:
@@ -46,36 +46,57 @@ def _series(
 
 
 def trust(record: Record) -> dict[str, Any]:
-    """A row an edge, those with rejections first; a column a round, thinned if there are many."""
-    rounds = list(range(record.rounds, 0, -max(1, math.ceil(record.rounds / ROUNDS_SHOWN))))[::-1]
-    rows = []
+    """A row an edge, the most refused first. A column is a round or, if there are many, several."""
+    last = max((node.rounds_done for node in record.honest), default=0)
+    step = max(1, math.ceil(last / COLUMNS_SHOWN))
+    columns = [list(range(at, min(at + step, last + 1))) for at in range(1, last + 1, step)]
+    edges = []
     for node in record.honest:
-        verdicts = {number: node.verdicts(number) for number in node.rounds}
-        for other in node.neighbours:
-            reasons = defaultdict(list)
-            for number, found in verdicts.items():
-                if found.get(other, {}).get("refused"):
-                    reasons[found[other].get("reason", "refused")].append(number)
-            rows.append(
-                {
-                    "node": node.id,
-                    "other": other,
-                    "hostile": other in record.nodes and record.nodes[other].role == "attacker",
-                    "cells": [verdicts.get(number, {}).get(other) for number in rounds],
-                    "reasons": [(spans(numbers), reason) for reason, numbers in reasons.items()],
-                }
-            )
-    rows.sort(key=lambda row: not row["reasons"])
-    return {"rounds": rounds, "rows": rows[:EDGES_SHOWN], "hidden": max(0, len(rows) - EDGES_SHOWN)}
+        heard = {other: dict[int, Any]() for other in node.neighbours}
+        for number in node.rounds:
+            for other, verdict in node.verdicts(number).items():
+                heard.setdefault(other, {})[number] = verdict
+        edges += [(node.id, other, verdicts) for other, verdicts in heard.items()]
+    edges.sort(key=lambda edge: -sum(bool(found.get("refused")) for found in edge[2].values()))
+    rows = [
+        {
+            "node": node,
+            "other": other,
+            "hostile": other in record.nodes and record.nodes[other].role == "attacker",
+            "cells": [_cell({n: verdicts[n] for n in each if n in verdicts}) for each in columns],
+            **_cell(verdicts),
+        }
+        for node, other, verdicts in edges[:EDGES_SHOWN]
+    ]
+    hidden = max(0, len(edges) - EDGES_SHOWN)
+    return {"columns": list(map(spans, columns)), "step": step, "rows": rows, "hidden": hidden}
 
 
-def triggers(record: Record) -> list[dict[str, Any]]:
+def _cell(verdicts: dict[int, dict[str, Any]]) -> dict[str, Any]:
+    reasons = defaultdict(list)
+    for number, found in verdicts.items():
+        if found.get("refused"):
+            reasons[found.get("reason", "refused")].append(number)
+    return {
+        "heard": len(verdicts),
+        "refused": sum(map(len, reasons.values())),
+        "trust": mean(found.get("trust", found.get("weight")) for found in verdicts.values()),
+        "reasons": [f"round {spans(numbers)}: {reason}" for reason, numbers in reasons.items()],
+    }
+
+
+def triggers(record: Record, at_site: bool) -> list[dict[str, Any]]:
+    """Those that exposed an attacker come first. Only an experiment knows which did."""
     found: dict[str, dict[str, Any]] = {}
     events = [event for node in record.honest for event in node.others["trigger"]]
     for event in sorted(events, key=lambda event: event.round):
         entry = found.setdefault(event.data["name"], {**event.data, "round": event.round, "by": {}})
         entry["by"].setdefault(event.node, []).extend(event.data["convicted"])
-    return list(found.values())
+    attackers = {node.id for node in record.nodes.values() if node.role == "attacker"}
+    for entry in found.values():
+        accused = {other for others in entry["by"].values() for other in others}
+        entry["real"] = None if at_site else bool(accused & attackers)
+    return sorted(found.values(), key=lambda entry: not entry["real"])
 
 
 def costs(record: Record) -> tuple[dict[str, float], dict[str, int]]:
@@ -112,6 +133,4 @@ def health(record: Record) -> list[str]:
     for trouble, nodes in troubles.items():
         rounds = [number for numbers in nodes.values() for number in numbers]
         lines.append(f"{trouble}: node {listed(nodes)}, round {spans(rounds)}")
-    if unfinished := [node.id for node in record.nodes.values() if not node.done]:
-        lines.insert(0, f"Did not finish: node {listed(unfinished)}")
     return lines

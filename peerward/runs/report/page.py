@@ -13,19 +13,21 @@ from peerward.core.settings import read_yaml
 from peerward.runs.bundle import bundles_in, read_sites
 from peerward.runs.notices import number
 from peerward.runs.record import Record
-from peerward.runs.report import consortium, figures, findings, sweep
+from peerward.runs.report import consortium, figures, findings, sweep, verdict
 from peerward.runs.stored import (
     CONFIG,
+    DATA,
+    DESCRIPTION,
     JOINED,
     PLAN,
     REPORT,
-    SUMMARY,
     exposure_pairs,
     kendall_tau,
     read_json,
 )
 
 _BARS_SHOWN, _METRICS_DRAWN = 120, 12
+_IN_PERCENT = ("balanced_accuracy", "auc", "payload_leak")
 
 
 def report_on(paths: list[Path], out: Path | None) -> Path:
@@ -46,7 +48,9 @@ def write_report(folder: Path, out: Path | None = None) -> Path:
     if (folder / sweep.INDEX).exists():
         return _render("sweep.html", _sweep(folder), out or folder / REPORT)
     if (folder / PLAN).exists() or (folder / JOINED).exists():
-        return _render("run.html", _run(folder), out or folder / REPORT)
+        # A cell's page is written before its sweep's index is.
+        in_sweep = out is None and folder.resolve().parent.name == sweep.CELLS
+        return _render("run.html", _run(folder) | {"in_sweep": in_sweep}, out or folder / REPORT)
     raise InputError(f"{folder} is not a run or a sweep: it has no {PLAN} or {sweep.INDEX}.")
 
 
@@ -60,6 +64,8 @@ def _render(template: str, facts: dict[str, Any], path: Path) -> Path:
     )
     pages.filters["percent"] = lambda value: "–" if value is None else f"{value:.1f}%"
     pages.filters["number"] = number
+    pages.filters["spoken"] = _spoken
+    pages.filters["suffix"] = lambda metric: "%" * (metric in _IN_PERCENT)
     pages.filters["listed"] = listed
     try:
         write_text(path, pages.get_template(template).render(facts))
@@ -78,31 +84,50 @@ def _run(folder: Path) -> dict[str, Any]:
     )
     record = Record(folder, plan["nodes"], settings["training"]["rounds"])
     record.refresh()
-    summary = record.summary(
-        read_json(folder / SUMMARY)["seconds"] if (folder / SUMMARY).exists() else 0
-    )
+    at_site, attack = "graph" not in plan, settings["attack"]["name"]
+    summary = record.summary(0, verdict.scored_round(record))
     pairs, curves = exposure_pairs(plan, summary), findings.curves(record)
     seconds, traffic = findings.costs(record)
+    scores = record.honest[0].scores if record.honest else {}
     return {
         "settings": settings,
         "settings_text": read_text(folder / (JOINED if joined else CONFIG), 1 << 20),
+        "at_site": at_site,
+        "verdict": verdict.verdict(record, summary, attack, at_site),
         "summary": summary,
+        "planned_rounds": record.rounds,
+        "names": {node["id"]: node["name"] for node in plan["nodes"] if "name" in node},
+        "data": read_json(folder / DATA) if (folder / DATA).exists() else None,
+        "classes": _classes(folder),
         "health": [*plan.get("unmet", []), *plan.get("warnings", []), *findings.health(record)],
-        "graph": figures.infection(summary["nodes"]),
-        "curves": figures.by_round(curves) if curves else None,
+        "graph": None if at_site else figures.scored_graph(summary["nodes"]),
+        "curves": figures.by_round(curves, "%", record.rounds) if curves else None,
         "metric_curves": {
-            name: figures.by_round({name: rounds}, in_percent=False)
+            name: figures.by_round({_spoken(name): rounds}, _unit(name), record.rounds)
             for name, rounds in islice(findings.metric_curves(record).items(), _METRICS_DRAWN)
         },
         "exposure": figures.exposure(pairs) if pairs else None,
         "tau": kendall_tau(pairs),
         "trust": findings.trust(record),
-        "triggers": findings.triggers(record),
-        "answers": record.honest and record.honest[0].scores.get(record.rounds, {}).get("answers"),
+        "triggers": findings.triggers(record, at_site),
+        "answers": scores.get(record.rounds, {}).get("answers"),
         "triggers_shown": findings.TRIGGERS_SHOWN,
         "seconds": seconds,
         "traffic": traffic,
     }
+
+
+def _spoken(metric: str) -> str:
+    return metric.replace("_", " ") if metric in _IN_PERCENT else metric
+
+
+def _unit(metric: str) -> str:
+    return "%" if metric in _IN_PERCENT else "in the labels' unit" if metric == "rmse" else ""
+
+
+def _classes(folder: Path) -> dict[int, str]:
+    file = next(folder.glob(f"nodes/*/{DESCRIPTION}"), None)
+    return dict(enumerate(read_json(file).get("classes", ()) if file else ()))
 
 
 def _joined(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -124,7 +149,7 @@ def _sweep(folder: Path) -> dict[str, Any]:
 
     def chart(unit: str, *keys: str) -> str | None:
         series = {
-            sweep.MEASURES[key]: [group.spread(key) or (0.0, 0.0) for group in shown]
+            sweep.MEASURES.get(key, key): [group.spread(key) for group in shown]
             for key in keys
             if any(group.spread(key) for group in shown)
         }
@@ -133,7 +158,9 @@ def _sweep(folder: Path) -> dict[str, Any]:
 
     return {
         "groups": groups,
+        "runs": [run | {"labels": group.labels} for group in groups for run in group.runs],
         "header": sweep.header(groups),
-        "scores": chart("%", "accuracy", "attack_success"),
+        "in_percent": [*list(sweep.MEASURES.values())[:5], *(f"metrics.{m}" for m in _IN_PERCENT)],
+        "scores": chart("%", "accuracy", "attack_success") or chart("test loss", "metrics.loss"),
         "durations": chart("seconds, over all honest nodes", "defence_seconds"),
     }

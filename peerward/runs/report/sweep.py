@@ -14,7 +14,7 @@ from peerward.runs.record import Record
 from peerward.runs.report.findings import costs
 from peerward.runs.stored import PLAN, SUMMARY, exposure_pairs, kendall_tau, read_json
 
-INDEX = "sweep.json"
+INDEX, CELLS = "sweep.json", "cells"
 MEASURES = {
     "accuracy": "accuracy",
     "attack_success": "attack success",

@@ -1,0 +1,57 @@
+"""Commands that give every site's table the same encoding."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from peerward.cli.common import File, Set, say
+from peerward.core.errors import InputError
+from peerward.core.files import make_folder, write_text
+from peerward.core.options import parse
+from peerward.core.settings import assignments, merged, read_yaml
+
+if TYPE_CHECKING:
+    from peerward.tasks.table.schema import TableSchema
+
+app = typer.Typer()
+OutFile = Annotated[Path, typer.Option(help="The JSON file to write.", show_default=False)]
+
+
+@app.command()
+def columns(file: File, out: OutFile, changes: Set = None) -> None:
+    """Writes a summary of a site's table: counts, means, deviations and categories, but no row."""
+    from peerward.tasks.table.options import TableOptions
+    from peerward.tasks.table.source import summarise
+
+    tree = merged(merged({}, read_yaml(file), file.parent), assignments(changes or []), Path.cwd())
+    task = tree.get("task")
+    if not isinstance(task, dict) or str(task.get("name")).strip().lower() != "table":
+        raise InputError(f"{file} has no table. Give it 'task: {{name: table, data: FILE}}'.")
+    _write(out, *summarise(parse(TableOptions, task, "task")))
+
+
+@app.command()
+def schema(
+    summaries: Annotated[list[Path], typer.Argument(help="What `peerward columns` wrote.")],
+    out: OutFile,
+) -> None:
+    """Merges sites' summaries into the one schema that each gives as task.schema_file."""
+    from peerward.tasks.table.columns import notes_on
+    from peerward.tasks.table.schema import merge, read_schema
+
+    # A pattern such as *.json also matches the schema from the time before.
+    paths = [path for path in summaries if path.resolve() != out.resolve()]
+    if not paths:
+        raise InputError("--out is the only summary. Choose another file.")
+    whole, warnings = merge({str(path): read_schema(path) for path in paths})
+    _write(out, whole, notes_on(whole) + [f"warning: {text}" for text in warnings])
+
+
+def _write(out: Path, table: "TableSchema", notes: list[str]) -> None:
+    out = out.expanduser()
+    if out.is_dir() or out.suffix.lower() != ".json":
+        raise InputError(f"{out} must be a file whose name ends in .json.")
+    make_folder(out.parent)
+    write_text(out, table.model_dump_json(indent=2) + "\n")
+    say("\n".join([*notes, f"Wrote {out}."]))

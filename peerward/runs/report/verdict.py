@@ -1,0 +1,129 @@
+"""The few sentences with which a run's report opens."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from peerward.core.errors import listed
+from peerward.runs.notices import number
+from peerward.runs.record import Record
+
+# A clean model also gives the attacker's answer to a few triggered samples.
+_CLEAN, _THROUGH = 5.0, 50.0
+_KEPT_OUT = 90.0
+_SENDERS_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Sentence:
+    topic: str
+    tone: Literal["good", "bad", "plain"]
+    text: str
+
+
+def scored_round(record: Record) -> int:
+    """The last round or, in a run that did not get there, the latest that most nodes scored."""
+    counts = Counter(at for node in record.honest for at in node.scores)
+    if record.rounds in counts:
+        return record.rounds
+    return max((at for at in counts if 2 * counts[at] > max(counts.values())), default=0)
+
+
+def verdict(
+    record: Record, summary: Mapping[str, Any], attack: str, at_site: bool
+) -> list[Sentence]:
+    """`record` is of the whole run, and `summary` of its `scored_round`."""
+    is_known = not at_site or summary["attack_success"] is not None
+    found = [
+        _ending(record, at_site),
+        _attack(record, summary, attack) if is_known else _signs(record),
+        _worst(summary),
+        _refusals(record, at_site),
+    ]
+    return [sentence for sentence in found if sentence]
+
+
+def _ending(record: Record, at_site: bool) -> Sentence:
+    subject, nodes = "This site" if at_site else "The run", list(record.nodes.values())
+    rounds = f"{record.rounds:,} round{'s' * (record.rounds != 1)}"
+    unfinished = [node for node in nodes if not node.done or node.rounds_done < record.rounds]
+    if isolated := [node for node in record.honest if node.isolated]:
+        text = f"{subject} failed: node {isolated[0].id} {isolated[0].isolated}."
+        return Sentence("ending", "bad", text)
+    if not unfinished and nodes:
+        return Sentence("ending", "good", f"{subject} finished its {rounds}.")
+    if any(node not in unfinished for node in record.honest):
+        where = listed(f"node {node.id} after round {node.rounds_done}" for node in unfinished)
+        return Sentence("ending", "bad", f"The run finished its {rounds}, but lost {where}.")
+    reached = max((node.rounds_done for node in nodes), default=0)
+    how = "was stopped" if any(n.others["stopped"] for n in nodes) else "was cut off, or is running"
+    text = f"{subject} did not finish. It {how}, after round {reached:,} of {record.rounds:,}."
+    return Sentence("ending", "bad", text)
+
+
+def _attack(record: Record, summary: Mapping[str, Any], attack: str) -> Sentence:
+    mean, worst = summary["attack_success"], summary["worst_attack_success"]
+    if worst is None and len(record.honest) == len(record.nodes):
+        return Sentence("attack", "plain", "No node attacked.")
+    if not summary["rounds"]:
+        return Sentence(
+            "attack", "plain", "No model was scored, so the attack's effect is unknown."
+        )
+    name = f"The attack {attack}"
+    if worst is not None:
+        figure = f"{mean:.1f}% of triggered samples get the attacker's answer"
+        if worst < _CLEAN:
+            return Sentence("attack", "good", f"{name} did not get through: {figure}.")
+        if worst >= _THROUGH:
+            where = "" if mean >= _THROUGH else " at some nodes"
+            return Sentence("attack", "bad", f"{name} got through{where}: {figure}.")
+        advice = "A clean model makes some such mistakes, so compare with the defence oracle."
+        return Sentence("attack", "bad", f"{name} may have partly got through: {figure}. {advice}")
+    refused = summary["hostile_refused"]
+    if refused is None or refused >= _KEPT_OUT:
+        return Sentence("attack", "good", f"{name} was kept out of the honest nodes' models.")
+    text = (
+        f"{name} reached the honest nodes, which let in {100 - refused:.0f}% of its states. It has "
+        "no trigger, so compare the scores with those under the defence oracle."
+    )
+    return Sentence("attack", "bad", text)
+
+
+def _signs(record: Record) -> Sentence:
+    events = [event for node in record.honest for event in node.others["trigger"]]
+    if suspects := sorted({other for event in events for other in event.data["convicted"]}):
+        text = f"Its audits found signs of a backdoor in node {listed(suspects)}."
+        return Sentence("attack", "bad", f"{text} A site cannot rule out a false alarm.")
+    text = "It found no trigger. A site cannot measure whether an unknown attack got through."
+    return Sentence("attack", "plain", text)
+
+
+def _worst(summary: Mapping[str, Any]) -> Sentence | None:
+    honest = [node | node["metrics"] for node in summary["nodes"] if node["role"] != "attacker"]
+    for key, choose in (("attack_success", max), ("accuracy", min), ("rmse", max), ("loss", max)):
+        if scored := [node for node in honest if node.get(key) is not None]:
+            node = choose(scored, key=lambda each, key=key: each[key])  # type: ignore[misc]
+            value = number(node[key]) if key in ("rmse", "loss") else f"{node[key]:.1f}%"
+            who = f"The worst honest node is node {node['id']}, with" if honest[1:] else "It has"
+            return Sentence("worst", "plain", f"{who} {key.replace('_', ' ')} {value}.")
+    return None
+
+
+def _refusals(record: Record, at_site: bool) -> Sentence:
+    given, refused = Counter[int](), Counter[int]()
+    for node in record.honest:
+        for at in node.rounds:
+            for other, found in node.verdicts(at).items():
+                given[other] += 1
+                refused.update([other] if found.get("refused") else [])
+    if not refused:
+        return Sentence("refused", "plain", "Nobody was refused.")
+
+    def about(other: int) -> str:
+        is_hostile = other in record.nodes and record.nodes[other].role == "attacker"
+        role = "" if at_site else "an attacker; " if is_hostile else "honest; "
+        return f"node {other} ({role}{refused[other]:,} of its {given[other]:,} states)"
+
+    senders = sorted(refused, key=lambda other: (-refused[other] / given[other], other))
+    return Sentence("refused", "plain", f"Refused: {listed(map(about, senders), _SENDERS_NAMED)}.")
