@@ -1,6 +1,5 @@
 PYTHON ?= python3
 BIN := .venv/bin
-SCHEDULES := tests/e2e/test_fault_schedules.py
 
 .PHONY: demo test lint gpu-check fault-check
 
@@ -8,10 +7,11 @@ demo: .venv/.product
 	$(BIN)/peerward demo
 
 # Files go out in order, so the long ones with processes come first and short ones fill the end.
-# The schedules run many processes against deadlines of a few seconds, so they get the cores alone.
+# Some schedules run many processes against deadlines of a few seconds, so they get the cores alone.
 test: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --ignore $(SCHEDULES)
-	$(BIN)/python -m pytest $(SCHEDULES)
+	$(BIN)/python -m compileall -q peerward
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "not alone"
+	$(BIN)/python -m pytest -m alone tests/e2e/test_fault_schedules.py
 
 gpu-check: .venv/.dev
 	$(BIN)/python tests/device_check.py

@@ -15,6 +15,12 @@ from peerward.cli import main
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+ROW_LABELS_STAY = """[...document.querySelectorAll("div.scroll")].every(box => {
+    box.scrollLeft = box.scrollWidth;
+    const label = box.querySelector("td, th").getBoundingClientRect();
+    box.scrollLeft = 0;
+    return label.left >= 0 && label.width < 0.6 * innerWidth;
+})"""
 
 
 @pytest.fixture
@@ -95,3 +101,34 @@ def consortium(tmp_path):
     yield make
     for each in made:
         each.close()
+
+
+@pytest.fixture(scope="module")
+def visit(program):
+    """Opens a page in a real browser, and holds it to what every page must be."""
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+        path = program("chromium", "chromium-browser", "google-chrome")
+        browser = playwright.chromium.launch(executable_path=path, args=flags)
+
+        def open_page(file):
+            page, trouble = browser.new_page(offline=True), []
+            page.on(
+                "request", lambda r: r.url.startswith(("file:", "data:")) or trouble.append(r.url)
+            )
+            page.on("console", lambda message: trouble.append(message.text))
+            page.goto(file.as_uri())
+            assert not trouble
+            assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+            for width, theme, ground in ((390, "dark", "21, 24, 28"), (1280, "light", "255")):
+                page.set_viewport_size({"width": width, "height": 800})
+                page.emulate_media(color_scheme=theme)
+                assert page.evaluate("document.documentElement.scrollWidth") <= width
+                assert ground in page.evaluate("getComputedStyle(document.body).backgroundColor")
+                assert page.evaluate(ROW_LABELS_STAY)
+            return page
+
+        yield open_page
+        browser.close()

@@ -45,6 +45,9 @@ def _run_cells(cells: list[Cell], out: Path, jobs: int | None, say: Callable[[st
             check_graph(homes[cell.key], make_plan(cell.experiment).neighbours)
     due = deque(cell for cell in unique if not _finished(homes[cell.key]))
     say(f"{len(cells)} cells, {len(due)} to run")
+    # Each cell's report needs this, and would take a second to import it after the fork.
+    import scipy.stats  # noqa: F401
+
     errors: dict[str, str] = {}
     gpus = torch.cuda.device_count()
     simulated = all(cell.experiment.transport == "memory" for cell in due)

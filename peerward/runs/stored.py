@@ -51,10 +51,10 @@ def exposure_pairs(plan: dict[str, Any], summary: dict[str, Any]) -> list[tuple[
 
 
 def kendall_tau(pairs: list[tuple[float, float]]) -> float | None:
-    from scipy.stats import kendalltau
-
     if len(pairs) < 2:
         return None
+    from scipy.stats import kendalltau
+
     # Exposures are rounded, so that nodes in like places tie as they should.
     tau = float(kendalltau([round(x, 9) for x, _ in pairs], [y for _, y in pairs]).statistic)
     return None if math.isnan(tau) else round(tau, 4)

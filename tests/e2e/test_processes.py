@@ -133,7 +133,8 @@ def test_adjacent_watching_attackers_and_a_loader_with_workers_do_not_hang(spawn
         tmp_path / "e.yaml", tiny(task="plugins:loader_blobs", attack=attack, transport="grpc")
     )
     lines = spawn(*PEERWARD, "run", file, "--out", tmp_path / "out").succeeds().splitlines()
-    assert len(lines) == 6 and lines[3].startswith("round 3/3  accuracy")
+    assert len(lines) == 9 and lines[6].startswith("round 3/3  accuracy")
+    assert lines[1].startswith("Read ") and lines[3] == "The graph has 4 nodes and 4 edges."
 
 
 def test_errors_reach_a_python_caller(tmp_path):

@@ -1,41 +1,26 @@
 """Sweeps, and the pages as a real browser shows them."""
 
+import base64
 import csv
 import json
+import os
+import signal
 import statistics
+from dataclasses import replace
 
 import pytest
-from playwright.sync_api import sync_playwright
+from consortium import cross_entropy
 from scipy.stats import kendalltau
-from support import PEERWARD, log, summary_of, tiny, write
-from user_models import X, mlp
+from scripts import sites
+from support import PEERWARD, log, pid_of, summary_of, tiny, until, write
+from user_models import X, Y, mlp
 
 import peerward
+from peerward.net.messages import Message
+from peerward.runs.report.page import write_report
 from peerward.runs.stored import read_json
 
 HOSTILE_LABEL = "=1+1|<img src=x onerror=alert(1)>$\\x$"
-
-
-@pytest.fixture(scope="module")
-def visit(program):
-    with sync_playwright() as playwright:
-        flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-        path = program("chromium", "chromium-browser", "google-chrome")
-        browser = playwright.chromium.launch(executable_path=path, args=flags)
-
-        def open_page(file):
-            page, trouble = browser.new_page(offline=True), []
-            page.on(
-                "request", lambda r: r.url.startswith(("file:", "data:")) or trouble.append(r.url)
-            )
-            page.on("console", lambda message: trouble.append(message.text))
-            page.goto(file.as_uri())
-            assert not trouble
-            assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-            return page
-
-        yield open_page
-        browser.close()
 
 
 def test_the_report_of_a_defended_run(visit, tmp_path):
@@ -48,13 +33,16 @@ def test_the_report_of_a_defended_run(visit, tmp_path):
     assert f"{summary['accuracy']:.1f}%" in page.inner_text("#accuracy")
     assert f"{summary['hostile_refused']:.1f}%" in page.inner_text("#hostile_refused")
     assert page.is_visible("#graph") and page.is_visible("#curves")
-    assert "convicted 0" in page.inner_text("#triggers") and page.locator("#triggers img").count()
+    assert "found it in node 0" in page.locator("#triggers .real").first.inner_text()
+    assert page.locator("#triggers img").count() and page.locator("#samples img").count() == 6
+    assert "Read 1,438 training" in page.inner_text("#data")
+    assert "finished its 2 rounds" in page.inner_text("#verdict-ending")
+    assert "did not get through" in page.inner_text("#verdict-attack")
+    assert "node 0 (an attacker; " in page.inner_text("#verdict-refused")
     assert page.locator("#trust tbody tr").count() == 8
     assert "toward class 7" in page.locator("#trust td.refused").first.get_attribute("title")
     assert "audit" in page.inner_text("#costs") and "sent" in page.inner_text("#costs")
     assert page.inner_text("#health") == "No warnings."
-    page.set_viewport_size({"width": 380, "height": 700})
-    assert page.evaluate("document.documentElement.scrollWidth") <= 380
 
 
 def test_the_report_compares_exposure_and_warns_of_ill_health(visit, tmp_path):
@@ -66,7 +54,10 @@ def test_the_report_compares_exposure_and_warns_of_ill_health(visit, tmp_path):
     tau = kendalltau(
         exposure[1:], [node["attack_success"] for node in summary["nodes"][1:]]
     ).statistic
-    assert f"{tau:.2f}" in visit(tmp_path / "a/report.html").inner_text("#tau")
+    page, worst = visit(tmp_path / "a/report.html"), summary["worst_attack_success"]
+    assert f"{tau:.2f}" in page.inner_text("#tau") and "got through" in page.inner_text("#verdict")
+    node = next(node["id"] for node in summary["nodes"][1:] if node["attack_success"] == worst)
+    assert f"node {node}, with attack success {worst:.1f}%" in page.inner_text("#verdict-worst")
 
     attack = {"name": "plugins:Corrupt", "attackers": [0], "start": 2, "how": "9e5"}
     peerward.run(
@@ -108,6 +99,8 @@ def test_a_sweep_survives_a_failure_and_then_runs_only_what_is_left(visit, spawn
     first = spawn(*PEERWARD, "sweep", file, "--out", out, "--jobs", 1)
     assert first.wait(200) == 1 and "1 of 10 cells failed" in first.text
     assert [row["rule"] for row in rows() if "a bug" in row["error"]] == ["flaky"]
+    verdict = visit(out / "report.html").inner_text("#verdict")
+    assert "9 of 10 runs finished" in verdict and "flaky · 1, seed 0, failed" in verdict
     assert "10 cells, 1 to run" in spawn(*PEERWARD, "sweep", file, "--out", out).succeeds()
     assert {row["status"] for row in rows()} == {"done"}
     assert sorted(len(log(out / row["folder"], 0, "start")) for row in rows()) == [1] * 9 + [2]
@@ -125,6 +118,8 @@ def test_a_sweep_survives_a_failure_and_then_runs_only_what_is_left(visit, spawn
     assert HOSTILE_LABEL in page.inner_text("#results") and cell in page.inner_text("#results")
     page.locator("#results a").first.click()
     assert "defence mean" in page.inner_text("h1")
+    page.click("nav a")
+    assert "10 of 10 runs finished" in page.inner_text("#verdict")
 
 
 def test_a_tasks_own_metrics_are_in_the_report_as_text(visit, own_task, tmp_path):
@@ -136,3 +131,61 @@ def test_a_tasks_own_metrics_are_in_the_report_as_text(visit, own_task, tmp_path
     for name in ("rmse", HOSTILE_LABEL):
         assert f"{summary['metrics'][name]:.4g}\n{name}" in page.inner_text("#metrics")
     assert page.locator("img.metric").count() == 3 and not page.locator("#accuracy").count()
+
+
+def drawn(page, selector):
+    return base64.b64decode(page.get_attribute(selector, "src").partition(",")[2]).decode()
+
+
+def test_a_run_that_lost_a_node_and_one_that_was_interrupted(visit, spawn, cli, tmp_path):
+    task, out = {"name": "plugins:blobs", "pause": 0.1}, tmp_path / "out"
+    settings = tiny(task=task, transport="grpc", training={"rounds": 6}, network={"patience": 4})
+    run = (*PEERWARD, "run", write(tmp_path / "e.yaml", settings), "--out", out, "--resume")
+    process = spawn(*run)
+    until(lambda: log(out, 1, "round"))
+    os.kill(pid_of(out, 1), signal.SIGKILL)
+    process.succeeds()
+    page = visit(out / "report.html")
+    assert "but lost node 1 after round" in page.inner_text("#verdict-ending")
+    assert "no score" in drawn(page, "#graph")
+
+    out = tmp_path / "cut"
+    process = spawn(*run[:-2], out, "--set", "training.rounds=500")
+    until(lambda: all(log(out, node, "round") for node in range(4)))
+    os.killpg(process.pid, signal.SIGKILL)
+    assert cli("report", out)[0] == 0
+    page = visit(out / "report.html")
+    assert "did not finish" in page.inner_text("#verdict-ending")
+    assert "of 500. They are not final." in page.inner_text("#caption")
+    assert page.is_visible("#accuracy")
+
+
+@pytest.mark.parametrize("rounds", [1, 200])
+def test_every_round_has_a_column_and_every_refusal_is_counted(visit, tmp_path, rounds):
+    settings = tiny(task={"name": "plugins:blobs", "samples": 48}, checkpoints=False)
+    settings |= {"defence": {"name": "krum", "on_unmet": "force"}, "training": {"rounds": rounds}}
+    peerward.run(settings, tmp_path)
+    page = visit(tmp_path / "report.html")
+    columns = page.locator("#trust th.cell").all_inner_texts()
+    spans = [list(map(int, column.split("–"))) for column in columns]
+    assert [n for span in spans for n in range(span[0], span[-1] + 1)] == [*range(1, rounds + 1)]
+    verdicts = [
+        found
+        for node in range(4)
+        for event in log(tmp_path, node, "round")
+        for found in event.data["neighbours"].values()
+    ]
+    refused = sum(found["refused"] for found in verdicts)
+    assert f"these {refused} refusals" in page.inner_text("#reasons summary")
+    assert ">1</text>" in drawn(page, "#curves") or rounds > 1
+
+
+def test_a_sites_report_claims_only_what_the_site_saw(visit, tmp_path):
+    model, site = mlp(3), sites(2, network={"startup": 0.01}, out=tmp_path)[0]
+    with peerward.join(model, site, audit=[(X, Y)], loss=cross_entropy) as peer:
+        hostile = replace(peer.state, vector=-50 * peer.state.vector)
+        peer.transport.mailbox.deliver(Message(1, 1, hostile))
+        peer.sync()
+    verdict = visit(write_report(tmp_path)).inner_text("#verdict")
+    assert "This site finished its 1 round." in verdict and "cannot" in verdict
+    assert "Refused: node 1 (1 of its 1 states)" in verdict
