@@ -14,12 +14,17 @@ Form = Literal["edges", "adjacency", "matrix"]
 # This matches 12, 12.0, or 1.200e+01 as NumPy saves it.
 _ID = re.compile(r"\d{1,9}(\.0+)?|\d(\.\d+)?[eE]\+0?\d", re.ASCII)
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_ENDS = (("source", "target"), ("from", "to"), ("src", "dst"), ("source", "destination"))
+_TITLE_ROWS = 50
 _ARROW = r"\s*(?:<?-->?|<?->|→|–)\s*|\s+-\s+|:\s+"
 
 
 class _Line(NamedTuple):
+    """`cells` are those that are not empty, and `places` their columns."""
+
     number: int
     cells: list[str]
+    places: list[int]
 
 
 def node_number(text: str) -> int | None:
@@ -30,6 +35,8 @@ def read_edges(path: Path, text: str, form: Form | None) -> nx.Graph:
     # networkx writes comments after a #, and attributes as a trailing {...}.
     texts = [re.split("[#{]", line)[0].strip() for line in text.splitlines()]
     lines = _split(texts)
+    if form in (None, "edges") and (named := _under_header(lines)) is not None:
+        return _graph(path, _named_alike(named), adjacency=False)
     if form in (None, "matrix") and (graph := _matrix(lines, form is not None)) is not None:
         return graph
     if form == "matrix":
@@ -60,9 +67,9 @@ def _split(texts: list[str]) -> list[_Line]:
         cells = next(csv.reader([text[:100_000]], delimiter=separator, skipinitialspace=True), [])
         cells = [cell.strip(" '()[]") for cell in cells]
         if all(_NUMBER.fullmatch(word) for cell in cells[:2] for word in cell.split()):
-            cells = [word for cell in cells for word in cell.split()]
-        if cells := [cell for cell in cells if cell]:
-            lines.append(_Line(number, cells))
+            cells = [word for cell in cells for word in cell.split() or [""]]
+        if places := [at for at, cell in enumerate(cells) if cell]:
+            lines.append(_Line(number, [cells[at] for at in places], places))
     return lines
 
 
@@ -95,12 +102,32 @@ def _matrix(lines: list[_Line], is_sure: bool) -> nx.Graph | None:
     return None
 
 
+def _under_header(lines: list[_Line]) -> list[_Line] | None:
+    """The two columns that a header names as an edge's ends, wherever they stand."""
+    for at, header in enumerate(lines[:_TITLE_ROWS]):
+        words = dict(zip(map(str.casefold, header.cells), header.places, strict=True))
+        for ends in _ENDS:
+            # A title such as "links from north to south" has more words than the rows have cells.
+            if words.keys() >= set(ends) and header.places[-1] == lines[-1].places[-1]:
+                places = sorted(words[end] for end in ends)
+                rest = (line for line in lines[at + 1 :] if line.cells != header.cells)
+                return [_picked(line, places) for line in rest]
+    return None
+
+
+def _picked(line: _Line, places: list[int]) -> _Line:
+    cells = [cell for cell, at in zip(line.cells, line.places, strict=True) if at in places]
+    return _Line(line.number, cells, places)
+
+
 def _without_titles(lines: list[_Line]) -> list[_Line]:
     """A graph is connected, so a first line whose words occur nowhere else is no edge."""
     seen = Counter(cell.casefold() for line in lines for cell in set(line.cells))
     numbered = bool(lines) and node_number(lines[-1].cells[0]) is not None
-    for at, (_, cells) in enumerate(lines[:-1]):
-        is_damaged_edge = len(cells) == 2 and _NUMBER.fullmatch(cells[1])
+    for at, (_, cells, _) in enumerate(lines[:-1]):
+        is_damaged_edge = len(cells) in (2, max(2, len(lines[-1].cells))) and _NUMBER.fullmatch(
+            cells[1]
+        )
         recurs = not numbered and len(cells) > 1 and any(seen[c.casefold()] > 1 for c in cells[:2])
         if _NUMBER.fullmatch(cells[0]) or (numbered and is_damaged_edge) or recurs:
             return lines[at:]
@@ -115,7 +142,7 @@ def _named_alike(lines: list[_Line]) -> list[_Line]:
         number = node_number(cell)
         return first.setdefault(cell.casefold(), cell) if number is None else str(number)
 
-    return [_Line(number, list(map(spelt, cells))) for number, cells in lines]
+    return [line._replace(cells=list(map(spelt, line.cells))) for line in lines]
 
 
 def _begins_with_counts(path: Path, lines: list[_Line], form: Form | None) -> bool:
@@ -138,7 +165,7 @@ def _doubtful(lines: list[_Line]) -> _Line | None:
     nodes = {cell for line in lines for cell in line.cells[:2]}
     longer = [line for line in lines if len(line.cells) > 2]
     could_be = len({line.cells[0] for line in lines}) == len(lines) and all(
-        len(set(cells)) == len(cells) for _, cells in longer
+        len(set(cells)) == len(cells) for _, cells, _ in longer
     )
     is_ragged = len({len(line.cells) for line in lines}) > 1
     further = {cell for line in longer for cell in line.cells[2:]}
@@ -151,9 +178,13 @@ def _graph(path: Path, lines: list[_Line], adjacency: bool) -> nx.Graph:
     graph = nx.Graph()
     ends = [cell for line in lines for cell in line.cells[:2]]
     numbered = 2 * sum(map(str.isdecimal, ends)) >= len(ends)
-    for number, cells in lines:
+    # A line whose nodes stand further right than the others' has lost one.
+    second = min((line.places[1] for line in lines if line.places[1:]), default=0)
+    width = max((len(line.cells) for line in lines), default=0)
+    for number, cells, places in lines:
         nodes = cells if adjacency else cells[:2]
-        if len(nodes) < 2 - adjacency or (numbered and not all(map(str.isdecimal, nodes))):
+        is_whole = adjacency or (len(nodes) == 2 and (places[1] == second or width == 2))
+        if not is_whole or (numbered and not all(map(str.isdecimal, nodes))):
             raise InputError(
                 f"{path}, line {number}: {brief(' '.join(cells))} is not an edge. Write two nodes, "
                 "as numbers throughout or as names throughout: '0 1'."

@@ -16,7 +16,13 @@ _NO_NUMBER = NO_VALUE | {"n.a.", "none", "-", "--", "–", "—", "."}
 # Beside the other mark, apostrophes and spaces of any width may separate thousands.
 _SPACES = r"'\x{2019}\pZ"
 _MARKS = {"point": (".", f",{_SPACES}"), "comma": (",", f".{_SPACES}")}
-_DECORATIONS = {"−": "-", r"[\p{Sc}%]": "", r"^\s*\((.*)\)\s*$": r"-\1", r"^(-?)\pZ+|\pZ+$": r"\1"}
+_DECORATIONS = {
+    r"^([\d.,]+)-$": r"-\1",
+    "−": "-",
+    r"[\p{Sc}%]": "",
+    r"^\s*\((.*)\)\s*$": r"-\1",
+    r"^(-?)\pZ+|\pZ+$": r"\1",
+}
 
 
 def _pattern(mark: str, grouping: str) -> str:
@@ -38,7 +44,7 @@ class Cells:
         absent = pa.array([*_NO_NUMBER, *(each.lower() for each in missing)], pa.large_string())
         self.empty = _flags(compute.is_in(compute.utf8_lower(self.text), absent))
         self._bare = self.text
-        if _flags(compute.match_substring_regex(self.text, r"[−\p{Sc}%(]")).any():
+        if _flags(compute.match_substring_regex(self.text, r"[−\p{Sc}%(]|-$")).any():
             for pattern, replacement in _DECORATIONS.items():
                 self._bare = compute.replace_substring_regex(self._bare, pattern, replacement)
         self._fits = {

@@ -104,7 +104,7 @@ def scored_graph(nodes: Sequence[Mapping[str, Any]]) -> str:
 @matplotlib.rc_context(_STYLE)
 def by_round(series: Mapping[str, Mapping[int, Sequence[float]]], unit: str, last: int) -> str:
     """Each series' mean over nodes, in a band from the lowest node to the highest."""
-    figure, axes = _axes(5.4, 4.4 if unit == "%" else 3.0)
+    figure, axes = _axes()
     for (name, rounds), colour in zip(series.items(), (BLUE, RED), strict=False):
         x, values = list(rounds), list(rounds.values())
         low, high = [min(v) for v in values], [max(v) for v in values]
