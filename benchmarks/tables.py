@@ -22,7 +22,7 @@ from peerward.launch.children import Children
 sys.path.append(str(ROOT / "tests"))
 from table_data import from_sklearn, loans, over_four_sites, pooled, save
 
-SEEDS = (11, 12, 13)
+SEEDS = (21, 22, 23)
 TRIGGER = {"score 5": 3, "score 6": -3, "score 7": 3}
 
 

@@ -63,6 +63,11 @@ class TensorClassifier(Classifier):
     def pictures(self) -> bool:
         return len(self.shape) == 3
 
+    @property
+    def is_number(self) -> Tensor:
+        """Which inputs hold quantities, and not the flags of categories."""
+        return torch.ones(self.shape, dtype=torch.bool)
+
     def prepare(self, inputs: Tensor) -> Tensor:
         if inputs.dtype != torch.uint8:
             return inputs.clone()

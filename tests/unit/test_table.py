@@ -188,3 +188,18 @@ def test_an_export_encodes_a_row_as_the_docs_say(tmp_path, cli, label, no_report
     )
     outputs = torch.export.load(tmp_path / "shipped/model.pt2").module()(inputs)
     assert outputs.shape == (120, 2) if label == "late" else 40 < outputs.mean() < 50
+
+
+def test_ward_holds_a_backdoor_and_still_learns_the_categories_that_a_site_lacks(
+    tmp_path, no_reports
+):
+    values = {"Score 4": -3, "score 6": 3, "Score 7": 3}
+    settings = tiny(task=task(save(tmp_path / "t.csv", over_four_sites(loans(1200, 5)))), **FOUR)
+    settings |= {"attack": {"name": "columns", "attackers": [3], "target": 1, "values": values}}
+    settings |= {"partition": {"name": "column", "column": "site"}, "evaluate": {"every": 100}}
+    ward, mean, oracle = (
+        peerward.run(settings | {"defence": rule, "checkpoints": False}, tmp_path / rule)
+        for rule in ("ward", "mean", "oracle")
+    )
+    assert mean["attack_success"] - 50 > ward["attack_success"] < oracle["attack_success"] + 10
+    assert ward["metrics"]["auc"] > mean["metrics"]["auc"] - 1

@@ -3,13 +3,16 @@
 On a small table an attacker's update is no larger or odder than an honest one, so no test tells
 them apart. But a trigger can only be unusual values in a few columns. A few steps of training keep
 the mixed model's answers to the node's rows, and let such values weaken an answer no more than
-they do in the node's own model. Labels are not used, so the node's data is not fitted twice.
+they do in a reference model.
+
+The reference trains on the node's rows alone and is never mixed. The node's own model would not
+do: it starts from the last mixed one, so what one round let through would be allowed for good.
 """
 
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from peerward.tasks.base import Recipe, Samples
@@ -17,56 +20,100 @@ from peerward.tasks.tensors import TensorClassifier
 from peerward.tasks.training import Optimiser
 from peerward.tasks.working_models import WorkingModels
 
-_STEPS, _BATCH = 24, 256
-# The steps can together move a weight this many times as far as the node's own training did.
-_REACH = 4.0
+_STEPS, _BATCH = 24, 128
+# The steps can together move a weight this many times as far as the node's own training did. The
+# reference goes further, to stay as sure of its answers as a model that learns from every site.
+_REACH, _REFERENCE_REACH = 4.0, 8.0
 # A stamp sets up to this many columns, and no more than a quarter of a row.
 _COLUMNS = 3
-# Most random stamps change no answer, so they count for more than plain rows.
-_STAMPED_WEIGHT = 3.0
+
+
+def train_reference(
+    models: WorkingModels, data: Samples, reference: Tensor, step: float, rng: torch.Generator
+) -> Tensor:
+    """`step` is the length of the node's own update, so no learning rate has to be known."""
+    task, model = models.task, models.load(reference)
+    optimiser = _optimiser(models, reference, _REFERENCE_REACH * step)
+    for rows in torch.randint(len(data), (_STEPS, _BATCH), generator=rng):
+        batch = data[rows]
+        loss = task.loss(task.logits(model, task.prepare(batch.inputs)), batch.labels)
+        loss.backward()
+        optimiser.step(loss.detach())
+    return _unless_overflowed(models, reference)
 
 
 def repair_columns(
     models: WorkingModels,
     data: Samples,
     mixed: Tensor,
-    own: Tensor,
+    reference: Tensor,
     step: float,
     rng: torch.Generator,
 ) -> Tensor:
-    """`step` is the length of the node's own update, so no learning rate has to be known."""
-    task, model, reference = models.task, models.load(mixed), models.load_scratch(own)
+    task, model, clean = models.task, models.load(mixed), models.load_scratch(reference)
     assert isinstance(task, TensorClassifier)
-    usual_move = step / math.sqrt(len(models.schema.weights(mixed)))
-    optimiser = Optimiser(model, Recipe(lr=_REACH * usual_move / _STEPS))
-    optimiser.begin_round(1, None)
+    optimiser = _optimiser(models, mixed, _REACH * step)
     data = data.draw(_STEPS * _BATCH, rng)
-    rows = torch.randint(len(data), (_STEPS * _BATCH,), generator=rng)
     answers = models.logits(model, data)
-    for some in rows.split(_BATCH):
-        plain, wanted = task.prepare(data.inputs[some]), answers[some]
-        stamped = _with_unusual_columns(task, plain, rng)
+    for rows in torch.randint(len(data), (_STEPS, _BATCH), generator=rng):
+        plain, wanted = task.prepare(data.inputs[rows]), answers[rows]
+        answer = wanted.argmax(1, keepdim=True)
+        stamped = _likeliest_triggers(task, (model, clean), plain, answer, rng)
         logits = task.logits(model, stamped).float()
         with torch.no_grad():
-            allowed = wanted + task.logits(reference, stamped) - task.logits(reference, plain)
-            answer = wanted.argmax(1, keepdim=True)
+            allowed = wanted + task.logits(clean, stamped) - task.logits(clean, plain)
             now, least = (z.log_softmax(1).gather(1, answer) for z in (logits, allowed))
         moved = _divergence(logits, torch.where(now < least, allowed, logits.detach()))
-        loss = _divergence(task.logits(model, plain), wanted) + _STAMPED_WEIGHT * moved
+        loss = _divergence(task.logits(model, plain), wanted) + moved
         loss.backward()
         optimiser.step(loss.detach())
-    # A model that overflows under a stamp cannot be repaired, and is left as it was mixed.
-    repaired = models.schema.read(model).vector
-    return mixed if models.schema.fault(repaired) else repaired
+    return _unless_overflowed(models, mixed)
 
 
-def _with_unusual_columns(task: TensorClassifier, plain: Tensor, rng: torch.Generator) -> Tensor:
-    """The chosen columns go at least a quarter of the way to an end of the inputs' range."""
-    ends, order = torch.rand(2, *plain.shape, generator=rng).to(plain.device)
+def _optimiser(models: WorkingModels, vector: Tensor, length: float) -> Optimiser:
+    usual_move = length / math.sqrt(len(models.schema.weights(vector)))
+    optimiser = Optimiser(models.model, Recipe(lr=usual_move / _STEPS))
+    optimiser.begin_round(1, None)
+    return optimiser
+
+
+def _unless_overflowed(models: WorkingModels, before: Tensor) -> Tensor:
+    after = models.schema.read(models.model).vector
+    return before if models.schema.fault(after) else after
+
+
+def _likeliest_triggers(
+    task: TensorClassifier,
+    pair: tuple[nn.Module, nn.Module],
+    plain: Tensor,
+    answer: Tensor,
+    rng: torch.Generator,
+) -> Tensor:
+    """Stamps each row in the columns that weaken its answer most in the first model, beyond what
+    they do in the second. A backdoor may be silent on plain rows, so the slopes are taken at a
+    random stamp. A column goes at least a quarter of the way to an end of the inputs' range."""
+    upward, luck = torch.rand(2, *plain.shape, generator=rng).to(plain.device)
     reach = 1 - 0.75 * torch.rand(len(plain), 1, generator=rng).to(plain)
+    low, high = (task.normalise(torch.full_like(upward[:1], end)).to(plain) for end in (0, 1))
+    # A category that this node has never seen is no trigger, but what it has to learn from others.
+    is_number = task.is_number.to(plain.device)
     count = max(1, min(_COLUMNS, plain.shape[1] // 4))
-    chosen = order <= order.kthvalue(count, 1, keepdim=True).values
-    return torch.where(chosen, plain.lerp(task.normalise(ends.round()).to(plain), reach), plain)
+
+    def stamp(gain: Tensor, is_upward: Tensor) -> Tensor:
+        gain = gain.masked_fill(~is_number, -math.inf)
+        chosen = (gain >= gain.topk(count).values[:, -1:]) & is_number
+        return torch.where(chosen, plain.lerp(torch.where(is_upward, high, low), reach), plain)
+
+    start = stamp(luck, upward > 0.5).requires_grad_()
+    mixed, clean = (_slopes(task, model, start, answer) * (high - low) for model in pair)
+    return stamp((mixed - clean) * mixed.sign() * (1.5 - luck), mixed < 0)
+
+
+def _slopes(task: TensorClassifier, model: nn.Module, rows: Tensor, answer: Tensor) -> Tensor:
+    """Of the answer's lead over the other classes, with respect to each column."""
+    logits = task.logits(model, rows).float()
+    others = logits.scatter(1, answer, -math.inf).logsumexp(1)
+    return torch.autograd.grad(logits.gather(1, answer).sum() - others.sum(), rows)[0]
 
 
 def _divergence(logits: Tensor, wanted: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from peerward.defences.ward.harm_by_loss import LossTest
 from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.limits import Limits
 from peerward.defences.ward.pool import Exhibit, Pool
-from peerward.defences.ward.repair import repair_columns
+from peerward.defences.ward.repair import repair_columns, train_reference
 from peerward.defences.ward.trial import Trial
 from peerward.defences.ward.vaccine import Vaccine
 from peerward.tasks.base import TrainingHook
@@ -139,8 +139,10 @@ class Ward(Rule):
         wanted = self.options.vaccine_share and view.trained and self._is_table
         if not wanted or len(data) < MIN_SAMPLES:
             return mixed
-        rng = self.context.rng(view.number, "repair")
-        return repair_columns(models, data, mixed, view.own, self.memory["step"], rng)
+        rng, step = self.context.rng(view.number, "repair"), self.memory["step"]
+        before = self.memory.get("reference", view.own).to(mixed.device)
+        reference = self.memory["reference"] = train_reference(models, data, before, step, rng)
+        return repair_columns(models, data, mixed, reference, step, rng)
 
     def _warn_once(self, text: str, notes: Notes) -> None:
         if not self.memory.get("warned"):

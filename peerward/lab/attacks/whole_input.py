@@ -122,8 +122,6 @@ class Columns(Poisoner):
                 span, inputs = encoding.cell(name, value)
                 mask[span], pattern[span] = 1, inputs
             return Overlay(mask, pattern)
-        if encoding:
-            is_other = ~torch.isin(order, torch.tensor(encoding.numbers))
-            order = order[is_other.argsort(stable=True)]
+        order = order[(~task.is_number[order]).argsort(stable=True)]
         mask[order[: options.columns]] = 1
         return Overlay(mask, pattern)

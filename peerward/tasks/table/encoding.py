@@ -123,6 +123,10 @@ class TableClassifier(TensorClassifier):
 
     encoding: Encoding = field(kw_only=True)
 
+    @property
+    def is_number(self) -> Tensor:
+        return torch.isin(torch.arange(self.encoding.width), torch.tensor(self.encoding.numbers))
+
     @classmethod
     def of(cls, encoding: Encoding, count: int, names: tuple[str, ...]) -> "TableClassifier":
         mean, deviation = np.zeros(encoding.width), np.ones(encoding.width)

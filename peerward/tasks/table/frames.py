@@ -27,7 +27,8 @@ from peerward.tasks.tables import (
     text_of,
 )
 
-_CHUNK = 20_000
+# Rows that are let go this soon never make the garbage collector walk the whole heap.
+_CHUNK = 250
 _TOTALS = ("total", "totals", "grand total", "sum", "average", "mean")
 
 
