@@ -19,6 +19,7 @@ import torch
 from language import tiny_llama
 from scripts import sites
 from support import log, models, tiny, tiny_bert
+from table_data import loans, save
 from torch import nn
 from user_models import X, Y, with_norm
 
@@ -113,7 +114,7 @@ def timed_rules(_out, values):
     return {"seconds for 20 states": times}
 
 
-def groups(text, causal, stand_in):
+def groups(text, causal, table, stand_in):
     """Each is a dict of checks. Those that fork nodes need a process that has not trained."""
     text, audits = text | {"train_size": 96, "test_size": 32}, {"defenders": 1.0}
     causal = causal | {"train_size": 24, "test_size": 2, "max_tokens": 12}
@@ -148,6 +149,8 @@ def groups(text, causal, stand_in):
             for kind in kinds
         },
         "regression": run(task="user_models:regression", defence="ward"),
+        "table": run(task=table, defence="ward", attack={"name": "columns", "attackers": [1]}),
+        "table regression": run(task=table | {"label_column": "age"}, defence="ward"),
         "compact": run(task=BLOBS, defence="ward", network={"wire": "compact"}, closing_rounds=1),
         "privacy": run(task=PICTURES, defence="ward", privacy={"epsilon": 8, "audit_rows": 24}),
         "quorum": run(
@@ -191,9 +194,10 @@ def main(given):
         sys.exit("torch sees no GPU. To try the checks without one, add --stand-in.")
     results = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for checks in groups(
-            tiny_bert(Path(scratch)), tiny_llama(Path(scratch, "llama")), given.stand_in
-        ):
+        text, causal = tiny_bert(Path(scratch)), tiny_llama(Path(scratch, "llama"))
+        rows = save(Path(scratch, "loans.csv"), loans(80))
+        table = {"name": "table", "data": rows, "label_column": "late"}
+        for checks in groups(text, causal, table, given.stand_in):
             checks = {n: check for n, check in checks.items() if re.search(given.only, n)}
             ends = time.monotonic() + GROUP_SECONDS
             with Children() as children:

@@ -3,7 +3,9 @@
 import signal
 
 from safetensors import safe_open
+from scripts import sites
 from support import PEERWARD, free_ports, has_ipv6, log, summary_of, until, write
+from table_data import loans, save
 
 from peerward.net.certificates import make_cluster
 
@@ -83,3 +85,22 @@ def test_a_mismatch_is_named_at_both_ends_and_sigterm_leaves_a_checkpoint(spawn,
         with safe_open(tmp_path / f"{node}-run/nodes/{node}/checkpoint.safetensors", "pt") as file:
             secrets.add(file.metadata()["tree"].split('"secret": "')[1].split('"')[0])
     assert len(secrets) == 2 and all(len(secret) == 32 for secret in secrets)
+
+
+def test_sites_with_their_own_tables_mix_under_one_schema(spawn, cli, tmp_path):
+    files, parts = [], [[r for r in loans(400) if r["Region"] != no] for no in ("East", "West")]
+    for site, rows in zip(sites(2), parts, strict=True):
+        home = tmp_path / str(site["id"])
+        task = {"name": "table", "data": str(save(home / "t.csv", rows, site["id"]))}
+        task |= {"label_column": "late", "schema_file": "../schema.json"}
+        keys = {"task": task, "training": {"rounds": 4, "lr": 0.01}, "threads": 1}
+        files.append(write(home / "site.yaml", site | keys))
+        assert cli("columns", files[-1], "--out", home / "columns.json")[0] == 0
+    summaries = tmp_path.glob("*/columns.json")
+    assert cli("schema", *summaries, "--out", tmp_path / "schema.json")[0] == 0
+    for node, process in enumerate([spawn(*PEERWARD, "node", file) for file in files]):
+        assert "Categories (2): Plan, Region." in process.succeeds()
+        out = tmp_path / f"{node}/run"
+        assert [len(event.data["neighbours"]) for event in log(out, node, "round")] == [1] * 4
+        assert summary_of(out)["metrics"]["auc"] > 90
+        assert "This site finished its 4 rounds." in (out / "report.html").read_text()
