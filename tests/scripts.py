@@ -1,5 +1,6 @@
 """Users' training scripts, as functions that tests run in processes of their own."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -68,6 +69,7 @@ class Script:
 
 
 def _main(folder, function, environment, arguments):
+    gc.freeze()  # Collections would otherwise walk, and so copy, all that the server has imported.
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
     os.chdir(folder)
     multiprocessing.set_start_method("fork", force=True)

@@ -1,10 +1,13 @@
 """Arguments and behaviour that several commands share."""
 
+import atexit
+import gc
 import os
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,6 +20,7 @@ from peerward.core.signals import Stopped, stop_on_sigterm
 if TYPE_CHECKING:
     from peerward.lab.experiment import Experiment
 
+_NEEDED_BY_OPTIMISERS = "torch._dynamo"
 File = Annotated[Path, typer.Argument(help="A YAML file.", show_default=False)]
 
 
@@ -64,15 +68,30 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
 
 
 @contextmanager
+def _importing() -> Iterator[None]:
+    """torch's modules make a million objects that live to the end. Searching them for garbage, as
+    they load and again at exit, would take a third of a short command's time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.freeze)
+
+
+@contextmanager
 def launching(advice: str = "") -> Iterator[None]:
     """For a command that forks: one thread, so that no pool exists to be inherited broken."""
     stop_on_sigterm()
     try:
-        import torch
+        with _importing():
+            import torch
 
-        from peerward.core.machine import keep_cuda_unstarted
+            from peerward.core.machine import keep_cuda_unstarted
 
-        keep_cuda_unstarted()
+            keep_cuda_unstarted()
+            import_module(_NEEDED_BY_OPTIMISERS)
         torch.set_num_threads(1)
         yield
     except (KeyboardInterrupt, Stopped):
@@ -86,6 +105,8 @@ def as_node(stopped_status: int) -> Iterator[None]:
     stop_on_sigterm()
     status, message = 0, ""
     try:
+        with _importing():
+            import_module(_NEEDED_BY_OPTIMISERS)
         yield
     except (KeyboardInterrupt, Stopped):
         status, message = stopped_status, "Stopped. Go on from the checkpoint with --resume."

@@ -163,6 +163,7 @@ def test_a_run_that_lost_a_node_and_one_that_was_interrupted(visit, spawn, cli, 
 @pytest.mark.parametrize("rounds", [1, 200])
 def test_every_round_has_a_column_and_every_refusal_is_counted(visit, tmp_path, rounds):
     settings = tiny(task={"name": "plugins:blobs", "samples": 48}, checkpoints=False)
+    settings |= {"evaluate": {"every": 10}}
     settings |= {"defence": {"name": "krum", "on_unmet": "force"}, "training": {"rounds": rounds}}
     peerward.run(settings, tmp_path)
     page = visit(tmp_path / "report.html")

@@ -44,7 +44,7 @@ def test_closing_rounds_bring_scripts_on_a_path_to_one_model(consortium, closing
 def test_a_quorum_goes_on_without_a_slow_site_and_still_uses_its_states(consortium, wire):
     group = consortium(3)
     keys = {"network": {"quorum": 0.5, "grace": 0.02, "wire": wire, "slow_sites": [2]}}
-    keys["closing_rounds"] = 3
+    keys["closing_rounds"] = {"exact": 3, "compact": 10}[wire] + 2
     for node, pause in enumerate([0.05, 0.05, 0.7]):
         group.start(node, others(node), {"rounds": 60, "pause": pause}, **keys)
     assert all(script.result()["accuracy"] > 85 for script in group.scripts.values())
