@@ -199,6 +199,10 @@ class Schedule:
         struck = {n for f in self.faults if f is not change for n in (f.node, f.other)}
         # A liar can send its neighbours to the last round before a newcomer has come.
         struck |= {n for f in self.faults if f.kind == "lie" for n in self.neighbours[f.node]}
+        # A newcomer waits out `startup` until most of its neighbours say that the run has begun.
+        around = set(self.neighbours[change.node])
+        away = {f.node for f in self.faults if f.kind in ("kill", "restart", "freeze", "full disk")}
+        waits = 2 * len(around & away) >= len(around)
         for node in self.neighbours[change.node]:
             came = [e.round for e in logs[node] if e.kind == "roster" and e.data["number"] == 2]
             given = (e for e in logs[node] if e.kind == "given" and e.data["values"])
@@ -207,7 +211,8 @@ class Schedule:
                 assert max(rounds, default=0) <= came[0], f"node {node} heard a revoked node"
             if node == change.other and not {node, change.node} & struck:
                 assert came, "a roster was not followed"
-                assert rounds or change.kind == "revoke" or came[0] > 8, "a newcomer is not heard"
+                is_due = change.kind == "join" and came[0] <= 8 and not waits
+                assert rounds or not is_due, "a newcomer is not heard"
 
     def _among_liars(self, node):
         liars = {fault.node for fault in self.faults if fault.kind == "lie"}
