@@ -8,8 +8,8 @@ import typer
 from peerward.cli.common import File, Set, say
 from peerward.core.errors import InputError
 from peerward.core.files import make_folder, write_text
-from peerward.core.options import parse
-from peerward.core.settings import assignments, merged, read_yaml
+from peerward.core.options import canonical, parse
+from peerward.core.settings import assignments, merged
 
 if TYPE_CHECKING:
     from peerward.tasks.table.schema import TableSchema
@@ -21,12 +21,13 @@ OutFile = Annotated[Path, typer.Option(help="The JSON file to write.", show_defa
 @app.command()
 def columns(file: File, out: OutFile, changes: Set = None) -> None:
     """Writes a summary of a site's table: counts, means, deviations and categories, but no row."""
+    from peerward.lab.experiment import read_tree
     from peerward.tasks.table.options import TableOptions
     from peerward.tasks.table.source import summarise
 
-    tree = merged(merged({}, read_yaml(file), file.parent), assignments(changes or []), Path.cwd())
+    tree = merged(read_tree(file), assignments(changes or []), Path.cwd())
     task = tree.get("task")
-    if not isinstance(task, dict) or str(task.get("name")).strip().lower() != "table":
+    if not isinstance(task, dict) or canonical(str(task.get("name"))) != "table":
         raise InputError(f"{file} has no table. Give it 'task: {{name: table, data: FILE}}'.")
     _write(out, *summarise(parse(TableOptions, task, "task")))
 

@@ -18,7 +18,7 @@ _MAX_BYTES = 64 << 20
 def read_graph(path: Path, form: Form | None = None) -> nx.Graph:
     """Its nodes count from 0. Where the file calls them otherwise, each has a `name`."""
     text = read_text(path, _MAX_BYTES).lstrip("\ufeff")
-    if text.lstrip().startswith("<") or re.search(r"^\s*graph\s*\[", text, re.MULTILINE):
+    if text.lstrip().startswith("<") or re.search(r"^[^\S\n]*graph\s*\[", text, re.MULTILINE):
         graph = _marked_up(path, text.lstrip())
     else:
         graph = read_edges(path, text, form or ("adjacency" if path.suffix == ".adjlist" else None))

@@ -64,7 +64,7 @@ class Delimited:
         """It is the row, under whichever separator, that names the most wanted columns. Of two such
         rows, the narrower is a title."""
         *_, top, separator = max(
-            (len(names & set(map(column_key, row))), _filled(row), -number, number, separator)
+            (len(names & set(map(column_key, row))), filled_width(row), -number, number, separator)
             for separator in _SEPARATORS
             for number, line in enumerate([*self._lines[:_TITLE_ROWS], ""])
             for row in csv.reader([line], delimiter=separator, skipinitialspace=True)
@@ -75,7 +75,9 @@ class Delimited:
         """The separator is the one that gives most lines one width. Titles have a single cell."""
         lines = self._lines[:_TITLE_ROWS]
         widths = {
-            separator: [_filled(next(csv.reader([line], delimiter=separator))) for line in lines]
+            separator: [
+                filled_width(next(csv.reader([line], delimiter=separator))) for line in lines
+            ]
             for separator in _SEPARATORS
         }
         separator = max(
@@ -139,7 +141,7 @@ class Delimited:
                 )
 
 
-def _filled(row: Sequence[str]) -> int:
+def filled_width(row: Sequence[str]) -> int:
     """The width of a row, less the empty cells that a spreadsheet adds at its end."""
     return max((at + 1 for at, cell in enumerate(row) if cell.strip()), default=0)
 

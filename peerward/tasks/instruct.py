@@ -5,8 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Annotated, Any
 
-import numpy as np
-import torch
 from pydantic import Field
 from torch import Tensor, nn
 
@@ -25,11 +23,10 @@ from peerward.tasks.base import (
 from peerward.tasks.batches import to_device
 from peerward.tasks.continuation import greedy_answers, is_causal
 from peerward.tasks.dialogues import COLUMNS, PLAIN_TEMPLATE, Chat, Dialogue, Dialogues
-from peerward.tasks.labels import tidy
 from peerward.tasks.pretrained import SAFELY
-from peerward.tasks.splits import sample, table_splits
+from peerward.tasks.splits import groups_of, sample, table_splits
 from peerward.tasks.tables import Row
-from peerward.tasks.text_sets import Lora, load_tokenizer
+from peerward.tasks.text_sets import Lora, load_tokenizer, with_adapters
 
 _ANSWERS_AT_ONCE = 32
 _NOT_CAUSAL = "it is not a causal language model."
@@ -88,10 +85,7 @@ class Instruct(Source):
         chat, model = Chat(self.preprocessor(options), options.max_tokens), _causal_model(options)
         splits = sample(_usable(train, chat, options), _usable(test, chat, options), options)
         data = [Dialogues(chat, [dialogue for dialogue, _ in split]) for split in splits]
-        names = [tidy(row.cells[-1]) for _, row in splits[0]]
-        groups = (
-            torch.from_numpy(np.unique(names, return_inverse=True)[1]) if group_column else None
-        )
+        groups = groups_of([row for _, row in splits[0]]) if group_column else None
         objective = Answering(chat, Language.of(model, chat.tokenizer))
         description = {"preprocessing": {"max_tokens": options.max_tokens}}
         build = partial(_causal_model, options)
@@ -136,7 +130,6 @@ def _say(text: str) -> None:
 
 
 def _causal_model(options: InstructOptions) -> Any:
-    from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM
 
     try:
@@ -144,12 +137,7 @@ def _causal_model(options: InstructOptions) -> Any:
         # transformers also puts a causal head on an encoder, which then sees the answer.
         if not is_causal(model):
             raise ValueError(_NOT_CAUSAL)
-        if options.lora is False:
-            return model
-        lora = Lora() if options.lora is True else options.lora
-        modules = lora.modules or "all-linear"
-        keys: dict[str, Any] = {"r": lora.rank, "lora_alpha": lora.alpha, "target_modules": modules}
-        return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **keys))
+        return with_adapters(model, options.lora, "CAUSAL_LM")
     except (OSError, ValueError, RuntimeError) as error:
         cause = str(error).strip().splitlines()[0]
         cause = _NOT_CAUSAL if cause.startswith("Unrecognized configuration") else cause

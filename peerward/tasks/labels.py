@@ -19,7 +19,7 @@ _NUMBER = re.compile(r"\d{1,9}(\.0+)?", re.ASCII)
 
 # Spreadsheets, R, pandas and databases write these where there is no value.
 NO_VALUE = frozenset({"", "n/a", "#n/a", "na", "<na>", "n.a", "nan", "null", "?"})
-_YES_AND_NO = {True: ("yes", "true", "on"), False: ("no", "false", "off")}
+_YES_AND_NO = (("yes", "no"), ("true", "false"), ("on", "off"))
 
 
 def tidy(value: object, keep_case: bool = False) -> str:
@@ -38,8 +38,7 @@ def _tidy(text: str, keep_case: bool) -> str:
 def spelt_as_in(found: Sequence[object], names: Sequence[str | int]) -> list[str | int]:
     """YAML reads yes, true and on alike, so such a class takes the spelling that the data has."""
     seen = set(map(tidy, found)) if any(isinstance(name, bool) for name in names) else set()
-    pairs = zip(_YES_AND_NO[True], _YES_AND_NO[False], strict=True)
-    yes, no = max(pairs, key=lambda pair: len(seen & set(pair)))
+    yes, no = max(_YES_AND_NO, key=lambda pair: len(seen & set(pair)))
     return [(yes if name else no) if isinstance(name, bool) else name for name in names]
 
 

@@ -37,7 +37,7 @@ def data_path(options: DataOptions) -> Path:
 
 @dataclass(frozen=True)
 class Splits:
-    """A row's first cell is its input, the second its label and the third, if any, its group."""
+    """A row's first cell is its input, the second its label, and a further one its group."""
 
     train: list[Row]
     test: list[Row]
@@ -191,4 +191,6 @@ def labels_of(rows: Sequence[Row], classes: Classes) -> Tensor:
 def groups_of(rows: Sequence[Row]) -> Tensor | None:
     if len(rows[0].cells) < 3:
         return None
-    return torch.from_numpy(np.unique([tidy(row.cells[2]) for row in rows], return_inverse=True)[1])
+    return torch.from_numpy(
+        np.unique([tidy(row.cells[-1]) for row in rows], return_inverse=True)[1]
+    )

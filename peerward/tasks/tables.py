@@ -1,6 +1,7 @@
 """Columns from Parquet, CSV, TSV and JSON files."""
 
 import json
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,13 +73,12 @@ def text_of(path: Path, options: DataOptions) -> str:
 def positions(
     where: object, header: Sequence[str], columns: Sequence[Column], optional: Collection[Column]
 ) -> list[int | None]:
-    keys, found = [column_key(name) for name in header], list[int | None]()
+    places, found = defaultdict[Column, list[int]](list), list[int | None]()
+    for at, name in enumerate(header):
+        places[at].append(at)
+        places[column_key(name)].append(at)
     for column in columns:
-        matches = [
-            at
-            for at, key in enumerate(keys)
-            if (at == column if isinstance(column, int) else key == column_key(column))
-        ]
+        matches = places[column if isinstance(column, int) else column_key(column)]
         if len(matches) > 1 or not (matches or column in optional):
             raise InputError(
                 f"{where} has {'more than one' if matches else 'no'} column {column!r}. Its "

@@ -183,20 +183,24 @@ def _classifier(options: TextOptions, classes: int, pad: int, problem: str | Non
         model: nn.Module = AutoModelForSequenceClassification.from_pretrained(
             options.model, num_labels=classes, pad_token_id=pad, **keys
         )
-        if options.lora is False:
-            return model
-        from peft import LoraConfig, get_peft_model
-
-        lora = Lora() if options.lora is True else options.lora
-        adapters = LoraConfig(
-            task_type="SEQ_CLS",
-            r=lora.rank,
-            lora_alpha=lora.alpha,
-            target_modules=lora.modules or "all-linear",
-        )
-        return get_peft_model(model, adapters)
+        return with_adapters(model, options.lora, "SEQ_CLS")
     except (OSError, ValueError, RuntimeError) as error:
         raise _unusable(options.model, error, classes) from None
+
+
+def with_adapters(model: nn.Module, setting: Lora | bool, task_type: str) -> Any:
+    if setting is False:
+        return model
+    from peft import LoraConfig, get_peft_model
+
+    lora = Lora() if setting is True else setting
+    adapters = LoraConfig(
+        task_type=task_type,
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        target_modules=lora.modules or "all-linear",
+    )
+    return get_peft_model(model, adapters)
 
 
 def _unusable(name: str, error: Exception, classes: int | None = None) -> InputError:

@@ -196,7 +196,7 @@ class Ward(Rule):
         found = payloads.audit(self.context, self.options, view, tried, known, notes)
         for node, (guilt, name) in found.items():
             record, finding = self._record(node), findings[node]
-            record["doubt"] = min(max(0.0, record["doubt"] + guilt - _TOLERATED), _MOST_DOUBT)
+            _add_to_doubt(record, guilt)
             doubt = max(guilt, record["doubt"])
             finding["scores"] |= {"guilt": guilt, "doubt": doubt}
             finding |= {"trust": 1 / (1 + doubt), "refused": doubt > 1}
@@ -280,7 +280,7 @@ class Ward(Rule):
         record, guilt = self._record(node), _highest(guilts)
         record["harmed"], reason = bool(case.harm), case.harm or ""
         if not case.harm:
-            record["doubt"] = min(max(0.0, record["doubt"] + guilt - _TOLERATED), _MOST_DOUBT)
+            _add_to_doubt(record, guilt)
         doubt = max(guilt, record["doubt"])
         if guilt > 1:
             exhibit = max(guilts, key=guilts.__getitem__)
@@ -304,6 +304,10 @@ class Ward(Rule):
             "trust": 0.0 if case.harm else 1 / (1 + doubt),
             "scores": {**measures, "cosine": case.cosine, "clipping": case.clipping},
         }
+
+
+def _add_to_doubt(record: dict[str, Any], guilt: float) -> None:
+    record["doubt"] = min(max(0.0, record["doubt"] + guilt - _TOLERATED), _MOST_DOUBT)
 
 
 def _highest(values: dict[Exhibit, float]) -> float:

@@ -53,7 +53,7 @@ def _ending(record: Record, at_site: bool) -> Sentence:
         return Sentence("ending", "bad", text)
     if not unfinished and nodes:
         return Sentence("ending", "good", f"{subject} finished its {rounds}.")
-    if any(node not in unfinished for node in record.honest):
+    if {node.id for node in record.honest} - {node.id for node in unfinished}:
         where = listed(f"node {node.id} after round {node.rounds_done}" for node in unfinished)
         return Sentence("ending", "bad", f"The run finished its {rounds}, but lost {where}.")
     reached = max((node.rounds_done for node in nodes), default=0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import pyarrow as pa
 
 from peerward.core.errors import InputError, brief
 from peerward.tasks.base import Column
-from peerward.tasks.delimited import Delimited, column_key
+from peerward.tasks.delimited import Delimited, column_key, filled_width
 from peerward.tasks.labels import tidy
 from peerward.tasks.numbers import Cells
 from peerward.tasks.splits import Splits, file_splits
@@ -43,8 +44,11 @@ class Frame:
         return self.rows[at].where
 
     def find(self, name: str) -> Cells | None:
-        wanted = column_key(name)
-        return next((c for own, c in self.columns.items() if column_key(own) == wanted), None)
+        return self._by_key.get(column_key(name))
+
+    @cached_property
+    def _by_key(self) -> dict[str, Cells]:
+        return {column_key(name): cells for name, cells in self.columns.items()}
 
 
 class Files:
@@ -112,7 +116,7 @@ class Files:
         text = Delimited(path, text_of(path, options), [options.label_column], options)
         self.point_is_usual &= text.separator != ";"
         (label,) = positions(path, text.header, [options.label_column], [options.label_column])
-        width = 1 + max((at for at, name in enumerate(text.header) if name.strip()), default=0)
+        width = filled_width(text.header) or 1
         chunks, places = [list[Any]() for _ in range(width)], []
         for some in _chunks(text.rows(width if label is not None else 0)):
             places += [f"line {line}" for line, _ in some]
