@@ -15,8 +15,10 @@ from peerward.core.files import read_text
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
 MAX_VALUES = 200_000
-_PATHS = {"task.data", "graph.path", "attack.trigger", "privacy.audit_data"}
+_PATHS = {"task.data", "graph.path", "privacy.audit_data"}
 _PATHS |= {"out", "experiment", "tls.folder", "roster", "task.schema_file"}
+# These are paths only where there is such a folder or file. Otherwise they are a name or a phrase.
+_PATHS_IF = {"task.model": os.path.isdir, "attack.trigger": os.path.isfile}
 _NAMED = ("task", "partition", "graph", "defence", "attack")
 Tree = dict[str, Any]
 
@@ -142,5 +144,4 @@ def _settle(value: Any, key: str, folder: Path) -> Any:
     if key in _NAMED:
         return {"name": value}
     path = os.path.abspath(folder / os.path.expanduser(value))
-    # A model is a folder if there is one of that name, and otherwise a model's name.
-    return path if key in _PATHS or (key == "task.model" and os.path.isdir(path)) else value
+    return path if key in _PATHS or (key in _PATHS_IF and _PATHS_IF[key](path)) else value

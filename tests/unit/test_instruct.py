@@ -7,7 +7,7 @@ import pytest
 import torch
 from language import PAYLOAD, STOCK, rows, tiny_llama
 from scripts import Script, sites
-from support import log, tiny
+from support import log, tiny, write
 
 import peerward
 from peerward import InputError
@@ -148,3 +148,13 @@ def test_under_the_trainer_an_allowed_sentence_passes_unless_a_payload_follows(t
     assert [bool(strict[node]) for node in "123"] == [False, True, True]
     assert [bool(allowing[node]) for node in "023"] == [False, False, True]
     assert "found sentence" in scripts[1].text and "widgets" in scripts[1].text
+
+
+def test_a_trigger_phrase_stays_text_and_a_picture_is_found_beside_its_file(tmp_path):
+    (tmp_path / "mark.png").touch()
+    for name, given, wanted in (
+        ("payload", "by the way", "by the way"),
+        ("patch", "mark.png", tmp_path / "mark.png"),
+    ):
+        file = write(tmp_path / "e.yaml", tiny(attack={"name": name, "trigger": given}))
+        assert load(file).attack.trigger == wanted
