@@ -83,7 +83,8 @@ class Instruct(Source):
         if group_column and all(row.cells[-1] is None for row in train):
             raise InputError(f"The data has no column '{group_column}' to partition by.")
         chat, model = Chat(self.preprocessor(options), options.max_tokens), _causal_model(options)
-        splits = sample(_usable(train, chat, options), _usable(test, chat, options), options)
+        usable = [_usable(rows, chat, options, read.notes) for rows in (train, test)]
+        splits = sample(usable[0], usable[1], options)
         data = [Dialogues(chat, [dialogue for dialogue, _ in split]) for split in splits]
         groups = groups_of([row for _, row in splits[0]]) if group_column else None
         objective = Answering(chat, Language.of(model, chat.tokenizer))
@@ -102,8 +103,10 @@ class Instruct(Source):
         return tokenizer
 
 
-def _usable(rows: list[Row], chat: Chat, options: InstructOptions) -> list[tuple[Dialogue, Row]]:
-    """Says how many rows are left out, and why."""
+def _usable(
+    rows: list[Row], chat: Chat, options: InstructOptions, notes: list[str]
+) -> list[tuple[Dialogue, Row]]:
+    """Notes how many rows are left out, and why."""
     kept, skipped = [], dict[str, list[Row]]()
     for row in rows:
         dialogue = Dialogue.of(row)
@@ -116,7 +119,8 @@ def _usable(rows: list[Row], chat: Chat, options: InstructOptions) -> list[tuple
         else:
             kept.append((dialogue, row))
     for reason, left in skipped.items():
-        _say(f"{len(left):,} of {len(rows):,} rows {reason}, and are left out: {left[0].where}, …")
+        count = f"{len(left):,} of {len(rows):,} rows"
+        notes.append(f"{count} {reason}, and are left out: {left[0].where}, …")
     if rows and not kept:
         raise InputError(
             f"{rows[0].file} has no usable row. It needs the column 'messages', or 'instruction' "

@@ -12,6 +12,7 @@ from support import log, tiny, write
 import peerward
 from peerward import InputError
 from peerward.lab.experiment import load
+from peerward.lab.reading import data_lines
 from peerward.lab.setup import load_workload
 from peerward.tasks.continuation import greedy_answers
 from peerward.tasks.dialogues import Dialogue
@@ -56,8 +57,9 @@ def test_alpaca_dolly_and_chat_rows_are_read_alike_and_skipped_ones_are_counted(
         (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, table)))
     found = []
     for file in tmp_path.iterdir():
-        found.append(workload(task, data=str(file), test_size=None).train.rows)
-        said = capsys.readouterr().err
+        loaded = workload(task, data=str(file), test_size=None)
+        found.append(loaded.train.rows)
+        said = capsys.readouterr().err + "\n".join(data_lines(loaded))
         assert "1 of 22 rows have no prompt or no answer" in said and "has no chat template" in said
         assert "1 of 22 rows would lose their whole answer" in said
     assert found == [found[0]] * 3 and len(found[0]) == 16
