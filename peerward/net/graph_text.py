@@ -184,7 +184,7 @@ def _graph(path: Path, lines: list[_Line], adjacency: bool) -> nx.Graph:
     for number, cells, places in lines:
         nodes = cells if adjacency else cells[:2]
         is_whole = adjacency or (len(nodes) == 2 and (places[1] == second or width == 2))
-        if not is_whole or (numbered and not all(map(str.isdecimal, nodes))):
+        if not is_whole or (numbered and None in map(node_number, nodes)):
             raise InputError(
                 f"{path}, line {number}: {brief(' '.join(cells))} is not an edge. Write two nodes, "
                 "as numbers throughout or as names throughout: '0 1'."

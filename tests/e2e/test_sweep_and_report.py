@@ -101,6 +101,7 @@ def test_a_sweep_survives_a_failure_and_then_runs_only_what_is_left(visit, spawn
     assert [row["rule"] for row in rows() if "a bug" in row["error"]] == ["flaky"]
     verdict = visit(out / "report.html").inner_text("#verdict")
     assert "9 of 10 runs finished" in verdict and "flaky · 1, seed 0, failed" in verdict
+    assert "a bug in a user's rule" in verdict and "Traceback" not in verdict
     assert "10 cells, 1 to run" in spawn(*PEERWARD, "sweep", file, "--out", out).succeeds()
     assert {row["status"] for row in rows()} == {"done"}
     assert sorted(len(log(out / row["folder"], 0, "start")) for row in rows()) == [1] * 9 + [2]

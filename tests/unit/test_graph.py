@@ -105,6 +105,7 @@ def test_graph_files_as_people_save_them(tmp_path, text):
         ("NaN,1\n0,1", "line 1"),
         ("n/a,1,3\n1,2,8\n2,0,9", "line 1"),
         ("0,1,7\n,2,8\n2,0,9", "line 2"),
+        ("0 1\n1 \uff12", "line 2"),
         ("-1 0\n0 1", "line 1"),
         ("<graphml", "GraphML"),
     ],
