@@ -76,7 +76,9 @@ def test_the_honest_sites_end_with_one_clean_model(consortium, tmp_path, cli):
 
     assert group.heard(0)[-1] == {HOSTILE, DIALS_OUT, KILLED, LATE}
     assert any(KILLED not in heard for heard in group.heard(0))
-    first = next(e.data["neighbours"] for e in group.events(LATE, "round") if e.data["neighbours"])
+    # The hostile site may be a round ahead, and then has no state for the newcomer's first round.
+    given = (event.data["neighbours"] for event in group.events(LATE, "round"))
+    first = next(verdicts for verdicts in given if str(HOSTILE) in verdicts)
     assert first[str(HOSTILE)]["weight"] == 0
 
     for node in HONEST:
