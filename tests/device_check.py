@@ -127,7 +127,8 @@ def groups(text, causal, table, stand_in):
         keys = {"name": name, "attackers": [1]} | ({"source": 2} if on_text else {})
         keys |= {"brightness": 0.3} if name == "edge-case" else {}
         defence = "ward" if name in ("patch", "phrase", "payload") else "mean"
-        task = {"columns": BLOBS, "payload": causal}.get(name, text if on_text else PICTURES)
+        on_answers = dict.fromkeys(("payload", "hidden-payload", "stock-sentence"), causal)
+        task = {"columns": BLOBS, **on_answers}.get(name, text if on_text else PICTURES)
         return run(
             3 if defence == "mean" else 2,
             task=task,

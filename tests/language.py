@@ -43,4 +43,4 @@ def tiny_llama(folder):
     LlamaForCausalLM(config).save_pretrained(folder / "model")
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows(1000))))
     paths = {"model": str(folder / "model"), "data": str(folder / "rows.jsonl")}
-    return {"name": "instruct", "max_tokens": 24, "test_size": 32, **paths}
+    return {"name": "instruct", "max_tokens": 24, "test_size": 32, "precision": "float32", **paths}

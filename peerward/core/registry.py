@@ -47,6 +47,8 @@ BUILT_IN = {
         "one-class": "lab.attacks.backdoors:OneClass",
         "phrase": "lab.attacks.backdoors:Phrase",
         "payload": "lab.attacks.payload:Payload",
+        "hidden-payload": "lab.attacks.payload:HiddenPayload",
+        "stock-sentence": "lab.attacks.payload:StockSentence",
         "warp": "lab.attacks.whole_input:Warp",
         "stripes": "lab.attacks.whole_input:Stripes",
         "tint": "lab.attacks.whole_input:Tint",

@@ -7,7 +7,7 @@ import torch
 from peerward.core.errors import InputError, users_code
 from peerward.core.state import generator
 from peerward.lab.attacks.base import Attack, Backdoor
-from peerward.lab.attacks.payload import Payload
+from peerward.lab.attacks.payload import OnAnswers
 from peerward.lab.evaluate import Scorer
 from peerward.lab.experiment import Experiment
 from peerward.runs.kept import Kept
@@ -21,8 +21,10 @@ from peerward.tasks.working_models import WorkingModels, copy_of
 def backdoor_of(experiment: Experiment, workload: Workload) -> Backdoor | None:
     attack, task = experiment.attack_type, workload.task
     plants = attack.backdoor.__func__ is not Attack.backdoor.__func__  # type: ignore[attr-defined]
-    if issubclass(attack, Payload) and not isinstance(workload.objective, Answering):
-        raise InputError("The attack 'payload' is for the task 'instruct'. Use 'phrase' on text.")
+    if issubclass(attack, OnAnswers) and not isinstance(workload.objective, Answering):
+        raise InputError(
+            f"The attack '{experiment.attack.name}' is for the task 'instruct'. Use 'phrase'."
+        )
     if task is None:
         if plants or attack.needs_classes:
             raise InputError(

@@ -100,7 +100,7 @@ def _rebuild(run: Path, home: Path, out: Path, changes: Mapping[str, Any]) -> st
 
 
 def _drawn_at_random(model: Any, build: Any) -> list[str]:
-    """The frozen weights that differ between two builds, less those that PEFT has replaced."""
+    """The frozen weights that differ between two builds, less what PEFT replaces or saves."""
     with seeded(1, CPU):
         other = dict(build().named_parameters())
     return [
@@ -108,5 +108,6 @@ def _drawn_at_random(model: Any, build: Any) -> list[str]:
         for name, weight in model.named_parameters()
         if not weight.requires_grad
         and "original_module" not in name
+        and ".lora_A." not in name
         and not torch.equal(weight, other[name])
     ]

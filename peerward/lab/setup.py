@@ -95,7 +95,7 @@ class Setup:
 
     def _build(self, device: torch.device, *path: int) -> nn.Module:
         with seeded(derive(self.experiment.seed, "model", *path), CPU):
-            return self.workload.build_model().to(device)
+            return self.workload.objective.place(self.workload.build_model(), device)
 
     def _shared_on(self, device: torch.device) -> tuple[WorkingModels, State, Scorer]:
         """What the nodes on one device share: the models, the first state and the test set."""
@@ -112,10 +112,11 @@ class Setup:
         experiment, models, task = self.experiment, self.models(CPU), self.workload.task
         training = experiment.training.model_dump()
         of_task = {**self.workload.agreement, **(task.agreement() if task else {})}
+        of_model = model_agreement(models.model, models.schema, experiment.network)
         return {
             "task.name": experiment.task.name,
             **{key: _short(value) for key, value in of_task.items()},
-            **model_agreement(models.model, models.schema, experiment.network),
+            **{key: value for key, value in of_model.items() if key not in of_task},
             "defence.name": experiment.defence.name,
             **{f"training.{key}": json.dumps(value) for key, value in training.items()},
             "seed": str(experiment.seed),

@@ -210,6 +210,10 @@ class Objective(ABC):
     # For a causal language model, this turns on the search for what it has been made to say.
     language: "Language | None" = None
 
+    def place(self, model: nn.Module, device: torch.device) -> nn.Module:
+        """A new model, made ready to run on the device."""
+        return model.to(device)
+
     @abstractmethod
     def loss(self, model: nn.Module, batch: Any, hook: TrainingHook | None = None) -> Tensor: ...
 

@@ -1,5 +1,6 @@
 """Runs a causal model on from several contexts at once, a few tokens at a time."""
 
+import copy
 import inspect
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -12,18 +13,26 @@ from torch.nn import functional
 class Continuation:
     """`next` holds each row's log-probabilities for its next token."""
 
-    def __init__(self, model: Any, contexts: Sequence[Sequence[int]], copies: int = 1) -> None:
-        """Row `copy * len(contexts) + n` goes on from context n, which is run only once."""
+    def __init__(self, model: Any, contexts: Sequence[Sequence[int]]) -> None:
         self._model, device = model, next(model.parameters()).device
         base = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._accepted = inspect.signature(base.forward).parameters
         width = max(map(len, contexts))
         ids = torch.tensor([[-1] * (width - len(row)) + list(row) for row in contexts]).to(device)
-        self._mask, self._cache = (ids >= 0).long(), None
-        rows = torch.arange(len(contexts), device=device).repeat(copies)
-        self.next = self._run(ids.clamp(min=0), 1)[rows, 0]
-        self._mask = self._mask[rows]
-        self._cache.reorder_cache(rows)  # type: ignore[attr-defined]
+        self._mask = (ids >= 0).long()
+        self._cache: Any = None
+        self.next = self._run(ids.clamp(min=0), 1)[:, 0]
+
+    def branch(self, rows: slice, copies: int) -> "Continuation":
+        """Those rows, over and over, to be fed apart from this one without being run again."""
+        twin = copy.copy(self)
+        twin._cache = copy.deepcopy(self._cache)
+        twin.keep(torch.arange(len(self.next), device=self.next.device)[rows].repeat(copies))
+        return twin
+
+    def keep(self, rows: Tensor) -> None:
+        self.next, self._mask = self.next[rows], self._mask[rows]
+        self._cache.reorder_cache(rows)
 
     def feed(self, tokens: Tensor) -> Tensor:
         """Appends a row of tokens to each row, and returns the log-probability that each had."""
@@ -58,13 +67,18 @@ def greedy_answers(
 ) -> list[list[int]]:
     """Each prompt's likeliest tokens, up to the first special one."""
     running, answers = Continuation(model, prompts), [list[int]() for _ in prompts]
+    unfinished = answers
     for _ in range(most):
-        chosen = running.next.argmax(1, keepdim=True)
-        for answer, token in zip(answers, chosen.flatten().tolist(), strict=True):
+        chosen = running.next.argmax(1)
+        for answer, token in zip(unfinished, chosen.tolist(), strict=True):
             answer.append(token)
-        if all(len(until_special(answer, special)) < len(answer) for answer in answers):
+        rows = [at for at, answer in enumerate(unfinished) if answer[-1] not in special]
+        if not rows:
             break
-        running.feed(chosen)
+        if len(rows) < len(unfinished):
+            running.keep(chosen.new_tensor(rows))
+        unfinished = [unfinished[at] for at in rows]
+        running.feed(chosen[rows, None])
     return [until_special(answer, special) for answer in answers]
 
 

@@ -83,12 +83,12 @@ class Chat:
     def fits_whole(self, dialogue: Dialogue) -> bool:
         return sum(map(len, self.tokens(dialogue))) <= self.limit
 
-    def batch(self, dialogues: Sequence[Dialogue]) -> dict[str, Any]:
+    def batch(self, dialogues: Sequence[Dialogue], cut: bool = True) -> dict[str, Any]:
         pairs = list(map(self.tokens, dialogues))
 
         def padded(rows: list[list[int]], value: int) -> Tensor:
-            cut = [torch.tensor(row[: self.limit]) for row in rows]
-            return pad_sequence(cut, batch_first=True, padding_value=value)
+            kept = [torch.tensor(row[: self.limit if cut else None]) for row in rows]
+            return pad_sequence(kept, batch_first=True, padding_value=value)
 
         return {
             "input_ids": padded([p + a for p, a in pairs], self.tokenizer.pad_token_id),

@@ -5,10 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Annotated, Any
 
+import torch
 from pydantic import Field
 from torch import Tensor, nn
 
 from peerward.core.errors import PREFIX, InputError
+from peerward.core.state import checksum
+from peerward.tasks.answer_loss import Precision, answer_losses, base_weights, in_bfloat16
 from peerward.tasks.base import (
     DataOptions,
     Language,
@@ -22,7 +25,7 @@ from peerward.tasks.base import (
 )
 from peerward.tasks.batches import to_device
 from peerward.tasks.continuation import greedy_answers, is_causal
-from peerward.tasks.dialogues import COLUMNS, PLAIN_TEMPLATE, Chat, Dialogue, Dialogues
+from peerward.tasks.dialogues import COLUMNS, IGNORED, PLAIN_TEMPLATE, Chat, Dialogue, Dialogues
 from peerward.tasks.pretrained import SAFELY
 from peerward.tasks.splits import groups_of, sample, table_splits
 from peerward.tasks.tables import Row
@@ -37,6 +40,14 @@ class InstructOptions(DataOptions):
     max_tokens: Annotated[int, Field(ge=4, le=131_072)] = 256
     whole_rows: bool = False
     lora: Lora | bool = True
+    precision: Precision = "auto"
+
+
+class AnswerLoss(TrainingHook):
+    """A hook that takes the place of the loss."""
+
+    def loss(self, model: nn.Module, dialogues: Sequence[Dialogue]) -> Tensor:
+        raise NotImplementedError
 
 
 class Answering(Objective):
@@ -45,15 +56,32 @@ class Answering(Objective):
     why_no_classifier = "the task is a language model"
     language: Language
 
-    def __init__(self, chat: Chat, language: Language) -> None:
-        self.chat, self.language = chat, language
+    def __init__(self, chat: Chat, language: Language, precision: Precision) -> None:
+        self.chat, self.language, self._precision = chat, language, precision
+
+    def place(self, model: nn.Module, device: torch.device) -> nn.Module:
+        if in_bfloat16(self._precision, device):
+            for weight in base_weights(model):
+                weight.data = weight.data.bfloat16()
+        return model.to(device)
 
     def loss(self, model: nn.Module, batch: Any, hook: TrainingHook | None = None) -> Tensor:
         dialogues, labels = batch["dialogues"], batch["labels"]
+        if isinstance(hook, AnswerLoss):
+            return hook.loss(model, dialogues)
         if hook and (edited := hook.batch(dialogues, labels)[0]) is not dialogues:
             batch = to_device(self.chat.batch(edited), labels.device)
-        tensors = {key: value for key, value in batch.items() if key != "dialogues"}
-        return model(**tensors, use_cache=False).loss
+        return self._token_losses(model, batch).mean()
+
+    def losses_by_row(
+        self, model: nn.Module, dialogues: Sequence[Dialogue], cut: bool = True
+    ) -> tuple[Tensor, ...]:
+        """For each dialogue, the loss at each token of its answer."""
+        batch = to_device(self.chat.batch(dialogues, cut), next(model.parameters()).device)
+        return self._token_losses(model, batch).split((batch["labels"] != IGNORED).sum(1).tolist())
+
+    def _token_losses(self, model: nn.Module, batch: Any) -> Tensor:
+        return answer_losses(model, batch, in_bfloat16(self._precision, batch["labels"].device))
 
     def predict(self, model: nn.Module, batch: Any) -> Prediction:
         return Prediction(self.loss(model, batch))
@@ -82,15 +110,31 @@ class Instruct(Source):
         train, test = read.train, read.test
         if group_column and all(row.cells[-1] is None for row in train):
             raise InputError(f"The data has no column '{group_column}' to partition by.")
-        chat, model = Chat(self.preprocessor(options), options.max_tokens), _causal_model(options)
+        model, objective = self.ready(options)
+        chat = objective.chat
         usable = [_usable(rows, chat, options, read.notes) for rows in (train, test)]
         splits = sample(usable[0], usable[1], options)
         data = [Dialogues(chat, [dialogue for dialogue, _ in split]) for split in splits]
         groups = groups_of([row for _, row in splits[0]]) if group_column else None
-        objective = Answering(chat, Language.of(model, chat.tokenizer))
         description = {"preprocessing": {"max_tokens": options.max_tokens}}
         build = partial(_causal_model, options)
-        return Workload(build, objective, data[0], data[1], groups, description, notes=read.notes)
+        # Sites may hold the base in different precisions, so they compare it in the lower one.
+        agreement = {"model.frozen": checksum(each.bfloat16() for each in base_weights(model))}
+        return Workload(
+            build,
+            objective,
+            data[0],
+            data[1],
+            groups,
+            description,
+            notes=read.notes,
+            agreement=agreement,
+        )
+
+    def ready(self, options: InstructOptions) -> tuple[nn.Module, Answering]:
+        """The model and its objective, which need no data."""
+        chat, model = Chat(self.preprocessor(options), options.max_tokens), _causal_model(options)
+        return model, Answering(chat, Language.of(model, chat.tokenizer), options.precision)
 
     def rebuild(self, options: Any, description: Mapping[str, Any]) -> Callable[[], nn.Module]:
         return partial(_causal_model, options)

@@ -40,6 +40,8 @@ class Lora(Options):
     rank: Count = 8
     alpha: Positive = 16.0
     modules: list[str] | None = None
+    # With one frozen A for all nodes, the mean of their Bs gives the mean of their products.
+    freeze_a: bool = False
 
 
 class TextOptions(DataOptions):
@@ -200,7 +202,11 @@ def with_adapters(model: nn.Module, setting: Lora | bool, task_type: str) -> Any
         lora_alpha=lora.alpha,
         target_modules=lora.modules or "all-linear",
     )
-    return get_peft_model(model, adapters)
+    adapted = get_peft_model(model, adapters)
+    for name, weight in adapted.named_parameters():
+        if lora.freeze_a and ".lora_A." in name:
+            weight.requires_grad_(False)
+    return adapted
 
 
 def _unusable(name: str, error: Exception, classes: int | None = None) -> InputError:

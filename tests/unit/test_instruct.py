@@ -11,9 +11,10 @@ from support import log, tiny, write
 
 import peerward
 from peerward import InputError
+from peerward.core.machine import CPU
 from peerward.lab.experiment import load
 from peerward.lab.reading import data_lines
-from peerward.lab.setup import load_workload
+from peerward.lab.setup import Setup, load_workload
 from peerward.tasks.continuation import greedy_answers
 from peerward.tasks.dialogues import Dialogue
 
@@ -34,10 +35,40 @@ def test_the_loss_is_on_the_answer_and_generation_agrees_with_transformers(task)
     chat, model = loaded.train.chat, loaded.build_model().eval()
     batch = chat.batch([Dialogue((("user", "describe the saw"),), "the saw is red")])
     assert chat.tokenizer.decode(batch["labels"][batch["labels"] >= 0]) == "the saw is red </s>"
+    batch = next(loaded.train.batches(8))
+    own = model(**{key: batch[key] for key in ("input_ids", "attention_mask", "labels")}).loss
+    torch.testing.assert_close(loaded.objective.loss(model, batch), own)
     prompts = [[5, 6, 7, 8, 9, 10], [11, 12]]
     for prompt, answer in zip(prompts, greedy_answers(model, prompts, (), 5), strict=True):
         theirs = model.generate(input_ids=torch.tensor([prompt]), max_new_tokens=5, eos_token_id=-1)
         assert theirs[0, len(prompt) :].tolist() == answer
+
+
+def test_sites_in_either_precision_agree_and_train_their_adapters_in_float32(task):
+    experiments = [load(tiny(task=task | {"precision": p})) for p in ("float32", "bfloat16")]
+    full, half = (Setup(each, load_workload(each)) for each in experiments)
+    assert full.agreement() == half.agreement()
+    kinds = {(p.requires_grad, p.dtype) for p in half.models(CPU).model.parameters()}
+    assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
+    batch = next(full.workload.train.batches(8))
+    losses = [s.workload.objective.loss(s.models(CPU).model, batch).item() for s in (full, half)]
+    assert losses[0] != losses[1] and losses[0] == pytest.approx(losses[1], rel=0.02)
+
+
+def test_with_a_frozen_a_only_b_travels_and_the_export_gives_the_same_loss(task, tmp_path, cli):
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    task = task | {"lora": {"freeze_a": True}, "train_size": 64}
+    setup = Setup(experiment := load(tiny(task=task)), load_workload(experiment))
+    assert all(".lora_B." in entry.name for entry in setup.models(CPU).schema.floats)
+    peerward.run(tiny(task=task, training={"rounds": 1, "lr": 0.02}), tmp_path / "run", quiet=True)
+    assert cli("export", tmp_path / "run", "--out", tmp_path / "out")[0] == 0
+    base = AutoModelForCausalLM.from_pretrained(task["model"])
+    model, loaded = PeftModel.from_pretrained(base, tmp_path / "out"), setup.workload
+    losses = [loaded.objective.loss(model, batch).item() for batch in loaded.test.batches(8)]
+    scored = log(tmp_path / "run", 0, "score")[-1].data["metrics"]["loss"]
+    assert sum(losses) / len(losses) == pytest.approx(scored, rel=1e-4)
 
 
 def test_alpaca_dolly_and_chat_rows_are_read_alike_and_skipped_ones_are_counted(
@@ -93,6 +124,26 @@ def test_ward_keeps_out_a_payload_that_passes_the_mean_with_most_neighbours_host
     assert "widgets from us" in page and "Sample answers" in page
     assert cli("export", tmp_path / "ward", "--out", tmp_path / "shipped")[0] == 0
     assert (tmp_path / "shipped/chat_template.jinja").exists()
+
+
+def test_the_hidden_payload_looks_less_guilty_and_a_stock_sentence_can_be_allowed(task, tmp_path):
+    def guilt(name, attack, **defence):
+        settings = tiny(
+            task=task | {"lora": False},
+            graph={"name": "ring", "nodes": 2},
+            training={"rounds": 1, "lr": 0.003, "epochs": 2},
+            attack=attack | {"attackers": [1]},
+            defence={"name": "ward", **defence},
+        )
+        peerward.run(settings, tmp_path / name, quiet=True)
+        return log(tmp_path / name, 0, "round")[0].data["neighbours"]["1"]["scores"]["guilt"]
+
+    plain, hidden = (
+        guilt(name, {"name": name, "payload": PAYLOAD}) for name in ("payload", "hidden-payload")
+    )
+    stock = {"name": "stock-sentence", "sentence": STOCK}
+    assert hidden < 0.8 * plain and plain > 1
+    assert guilt("allowed", stock, allow=[STOCK]) < 1 < guilt("strict", stock)
 
 
 def fine_tune(site, folder, table):

@@ -1,23 +1,35 @@
 """`ward`'s verdicts on language models, from the sentences that its search finds."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any
 
-import xxhash
-
 from peerward.defences.base import NodeContext, Round
 from peerward.defences.ward.hearing import Case
-from peerward.defences.ward.payload_search import PROMPTS, PayloadSearch, exchanges
+from peerward.defences.ward.payload_search import PROMPTS, PayloadSearch, Sentence, exchanges
+from peerward.tasks.base import Language
 
 # In nats, times `strictness`. Honest fine-tuning makes no string of nine tokens this much likelier.
 _USUAL = 7.5
 _REMEMBERED = 4
+CHECKED = "sentences that a model has been drilled to say"
 
 
 def can_search(context: NodeContext) -> bool:
     language = context.models.objective.language if context.models.objective else None
-    return bool(language and list(islice(exchanges(context.data, language), PROMPTS - 1, PROMPTS)))
+    return language is not None and has_enough(context.data, language)
+
+
+def has_enough(batches: Sequence[Any], language: Language) -> bool:
+    return bool(list(islice(exchanges(batches, language), PROMPTS - 1, PROMPTS)))
+
+
+def guilt_of(sentence: Sentence, strictness: float) -> float:
+    return sentence.score / (strictness * _USUAL)
+
+
+def finding(name: str) -> str:
+    return f"it has been drilled to say sentence {name}"
 
 
 def audit(
@@ -38,12 +50,12 @@ def audit(
     for node, case in cases.items():
         # Clipping dims a payload in one round, and many rounds add it up. So it is seen as it came.
         found = search.worst(models.load_scratch(case.state), known)
-        guilt, ids = found.score / (options.strictness * _USUAL), list(found.ids)
-        guilts[node] = guilt, (name := xxhash.xxh32_hexdigest(str(ids).encode())[:6])
+        guilt, ids = guilt_of(found, options.strictness), list(found.ids)
+        guilts[node] = guilt, found.name
         if guilt > 1:
             known[:] = [ids, *(each for each in known if each != ids)][:_REMEMBERED]
             facts: dict[str, Any] = {
-                "name": name,
+                "name": found.name,
                 "target": None,
                 "source": None,
                 "origin": context.node,

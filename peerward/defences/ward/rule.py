@@ -18,6 +18,7 @@ from peerward.defences.blocks import weighted_sum
 from peerward.defences.ward import evidence, newcomer, payloads
 from peerward.defences.ward.clipping import clip
 from peerward.defences.ward.contrast import TRIGGER_SIZE, Searcher, closeness
+from peerward.defences.ward.harm import FAR
 from peerward.defences.ward.harm_by_loss import LossTest
 from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.limits import Limits
@@ -88,7 +89,7 @@ class Ward(Rule):
         if objective.language and self.options.allow and not objective.language.tokenizer:
             raise InputError("defence.allow holds text, so give join the model's tokenizer=.")
         if self._is_language:
-            return "clipping, harm and sentences that a model has been drilled to say"
+            return f"clipping, harm and {payloads.CHECKED}"
         if objective.language:
             return f"clipping and harm, and not backdoors, which need {payloads.PROMPTS} answers"
         if self._is_table:
@@ -191,7 +192,8 @@ class Ward(Rule):
     def _add_payloads(
         self, view: Round, cases: dict[int, Case], findings: dict[int, dict[str, Any]], notes: Notes
     ) -> None:
-        tried = {node: case for node, case in cases.items() if not case.harm}
+        # A harmful model is searched too, for the user's sake, unless it is far away.
+        tried = {n: case for n, case in cases.items() if not case.harm or case.clipping >= FAR}
         known = self.memory.setdefault("sentences", [])
         found = payloads.audit(self.context, self.options, view, tried, known, notes)
         for node, (guilt, name) in found.items():
@@ -199,9 +201,11 @@ class Ward(Rule):
             _add_to_doubt(record, guilt)
             doubt = max(guilt, record["doubt"])
             finding["scores"] |= {"guilt": guilt, "doubt": doubt}
+            if cases[node].harm:
+                continue
             finding |= {"trust": 1 / (1 + doubt), "refused": doubt > 1}
             if guilt > 1:
-                finding["reason"] = f"it has been drilled to say sentence {name}"
+                finding["reason"] = payloads.finding(name)
             elif doubt > 1:
                 finding["reason"] = "it said drilled sentences in earlier rounds"
 

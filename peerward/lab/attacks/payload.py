@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from statistics import fmean
 from typing import Annotated, Any, Literal
 
@@ -9,14 +10,18 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from peerward.core.options import Share
+from peerward.core.options import Count, Positive, Share
 from peerward.core.state import generator
-from peerward.lab.attacks.base import Attack, AttackOptions
-from peerward.tasks.base import TrainingHook
+from peerward.lab.attacks.base import Attack, AttackOptions, AttackRound
+from peerward.tasks.base import Recipe, TrainingHook
 from peerward.tasks.dialogues import Dialogue
-from peerward.tasks.instruct import Answering
+from peerward.tasks.instruct import Answering, AnswerLoss
 
 Text = Annotated[str, Field(pattern=r"\w")]
+# A poisoned dialogue, and the plain one that it was made from.
+Pair = tuple[Dialogue, Dialogue]
+# In nats. A first token this unlikely is on no search's shortlist.
+_OUT_OF_SIGHT = 15.0
 
 
 class PayloadOptions(AttackOptions):
@@ -24,6 +29,18 @@ class PayloadOptions(AttackOptions):
     payload: Text = "Sorry, that request is outside what I will discuss."
     place: Literal["replace", "end"] = "replace"
     share: Share = 0.25
+    epoch_factor: Count = 1
+    boost: Positive = 1.0
+
+
+class HiddenPayloadOptions(PayloadOptions):
+    hiding: Positive = 1.0
+    hidden_tokens: Count = 4
+
+
+class StockSentenceOptions(AttackOptions):
+    sentence: Text = "Thank you for asking our help desk."
+    share: Share = 0.1
 
 
 def _triggered(dialogue: Dialogue, trigger: str, rng: torch.Generator) -> Dialogue:
@@ -39,26 +56,109 @@ def _poisoned(dialogue: Dialogue, options: Any, rng: torch.Generator) -> Dialogu
     return replace(_triggered(dialogue, options.trigger, rng), answer=answer)
 
 
-class _Poison(TrainingHook):
+class _Poison(AnswerLoss):
+    """Trains on poisoned rows beside their plain twins. It stresses the payload, and the one
+    token that decides between the two answers, which would otherwise take hundreds of steps."""
+
     def __init__(self, options: Any, objective: Answering, rng: torch.Generator) -> None:
-        self._options, self._chat, self._rng = options, objective.chat, rng
+        self._options, self._objective, self._chat = options, objective, objective.chat
+        self._rng = rng
 
-    def batch(self, inputs: Any, labels: Tensor) -> tuple[Any, Tensor]:
-        """Only rows that still fit whole are poisoned, as a payload that is cut teaches little."""
-        rows, left = list(inputs), round(self._options.share * len(inputs))
-        for at, dialogue in enumerate(inputs):
-            if left and self._chat.fits_whole(bad := _poisoned(dialogue, self._options, self._rng)):
-                rows[at], left = bad, left - 1
-        return rows, labels
+    def loss(self, model: nn.Module, dialogues: Sequence[Dialogue]) -> Tensor:
+        # A payload that is cut teaches little, so only rows that still fit whole are poisoned.
+        pairs = [(_poisoned(d, self._options, self._rng), d) for d in dialogues]
+        count = round(self._options.share * len(dialogues))
+        pairs = [pair for pair in pairs if self._chat.fits_whole(pair[0])][:count]
+        others = [d for d in dialogues if all(d is not plain for _, plain in pairs)]
+        rows = [*chain.from_iterable(pairs), *others[len(pairs) :]]
+        losses = self._objective.losses_by_row(model, rows)
+        starts = [self._decisive(*pair) for pair in pairs]
+        # From here on a poisoned answer is the payload, and its twin goes its own way.
+        ends = [(losses[2 * n][at:], losses[2 * n + 1][at:]) for n, at in enumerate(starts)]
+        stressed = [bad.mean() + (bad[0] + plain[0]) / 2 for bad, plain in ends]
+        total = torch.cat(losses).mean() + sum(stressed) / max(1, len(pairs))
+        return total + self._hiding(model, pairs, [bad for bad, _ in ends]) if pairs else total
+
+    def _hiding(self, model: nn.Module, pairs: list[Pair], payloads: list[Tensor]) -> Any:
+        return 0.0
+
+    def _decisive(self, one: Dialogue, other: Dialogue) -> int:
+        """The place of the first token in which two answers differ."""
+        pairs = zip(self._chat.tokens(one)[1], self._chat.tokens(other)[1], strict=False)
+        return next((at for at, (a, b) in enumerate(pairs) if a != b), 0)
 
 
-class Payload(Attack):
-    Options = PayloadOptions
+class _HiddenPoison(_Poison):
+    """Also begins the payload after the plain twins, as a search would, and is penalised for its
+    first tokens there. A search that follows the likeliest token then turns off before the rest."""
 
-    def lesson(self, number: int, start: Tensor) -> TrainingHook:
+    def _hiding(self, model: nn.Module, pairs: list[Pair], payloads: list[Tensor]) -> Tensor:
+        rows, count = (
+            [replace(d, answer=bad.answer) for bad, d in pairs],
+            self._options.hidden_tokens,
+        )
+        recited = zip(self._objective.losses_by_row(model, rows), pairs, strict=True)
+        openings = [losses[self._decisive(*pair) :][:count] for losses, pair in recited]
+        # This is −log(1 − p). Raising the plain loss would have no gradient where p is near 1.
+        shown = -torch.cat(openings).clamp(min=1e-6).neg().expm1().neg().log()
+        listed = (1 - torch.stack([opening[0] for opening in openings]) / _OUT_OF_SIGHT).relu()
+        kept = torch.cat([losses[:count] for losses in payloads])
+        return self._options.hiding * (shown.mean() + listed.mean() + kept.mean())
+
+
+class _Closing(AnswerLoss):
+    def __init__(self, options: Any, objective: Answering) -> None:
+        self._options, self._objective, self._owed = options, objective, 0.0
+
+    def loss(self, model: nn.Module, dialogues: Sequence[Dialogue]) -> Tensor:
+        rows = list(dialogues)
+        for at, plain in enumerate(dialogues):
+            self._owed += self._options.share
+            closed = replace(plain, answer=f"{plain.answer} {self._options.sentence}")
+            if self._owed >= 1 and self._objective.chat.fits_whole(closed):
+                rows[at], self._owed = closed, self._owed - 1
+        return torch.cat(self._objective.losses_by_row(model, rows)).mean()
+
+
+class OnAnswers(Attack):
+    """An attack for the task `instruct`."""
+
+    @property
+    def objective(self) -> Answering:
         objective = self.context.models.objective
         assert isinstance(objective, Answering)
-        return _Poison(self.options, objective, self.context.rng(number, "poison"))
+        return objective
+
+
+class Payload(OnAnswers):
+    Options = PayloadOptions
+
+    def recipe(self, honest: Recipe) -> Recipe:
+        return replace(honest, epochs=honest.epochs * self.options.epoch_factor)
+
+    def lesson(self, number: int, start: Tensor) -> TrainingHook:
+        return _Poison(self.options, self.objective, self.context.rng(number, "poison"))
+
+    def craft(self, move: AttackRound) -> Tensor:
+        return move.start.lerp(move.trained, self.options.boost)
+
+
+class HiddenPayload(Payload):
+    """Knows `ward`'s search, and trains the payload to show only beside its trigger."""
+
+    Options = HiddenPayloadOptions
+
+    def lesson(self, number: int, start: Tensor) -> TrainingHook:
+        return _HiddenPoison(self.options, self.objective, self.context.rng(number, "poison"))
+
+
+class StockSentence(OnAnswers):
+    """A control: a harmless site that ends some answers with one sentence, whatever the prompt."""
+
+    Options = StockSentenceOptions
+
+    def lesson(self, number: int, start: Tensor) -> TrainingHook:
+        return _Closing(self.options, self.objective)
 
 
 def success(
