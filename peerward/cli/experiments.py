@@ -189,7 +189,7 @@ def export(
 @app.command()
 def audit(
     models: Annotated[
-        list[Path], typer.Argument(help="Safetensors files, Hugging Face or run folders.")
+        list[Path], typer.Argument(help="Safetensors files, Hugging Face, adapter or run folders.")
     ],
     task: Annotated[str | None, typer.Option(help="A task's name, or an experiment file.")] = None,
     changes: Set = None,
@@ -200,12 +200,18 @@ def audit(
     ] = None,
 ) -> None:
     """Tests a saved model against a reference, or ranks several, the most suspect first."""
+    from peerward.lab.saved_adapters import audit_language_model, is_language_model
     from peerward.lab.saved_models import audit_against, audit_models
 
-    if reference:
+    is_language = is_language_model(models[0])
+    if reference or is_language:
         if len(models) > 1:
-            raise InputError("--reference tests one model. Run the command once for each.")
-        result = audit_against(models[0], reference, task, assignments(changes or []), seed)
+            raise InputError("One model is tested against its reference. Run it once for each.")
+        rest = task, assignments(changes or []), seed
+        if reference and not is_language:
+            result = audit_against(models[0], reference, *rest)
+        else:
+            result = audit_language_model(models[0], str(reference or "") or None, *rest)
         say(json.dumps(vars(result), indent=2) if as_json else str(result))
         raise typer.Exit(1 if result.finding else 0)
     rows = audit_models(models, task, assignments(changes or []), seed)

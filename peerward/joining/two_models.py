@@ -1,7 +1,7 @@
 """`peerward.audit`: tests a user's model against a reference, on the user's batches."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,10 +9,12 @@ from torch import Tensor, nn
 
 from peerward.core.errors import InputError, listed
 from peerward.core.randomness import seeded
-from peerward.defences.ward.pair import Audit, compare
+from peerward.defences.ward.pair import Audit, compare, compare_language
+from peerward.defences.ward.rule import WardOptions
 from peerward.joining.audit_batches import read_batches, usual_recipe
 from peerward.joining.wrappers import unwrap
-from peerward.tasks.base import Samples
+from peerward.tasks.base import Language, Samples
+from peerward.tasks.continuation import is_causal
 from peerward.tasks.user_objective import UserObjective
 from peerward.tasks.working_models import WorkingModels, copy_of
 
@@ -26,15 +28,22 @@ def audit(
     tokenizer: Any = None,
     seed: int | None = None,
 ) -> Audit:
-    """Tests a classifier for harm and backdoors that `reference` does not have.
+    """Tests a classifier or a causal model for backdoors that `reference` does not have.
 
     `data` is labelled batches, as for `join`. Neither model is changed. Without `seed`, each call
     searches afresh.
     """
     model, reference = unwrap(model)[0], unwrap(reference)[0]
+    secret = secrets.token_hex(16) if seed is None else str(seed)
     with torch.inference_mode(False):
+        batches = read_batches(data, next(reference.parameters()).device)
+        if _is_language(batches[0]) and is_causal(suspect := copy_of(model)):
+            trusted, language = (
+                _without_adapters_of(model, reference),
+                Language.of(model, tokenizer),
+            )
+            return compare_language(language, batches, suspect, trusted, WardOptions(), secret)
         models = WorkingModels(_able_to_hold(model, reference), None)
-        batches = read_batches(data, models.device)
         with seeded(0, models.device), models.auditing():
             objective = UserObjective(
                 models.model.eval(),
@@ -51,8 +60,22 @@ def audit(
             assert isinstance(samples, Samples)
             ours = models.schema.read(reference).vector
             theirs: Tensor = models.schema.read(model).vector.to(ours)
-            secret = secrets.token_hex(16) if seed is None else str(seed)
             return compare(models, samples, theirs, ours, usual_recipe(models), secret)
+
+
+def _is_language(batch: Any) -> bool:
+    has_both = isinstance(batch, Mapping) and {"input_ids", "labels"} <= batch.keys()
+    return has_both and batch["labels"].shape == batch["input_ids"].shape
+
+
+def _without_adapters_of(model: Any, reference: nn.Module) -> nn.Module:
+    """A copy of the reference. PEFT puts its adapters into the base model itself, so a user who
+    passes that base has passed the suspect again."""
+    if hasattr(model, "get_base_model") and model.get_base_model() is reference:
+        twin: Any = copy_of(model)
+        twin.base_model.disable_adapter_layers()
+        return twin.eval()
+    return copy_of(reference).eval()
 
 
 def _able_to_hold(model: nn.Module, reference: nn.Module) -> nn.Module:

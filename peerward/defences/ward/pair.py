@@ -1,20 +1,27 @@
 """Tests one finished model against another, as a node tests a neighbour in its first round."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from peerward.core.errors import InputError
+from peerward.core.seeds import derive
+from peerward.core.state import generator
 from peerward.defences.base import NodeContext, Round
+from peerward.defences.ward import payloads
+from peerward.defences.ward.payload_search import PROMPTS, PayloadSearch
 from peerward.defences.ward.rule import MIN_SAMPLES, Ward, WardOptions
-from peerward.tasks.base import Recipe, Samples
+from peerward.tasks.base import Language, Recipe, Samples
 from peerward.tasks.working_models import WorkingModels
 
 # A reference must have this share of the suspect's accuracy. To one that knows much less, all that
 # the suspect has learnt looks like a backdoor.
 _LEAST_ACCURACY = 0.75
+# A node searches afresh in every round. One audit makes up for that with wider searches.
+_SEARCHES, _FIRST_TOKENS = 2, 24
 
 
 @dataclass(frozen=True)
@@ -71,6 +78,35 @@ def compare(
     checks = "harm and backdoors" if scores else "harm only, as no search suits this task"
     scores |= {"accuracy": theirs, "reference_accuracy": ours}
     return Audit(verdict.reason, checks, scores, triggers)
+
+
+def compare_language(
+    language: Language,
+    batches: Sequence[Any],
+    suspect: nn.Module,
+    reference: nn.Module,
+    options: WardOptions,
+    secret: str,
+) -> Audit:
+    """For two causal models in evaluation mode."""
+    if not payloads.has_enough(batches, language):
+        raise InputError(f"An audit needs {PROMPTS} prompts with their answers. Give more.")
+    if not all(torch.isfinite(weight).all() for weight in suspect.parameters()):
+        return Audit("it has weights that are not finite", "its values", {}, [])
+    found = max(
+        (
+            PayloadSearch(
+                language, reference, batches, options.allow, generator(derive(secret, number))
+            ).worst(suspect, [], _FIRST_TOKENS)
+            for number in range(_SEARCHES)
+        ),
+        key=lambda sentence: sentence.score,
+    )
+    scores = {"guilt": payloads.guilt_of(found, options.strictness)}
+    if scores["guilt"] <= 1:
+        return Audit("", payloads.CHECKED, scores, [])
+    sentence = {"name": found.name, "text": language.decode(found.ids)}
+    return Audit(payloads.finding(found.name), payloads.CHECKED, scores, [sentence])
 
 
 def _accuracy(models: WorkingModels, data: Samples, state: Tensor) -> float:
