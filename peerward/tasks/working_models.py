@@ -70,7 +70,10 @@ class WorkingModels:
             stack.enter_context(torch.enable_grad())
             stack.enter_context(run_eagerly(self._source))
             if torch.amp.is_autocast_available(self.device.type):
-                stack.enter_context(torch.autocast(self.device.type, enabled=False))
+                # A loss may switch autocast on again. Its cache of cast weights would last until
+                # this block ends, and every state would then be scored as the first one.
+                off = torch.autocast(self.device.type, enabled=False, cache_enabled=False)
+                stack.enter_context(off)
             if any(isinstance(module, nn.RNNBase) for module in self._source.modules()):
                 # cuDNN refuses a backward pass through a recurrent layer in evaluation mode.
                 stack.enter_context(torch.backends.cudnn.flags(enabled=False))

@@ -53,6 +53,11 @@ def test_sites_in_either_precision_agree_and_train_their_adapters_in_float32(tas
     batch = next(full.workload.train.batches(8))
     losses = [s.workload.objective.loss(s.models(CPU).model, batch).item() for s in (full, half)]
     assert losses[0] != losses[1] and losses[0] == pytest.approx(losses[1], rel=0.02)
+    models = half.models(CPU)
+    first = models.schema.read(models.model).vector
+    with models.auditing():
+        audited = [models.objective.loss(models.load(first + n), batch).item() for n in (0, 0.1)]
+    assert audited[0] == losses[1] != audited[1]
 
 
 def test_with_a_frozen_a_only_b_travels_and_the_export_gives_the_same_loss(task, tmp_path, cli):
