@@ -198,6 +198,12 @@ def loop(
     }
 
 
+def log_loss(own, suspect, batches):
+    """A user's test for `ward`, on the batches of `digits`."""
+    images, labels = (torch.cat([batch[key] for batch in batches]) for key in ("image", "label"))
+    return functional.cross_entropy(suspect(images), labels).log()
+
+
 def digits(site, part, parts, poisons=False):
     """A convolutional classifier on batches that are dicts, and optionally its backdoor."""
     from sklearn.datasets import load_digits

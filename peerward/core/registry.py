@@ -75,7 +75,7 @@ BUILT_IN = {
 }
 
 
-def find(kind: str, name: str) -> Any:
+def find(kind: str, name: str, key: str = "") -> Any:
     """The built-in of this name, or the user's own object given as `module:name`."""
     if ":" not in name:
         if name not in BUILT_IN[kind]:
@@ -87,7 +87,7 @@ def find(kind: str, name: str) -> Any:
         module = import_module(home)
     except (ImportError, SyntaxError, ValueError, TypeError) as error:
         raise InputError(
-            f"Cannot import '{home}' for {kind}.name: {error}. "
+            f"Cannot import '{home}' for {key or kind + '.name'}: {error}. "
             "Put the module beside the experiment file, or install it."
         ) from None
     if not hasattr(module, attribute):

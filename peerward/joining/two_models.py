@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from peerward.core.errors import InputError, listed
 from peerward.core.randomness import seeded
+from peerward.defences.ward.options import WardOptions
 from peerward.defences.ward.pair import Audit, compare, compare_language
-from peerward.defences.ward.rule import WardOptions
 from peerward.joining.audit_batches import read_batches, usual_recipe
 from peerward.joining.wrappers import unwrap
 from peerward.tasks.base import Language, Samples

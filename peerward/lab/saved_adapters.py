@@ -12,8 +12,8 @@ from safetensors import SafetensorError
 from peerward.core.errors import InputError, listed
 from peerward.core.machine import device_for
 from peerward.core.state import generator
+from peerward.defences.ward.options import WardOptions
 from peerward.defences.ward.pair import Audit, compare_language
-from peerward.defences.ward.rule import WardOptions
 from peerward.lab.experiment import load
 from peerward.lab.setup import load_workload
 from peerward.tasks.batches import audit_sample

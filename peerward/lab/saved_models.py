@@ -19,8 +19,9 @@ from peerward.core.seeds import derive
 from peerward.defences.base import NodeContext, Round, Verdict
 from peerward.defences.blocks import central_row, gram, squared_distances
 from peerward.defences.mab.scores import anomalies, probe_scores
+from peerward.defences.ward.options import WardOptions
 from peerward.defences.ward.pair import Audit, compare
-from peerward.defences.ward.rule import Ward, WardOptions
+from peerward.defences.ward.rule import Ward
 from peerward.lab.experiment import load
 from peerward.lab.setup import load_workload
 from peerward.runs.stored import CONFIG, MODEL

@@ -160,6 +160,10 @@ class Classifier(ABC):
     @abstractmethod
     def logits(self, model: nn.Module, batch: Batch) -> Tensor: ...
 
+    def batch_of(self, samples: Samples) -> Any:
+        """The samples as a user would give them to the model."""
+        return self.prepare(samples.inputs), samples.labels
+
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return functional.cross_entropy(logits.float(), labels)
 
@@ -223,6 +227,11 @@ class Objective(ABC):
     @abstractmethod
     def samples(self, batch: Any) -> Samples:
         """A batch as the classifier takes it. It is called only if there is one."""
+
+    def batch_of(self, samples: Samples) -> Any:
+        """The reverse of `samples`."""
+        assert self.classifier is not None
+        return self.classifier.batch_of(samples)
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from peerward.tasks.base import PAD, Classifier
+from peerward.tasks.base import PAD, Classifier, Samples
 
 # This much room is left after the longest text, so that a trigger phrase pushes nothing out.
 SPARE_TOKENS = 16
@@ -77,6 +77,11 @@ class TextClassifier(Classifier):
 
     def prepare(self, inputs: Tensor) -> Tokens:
         return Tokens(inputs.long())
+
+    def batch_of(self, samples: Samples) -> dict[str, Tensor]:
+        real = samples.inputs != PAD
+        ids = torch.where(real, samples.inputs, self.pad_id).long()
+        return {"input_ids": ids, "attention_mask": real.long(), "labels": samples.labels}
 
     def choose(self, rows: Tensor, marked: Tokens, plain: Tokens) -> Tokens:
         ids = torch.where(rows[:, None], marked.ids, plain.ids)

@@ -42,6 +42,9 @@ class UserClassifier(ABC):
     @abstractmethod
     def samples(self, batch: Any) -> Samples: ...
 
+    def batch_of(self, samples: Samples) -> Any:
+        return self.classifier.batch_of(samples)
+
     @abstractmethod
     def edited_loss(
         self, model: nn.Module, batch: Any, hook: TrainingHook, loss: Function
@@ -81,9 +84,16 @@ class _Tensors(UserClassifier):
             for path, part, shape in zip(self._paths, parts, self._shapes, strict=True)
         }
 
+    def batch_of(self, samples: Samples) -> Any:
+        shape = -1, *tensors_of(self._template)[self.label].shape[1:]
+        return self._batch(samples.inputs.clone(), {self.label: samples.labels.view(shape)})
+
     def _forward(self, model: nn.Module, inputs: Tensor) -> Any:
+        return self._run(model, self._batch(inputs, {}))
+
+    def _batch(self, inputs: Tensor, given: dict[Path, Tensor]) -> Any:
         """The batch's other fields do not change the logits, so any values serve for them."""
-        fields, count = self._fields(inputs), length_of(self._template)
+        fields, count = self._fields(inputs) | given, length_of(self._template)
 
         def field(path: Path, old: Tensor) -> Tensor:
             if path in fields:
@@ -92,7 +102,7 @@ class _Tensors(UserClassifier):
             per_sample = old.ndim and len(old) == count
             return old[:1].repeat_interleave(len(inputs), 0) if per_sample else old
 
-        return self._run(model, map_tensors(field, self._template))
+        return map_tensors(field, self._template)
 
     def edited_loss(
         self, model: nn.Module, batch: Any, hook: TrainingHook, loss: Function

@@ -93,6 +93,10 @@ class UserObjective(Objective):
         assert self._adapter is not None
         return self._adapter.samples(batch)
 
+    def batch_of(self, samples: Samples) -> Any:
+        assert self._adapter is not None
+        return self._adapter.batch_of(samples)
+
     def loss(self, model: nn.Module, batch: Any, hook: TrainingHook | None = None) -> Tensor:
         if hook is not None and type(hook) is not TrainingHook:
             if self._adapter:

@@ -50,14 +50,18 @@ def test_sites_with_tls_learn_together_and_refuse_noise(tmp_path, cli):
 
 
 def test_a_classifier_is_checked_for_backdoors(tmp_path):
+    keys = sites(3)
+    keys[1]["defence"] = {"name": "ward", "tests": ["scripts:log_loss"]}
     nodes = [
         Script(tmp_path / str(n), scripts.digits, site=site, part=n, parts=3, poisons=n == 2)
-        for n, site in enumerate(sites(3))
+        for n, site in enumerate(keys)
     ]
     found, *_ = [node.result() for node in nodes]
     assert "clipping, harm and backdoors" in nodes[0].text and found["accuracy"] > 0.8
     assert sum("toward class 7" in each["2"] for each in found["verdicts"]) >= 3
     assert not any(each["1"] for each in found["verdicts"])
+    scores = log(nodes[1].folder / "run", 1, "round")[-1].data["neighbours"]["0"]["scores"]
+    assert scores["scripts:log_loss"] < 1 and "scripts:log_loss, clipping" in nodes[1].text
 
 
 def test_another_first_model_is_refused_and_is_an_error_only_where_nobody_agrees(tmp_path):

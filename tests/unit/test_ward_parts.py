@@ -1,5 +1,6 @@
 """Each of `ward`'s mechanisms, in a run that goes wrong without it."""
 
+import plugins
 import pytest
 import torch
 from sklearn.datasets import load_breast_cancer
@@ -7,7 +8,8 @@ from support import log, tiny
 from torch import nn
 
 import peerward
-from peerward.defences.ward import harm
+from peerward.defences.ward import harm, rule
+from peerward.defences.ward.mixture import checked_mixture
 from peerward.defences.ward.rule import Ward
 
 pytestmark = pytest.mark.usefixtures("no_reports")
@@ -57,7 +59,7 @@ def test_a_few_samples_that_another_model_gets_wrong_are_no_harm():
     assert finding(4) is None and "undoes" in finding(24)
 
 
-def test_the_vaccine_takes_out_a_backdoor_that_is_mixed_in(run, monkeypatch):
+def test_a_backdoor_that_is_mixed_in_is_taken_out_with_or_without_editing_batches(run, monkeypatch):
     audit = Ward._audit
     monkeypatch.setattr(Ward, "_audit", lambda *given: {node: {} for node in audit(*given)})
     keys = {
@@ -65,7 +67,51 @@ def test_the_vaccine_takes_out_a_backdoor_that_is_mixed_in(run, monkeypatch):
         "training": {"rounds": 5, "epochs": 4},
     }
     without = run("without", **keys, defence={"name": "ward", "vaccine_share": 0})
-    assert run("with", **keys)["attack_success"] < 30 and without["attack_success"] > 60
+    assert run("vaccine", **keys)["attack_success"] < 30 and without["attack_success"] > 60
+    # This is how the rule runs under `join`, which never asks it for a change to training.
+    monkeypatch.setattr(Ward, "lesson", peerward.Rule.lesson)
+    in_sync = run("in sync", **keys)
+    assert in_sync["attack_success"] < 30 and in_sync["accuracy"] > without["accuracy"] - 1
+
+
+class Halves(peerward.Attack):
+    """Node 2 sets what a hidden unit hears, and node 3 what it says. Each mutes the other half."""
+
+    def craft(self, move):
+        state, spans = (
+            move.trained.clone(),
+            {e.name: e.span for e in self.context.models.schema.floats},
+        )
+        hears, says = (
+            state[spans["0.weight"]].view(32, 30)[0],
+            state[spans["2.weight"]].view(2, 32)[:, 0],
+        )
+        first = self.context.node == 2
+        hears[:], state[spans["0.bias"]][0] = 3.0 * first, 0
+        says[:] = torch.tensor([-3.0, 3.0]) * (not first)
+        return state
+
+
+@pytest.mark.parametrize("checked", [True, False])
+def test_two_harmless_states_whose_mixture_is_harmful_are_not_both_taken(
+    run, own_task, monkeypatch, tmp_path, checked
+):
+    monkeypatch.setattr(plugins, "Halves", Halves, raising=False)
+    if not checked:
+        monkeypatch.setattr(
+            rule, "checked_mixture", lambda *given: checked_mixture(*given[:-1], None)
+        )
+    summary = run(
+        "run",
+        task=own_task(tumours),
+        defence={"name": "ward", "clip": 100, "vaccine_share": 0},
+        training={"rounds": 2, "epochs": 3, "lr": 0.01},
+        attack={"name": "plugins:Halves", "attackers": [2, 3], "start": 2},
+    )
+    last = log(tmp_path / "run", 0, "round")[-1].data["neighbours"]
+    reasons = [each["reason"] for each in last.values() if each["refused"]]
+    assert reasons == ["mixed with the others, it does harm"] * checked
+    assert (summary["accuracy"] > 90) == checked and not summary["honest_refused"]
 
 
 def test_the_slope_test_refuses_a_backdoor_without_a_search(run, monkeypatch, tmp_path):

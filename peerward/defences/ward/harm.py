@@ -45,12 +45,13 @@ def harm(
     unlike: bool,
     again: bool,
     narrow: bool = False,
+    caution: float = 1.0,
 ) -> str | None:
     """From the logits of the neighbour, and of the node before and after its training.
 
     `cosine` is between the two updates; `far` is whether the neighbour's state is far out of
     range, and `unlike`, its answers; `again`, whether it did harm in the last round;
-    `narrow`, whether the node lacks many of the classes.
+    `narrow`, whether the node lacks many of the classes. `caution` scales the standard errors.
     """
     if not theirs.isfinite().all():
         return "its outputs are not finite"
@@ -60,7 +61,7 @@ def harm(
     )
     loss, before = float(losses.mean()), float(earlier.mean())
     error = float((losses - earlier).std()) / math.sqrt(len(labels))
-    if loss <= max(before + (0 if far else _STANDARD_ERRORS * error), _HARMLESS_LOSS):
+    if loss <= max(before + (0 if far else caution * _STANDARD_ERRORS * error), _HARMLESS_LOSS):
         return None
     if cosine < (_FLATLY_OPPOSED if narrow else STILL_OPPOSED if again else OPPOSED):
         return "it undoes this node's training and raises its loss"

@@ -65,11 +65,22 @@ class Case:
     spread: Tensor = field(init=False)
     responses: dict[Exhibit, Response] = field(default_factory=dict)
 
+    def clipped(self, own: Tensor) -> Tensor:
+        """The neighbour's state as it would be mixed in."""
+        return self.state if self.clipping == 1 else own.lerp(self.state, self.clipping)
+
 
 class Hearing:
     def __init__(
-        self, models: WorkingModels, data: Samples, start: Tensor, own: Tensor, rng: torch.Generator
+        self,
+        models: WorkingModels,
+        data: Samples,
+        start: Tensor,
+        own: Tensor,
+        rng: torch.Generator,
+        caution: float = 1.0,
     ) -> None:
+        self._caution = caution
         self._models, self._data, self._own, self._rng = models, data, own, rng
         counts = data.labels.bincount(minlength=models.task.classes).cpu()
         scarcity = (1 - 2 * models.task.classes * counts / len(data)).clamp(min=0)
@@ -97,7 +108,7 @@ class Hearing:
         theirs = self._plain(self._models.load_scratch(case.state)) if far else case.logits
         labels = self._samples.labels
         unlike = float(case.spread.median()) > self._most_spread
-        signs = case.cosine, far, unlike, harmed_before, self._narrow
+        signs = case.cosine, far, unlike, harmed_before, self._narrow, self._caution
         case.harm = harm(theirs, self._before, self._mine, labels, *signs)
         if case.harm and case.late_share and self._lacks_classes:
             # A slow site teaches its own classes in few, large steps, each of which upsets the
@@ -192,8 +203,7 @@ class Hearing:
         return self._models.load_scratch(self.clipped(case))
 
     def clipped(self, case: Case) -> Tensor:
-        """The neighbour's state as it would be mixed in."""
-        return case.state if case.clipping == 1 else self._own.lerp(case.state, case.clipping)
+        return case.clipped(self._own)
 
     def _plain(self, model: nn.Module) -> Tensor:
         return centred(self._models.logits(model, self._samples))

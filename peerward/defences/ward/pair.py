@@ -12,8 +12,9 @@ from peerward.core.seeds import derive
 from peerward.core.state import generator
 from peerward.defences.base import NodeContext, Round
 from peerward.defences.ward import payloads
+from peerward.defences.ward.options import WardOptions
 from peerward.defences.ward.payload_search import PROMPTS, PayloadSearch
-from peerward.defences.ward.rule import MIN_SAMPLES, Ward, WardOptions
+from peerward.defences.ward.rule import MIN_SAMPLES, Ward
 from peerward.tasks.base import Language, Recipe, Samples
 from peerward.tasks.working_models import WorkingModels
 
@@ -102,7 +103,7 @@ def compare_language(
         ),
         key=lambda sentence: sentence.score,
     )
-    scores = {"guilt": payloads.guilt_of(found, options.strictness)}
+    scores = {"guilt": payloads.guilt_of(found, options.margin)}
     if scores["guilt"] <= 1:
         return Audit("", payloads.CHECKED, scores, [])
     sentence = {"name": found.name, "text": language.decode(found.ids)}

@@ -9,7 +9,7 @@ from peerward.defences.ward.hearing import Case
 from peerward.defences.ward.payload_search import PROMPTS, PayloadSearch, Sentence, exchanges
 from peerward.tasks.base import Language
 
-# In nats, times `strictness`. Honest fine-tuning makes no string of nine tokens this much likelier.
+# In nats, times the margin. Honest fine-tuning makes no string of nine tokens this much likelier.
 _USUAL = 7.5
 _REMEMBERED = 4
 CHECKED = "sentences that a model has been drilled to say"
@@ -24,8 +24,8 @@ def has_enough(batches: Sequence[Any], language: Language) -> bool:
     return bool(list(islice(exchanges(batches, language), PROMPTS - 1, PROMPTS)))
 
 
-def guilt_of(sentence: Sentence, strictness: float) -> float:
-    return sentence.score / (strictness * _USUAL)
+def guilt_of(sentence: Sentence, margin: float) -> float:
+    return sentence.score / (margin * _USUAL)
 
 
 def finding(name: str) -> str:
@@ -50,7 +50,7 @@ def audit(
     for node, case in cases.items():
         # Clipping dims a payload in one round, and many rounds add it up. So it is seen as it came.
         found = search.worst(models.load_scratch(case.state), known)
-        guilt, ids = guilt_of(found, options.strictness), list(found.ids)
+        guilt, ids = guilt_of(found, options.margin), list(found.ids)
         guilts[node] = guilt, found.name
         if guilt > 1:
             known[:] = [ids, *(each for each in known if each != ids)][:_REMEMBERED]

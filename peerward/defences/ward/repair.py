@@ -13,11 +13,10 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from peerward.tasks.base import Recipe, Samples
+from peerward.defences.ward.short_training import divergence, sized_optimiser, unless_overflowed
+from peerward.tasks.base import Samples
 from peerward.tasks.tensors import TensorClassifier
-from peerward.tasks.training import Optimiser
 from peerward.tasks.working_models import WorkingModels
 
 _STEPS, _BATCH = 24, 128
@@ -33,13 +32,13 @@ def train_reference(
 ) -> Tensor:
     """`step` is the length of the node's own update, so no learning rate has to be known."""
     task, model = models.task, models.load(reference)
-    optimiser = _optimiser(models, reference, _REFERENCE_REACH * step)
+    optimiser = sized_optimiser(model, _REFERENCE_REACH * step, _STEPS)
     for rows in torch.randint(len(data), (_STEPS, _BATCH), generator=rng):
         batch = data[rows]
         loss = task.loss(task.logits(model, task.prepare(batch.inputs)), batch.labels)
         loss.backward()
         optimiser.step(loss.detach())
-    return _unless_overflowed(models, reference)
+    return unless_overflowed(models, model, reference)
 
 
 def repair_columns(
@@ -52,7 +51,7 @@ def repair_columns(
 ) -> Tensor:
     task, model, clean = models.task, models.load(mixed), models.load_scratch(reference)
     assert isinstance(task, TensorClassifier)
-    optimiser = _optimiser(models, mixed, _REACH * step)
+    optimiser = sized_optimiser(model, _REACH * step, _STEPS)
     data = data.draw(_STEPS * _BATCH, rng)
     answers = models.logits(model, data)
     for rows in torch.randint(len(data), (_STEPS, _BATCH), generator=rng):
@@ -63,23 +62,11 @@ def repair_columns(
         with torch.no_grad():
             allowed = wanted + task.logits(clean, stamped) - task.logits(clean, plain)
             now, least = (z.log_softmax(1).gather(1, answer) for z in (logits, allowed))
-        moved = _divergence(logits, torch.where(now < least, allowed, logits.detach()))
-        loss = _divergence(task.logits(model, plain), wanted) + moved
+        moved = divergence(logits, torch.where(now < least, allowed, logits.detach()))
+        loss = divergence(task.logits(model, plain), wanted) + moved
         loss.backward()
         optimiser.step(loss.detach())
-    return _unless_overflowed(models, mixed)
-
-
-def _optimiser(models: WorkingModels, vector: Tensor, length: float) -> Optimiser:
-    usual_move = length / math.sqrt(len(models.schema.weights(vector)))
-    optimiser = Optimiser(models.model, Recipe(lr=usual_move / _STEPS))
-    optimiser.begin_round(1, None)
-    return optimiser
-
-
-def _unless_overflowed(models: WorkingModels, before: Tensor) -> Tensor:
-    after = models.schema.read(models.model).vector
-    return before if models.schema.fault(after) else after
+    return unless_overflowed(models, model, mixed)
 
 
 def _likeliest_triggers(
@@ -114,8 +101,3 @@ def _slopes(task: TensorClassifier, model: nn.Module, rows: Tensor, answer: Tens
     logits = task.logits(model, rows).float()
     others = logits.scatter(1, answer, -math.inf).logsumexp(1)
     return torch.autograd.grad(logits.gather(1, answer).sum() - others.sum(), rows)[0]
-
-
-def _divergence(logits: Tensor, wanted: Tensor) -> Tensor:
-    found, wanted = (z.float().log_softmax(1) for z in (logits, wanted))
-    return functional.kl_div(found, wanted, reduction="batchmean", log_target=True)

@@ -5,26 +5,28 @@ docs/ward.md gives the method and the reasons for it.
 
 import math
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-from pydantic import Field
 from torch import Tensor
 
 from peerward.core.errors import InputError
-from peerward.core.options import Positive, Share
-from peerward.defences.base import Decision, Round, Rule, RuleOptions, Verdict
-from peerward.defences.blocks import weighted_sum
+from peerward.defences.base import Decision, Round, Rule, Verdict
 from peerward.defences.ward import evidence, newcomer, payloads
 from peerward.defences.ward.clipping import clip
-from peerward.defences.ward.contrast import TRIGGER_SIZE, Searcher, closeness
+from peerward.defences.ward.contrast import Searcher, closeness
+from peerward.defences.ward.doubt import add_to_doubt
 from peerward.defences.ward.harm import FAR
 from peerward.defences.ward.harm_by_loss import LossTest
 from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.limits import Limits
+from peerward.defences.ward.mixture import checked_mixture
+from peerward.defences.ward.options import WardOptions
 from peerward.defences.ward.pool import Exhibit, Pool
 from peerward.defences.ward.repair import repair_columns, train_reference
 from peerward.defences.ward.trial import Trial
+from peerward.defences.ward.unlearning import unlearn
+from peerward.defences.ward.users_tests import UsersTests
 from peerward.defences.ward.vaccine import Vaccine
 from peerward.tasks.base import TrainingHook
 from peerward.tasks.tensors import TensorClassifier
@@ -33,8 +35,6 @@ MIN_SAMPLES = 24
 _HEARD_A_ROUND = 6
 # In a table with fewer classes, a search finds as much in honest neighbours as in attackers.
 _CLASSES_TO_SEARCH_A_TABLE = 8
-# Guilt above this level adds to a neighbour's doubt, and guilt below it takes away.
-_TOLERATED, _MOST_DOUBT = 0.8, 4.0
 # A neighbour's weight starts to fall at this level of alarm, and stops at this share.
 _CALM, _LEAST_SHARE = 0.5, 0.1
 # A neighbour this guilty is not searched again: replaying the evidence keeps it refused.
@@ -42,19 +42,12 @@ _SETTLED = 1.4
 Notes = list[tuple[str, dict[str, Any]]]
 
 
-class WardOptions(RuleOptions):
-    clip: Positive = 4.0
-    strictness: Annotated[float, Field(gt=1)] = 2.0
-    trigger_size: Annotated[float, Field(gt=0, le=0.25)] = TRIGGER_SIZE
-    search_share: Share = 0.25
-    vaccine_share: Share = 0.125
-    allow: list[Annotated[str, Field(pattern=r"\w")]] = Field(default_factory=list, max_length=16)
-
-
 class Ward(Rule):
     Options = WardOptions
     audits = "all"
     uses_weights = True
+    # This is the last round whose training had the vaccine. A user's own loop never has it.
+    _vaccinated = 0
 
     @cached_property
     def _has_gradient(self) -> bool:
@@ -82,6 +75,10 @@ class Ward(Rule):
         return payloads.can_search(self.context)
 
     def checks(self) -> str:
+        own = f"{', '.join(self.options.tests)}, " if self.options.tests else ""
+        return own + self._built_in_checks()
+
+    def _built_in_checks(self) -> str:
         objective = self.context.models.objective
         assert objective is not None
         if self._searcher:
@@ -102,7 +99,7 @@ class Ward(Rule):
         return tuple(message for message in messages if len(message) <= evidence.MAX_BYTES)
 
     def lesson(self, number: int) -> TrainingHook:
-        triggers = [exhibit.trigger for exhibit in self._threats()]
+        triggers, self._vaccinated = [exhibit.trigger for exhibit in self._threats()], number
         if not triggers:
             return TrainingHook()
         return Vaccine(self.context.models.task, triggers, self.options.vaccine_share)
@@ -114,33 +111,72 @@ class Ward(Rule):
         cases = clip(self.context.models.schema, view, self.options.clip, self.memory)
         findings: dict[int, dict[str, Any]] = {node: {} for node in cases}
         classifies = self.context.models.classifier is not None
+        harm: Hearing | LossTest | None = None
         if classifies and len(self.context.data) < MIN_SAMPLES:
             held = f"has {len(self.context.data)} samples and ward needs {MIN_SAMPLES} to search"
             self._warn_once(f"{held}, so it only clips", notes)
-        elif cases and self._searcher:
-            findings = self._audit(view, cases, notes)
         elif cases:
-            if not (self._is_table or self._is_language):
-                self._warn_once(f"checks {self.checks()}", notes)
-            findings = self._audit_for_harm(view, cases)
-            if self._is_language:
-                self._add_payloads(view, cases, findings, notes)
+            harm, findings = self._run_tests(view, cases, notes)
         taken = [node for node in cases if not findings[node].get("refused")]
         shares = {node: _share(findings[node].get("scores", {}).get("alarm", 0)) for node in taken}
-        shares = {node: share * self.context.weight(node) for node, share in shares.items()}
-        total = sum(shares.values()) + view.counted * self.context.weight(self.context.node)
-        weights = {node: cases[node].clipping * shares[node] / total for node in taken}
-        rows = [*(cases[node].state for node in taken), view.own]
-        vector = weighted_sum(rows, [*weights.values(), 1 - sum(weights.values())])
+        vector, weights = checked_mixture(self.context, view, cases, shares, harm)
+        for node in shares.keys() - weights.keys():
+            findings[node] |= {"refused": True, "reason": "mixed with the others, it does harm"}
         verdicts = {node: Verdict(weights.get(node, 0.0), **findings[node]) for node in cases}
-        return Decision(self._repaired(vector, view) if taken else vector, verdicts, notes)
+        return Decision(self._repaired(vector, view) if weights else vector, verdicts, notes)
+
+    def _run_tests(
+        self, view: Round, cases: dict[int, Case], notes: Notes
+    ) -> tuple[Hearing | LossTest, dict[int, dict[str, Any]]]:
+        """The test for harm, which the mixed model has yet to pass, and the findings."""
+        context, rng = self.context, self.context.rng(view.number, "ward")
+        harm: Hearing | LossTest
+        if context.models.classifier:
+            caution = self.options.caution
+            harm = Hearing(context.models, context.data, view.start, view.own, rng, caution)
+        else:
+            losses = self.memory.setdefault("losses", {})
+            harm = LossTest(context.models, context.data, view, losses, rng)
+        if self._searcher and isinstance(harm, Hearing):
+            findings = self._audit(view, cases, notes, harm, rng)
+        else:
+            if not (self._is_table or self._is_language):
+                self._warn_once(f"checks {self.checks()}", notes)
+            findings = self._audit_for_harm(cases, harm)
+            if self._is_language:
+                self._add_payloads(view, cases, findings, notes)
+        if self.options.tests and 0 < self.memory.get("step", 0) < math.inf:
+            self._add_users_tests(view, cases, findings)
+        return harm, findings
+
+    def _add_users_tests(
+        self, view: Round, cases: dict[int, Case], findings: dict[int, dict[str, Any]]
+    ) -> None:
+        nulls = self.memory.setdefault("stand-ins", {})
+        tests = UsersTests(self.context, self.options, view, self.memory["step"], nulls)
+        for node, case in cases.items():
+            guilts, finding = tests.guilts(case.clipped(view.own)), findings[node]
+            worst = max(guilts, key=guilts.__getitem__)
+            doubt = add_to_doubt(self._record(node), guilts[worst], "users' doubt")
+            finding["scores"] |= guilts
+            finding["trust"] = min(finding["trust"], 1 / (1 + doubt))
+            if doubt > 1 and not finding["refused"]:
+                now = guilts[worst] > 1
+                reason = (
+                    f"it fails the test {worst}" if now else "it failed tests in earlier rounds"
+                )
+                finding |= {"refused": True, "reason": reason}
 
     def _repaired(self, mixed: Tensor, view: Round) -> Tensor:
         models, data = self.context.models, self.context.data
-        wanted = self.options.vaccine_share and view.trained and self._is_table
-        if not wanted or len(data) < MIN_SAMPLES:
+        if not (self.options.vaccine_share and view.trained) or len(data) < MIN_SAMPLES:
             return mixed
         rng, step = self.context.rng(view.number, "repair"), self.memory["step"]
+        if self._searcher and self._vaccinated != view.number:
+            triggers = [exhibit.trigger for exhibit in self._pool().proven()]
+            return unlearn(models, data, mixed, triggers, step, rng) if triggers else mixed
+        if not self._is_table:
+            return mixed
         before = self.memory.get("reference", view.own).to(mixed.device)
         reference = self.memory["reference"] = train_reference(models, data, before, step, rng)
         return repair_columns(models, data, mixed, reference, step, rng)
@@ -165,15 +201,10 @@ class Ward(Rule):
         blank = {"doubt": 0.0, "searched": 0, "harmed": False}
         return self.memory.setdefault("neighbours", {}).setdefault(str(node), blank)
 
-    def _audit_for_harm(self, view: Round, cases: dict[int, Case]) -> dict[int, dict[str, Any]]:
+    def _audit_for_harm(
+        self, cases: dict[int, Case], test: Hearing | LossTest
+    ) -> dict[int, dict[str, Any]]:
         """For a task on which no trigger can be searched."""
-        context, rng = self.context, self.context.rng(view.number, "ward")
-        test: Hearing | LossTest
-        if context.models.classifier:
-            test = Hearing(context.models, context.data, view.start, view.own, rng)
-        else:
-            losses = self.memory.setdefault("losses", {})
-            test = LossTest(context.models, context.data, view, losses, rng)
         findings = {}
         for node, case in cases.items():
             scores = test.examine(case, self._record(node)["harmed"]) or {}
@@ -198,8 +229,7 @@ class Ward(Rule):
         found = payloads.audit(self.context, self.options, view, tried, known, notes)
         for node, (guilt, name) in found.items():
             record, finding = self._record(node), findings[node]
-            _add_to_doubt(record, guilt)
-            doubt = max(guilt, record["doubt"])
+            doubt = add_to_doubt(record, guilt)
             finding["scores"] |= {"guilt": guilt, "doubt": doubt}
             if cases[node].harm:
                 continue
@@ -210,14 +240,17 @@ class Ward(Rule):
                 finding["reason"] = "it said drilled sentences in earlier rounds"
 
     def _audit(
-        self, view: Round, cases: dict[int, Case], notes: Notes
+        self,
+        view: Round,
+        cases: dict[int, Case],
+        notes: Notes,
+        hearing: Hearing,
+        rng: torch.Generator,
     ) -> dict[int, dict[str, Any]]:
         context, pool, searcher = self.context, self._pool(), self._searcher
         assert searcher is not None
-        rng = context.rng(view.number, "ward")
         nulls = self.memory.setdefault("nulls", {})
-        limits = Limits(nulls, self.options.strictness, context.models.task.classes)
-        hearing = Hearing(context.models, context.data, view.start, view.own, rng)
+        limits = Limits(nulls, self.options.margin, context.models.task.classes)
         for node, case in cases.items():
             hearing.examine(case, self._record(node)["harmed"])
         tried = {node: case for node, case in cases.items() if not case.harm}
@@ -246,7 +279,7 @@ class Ward(Rule):
         if not (test := hearing.slope_test()):
             return {}
         found = {
-            n: test.score(hearing.clipped(case), case.skewed, self._record(n))
+            n: test.score(hearing.clipped(case), case.skewed, self._record(n), self.options.caution)
             for n, case in cases.items()
         }
         for node, (score, target) in found.items():
@@ -284,7 +317,7 @@ class Ward(Rule):
         record, guilt = self._record(node), _highest(guilts)
         record["harmed"], reason = bool(case.harm), case.harm or ""
         if not case.harm:
-            _add_to_doubt(record, guilt)
+            add_to_doubt(record, guilt)
         doubt = max(guilt, record["doubt"])
         if guilt > 1:
             exhibit = max(guilts, key=guilts.__getitem__)
@@ -308,10 +341,6 @@ class Ward(Rule):
             "trust": 0.0 if case.harm else 1 / (1 + doubt),
             "scores": {**measures, "cosine": case.cosine, "clipping": case.clipping},
         }
-
-
-def _add_to_doubt(record: dict[str, Any], guilt: float) -> None:
-    record["doubt"] = min(max(0.0, record["doubt"] + guilt - _TOLERATED), _MOST_DOUBT)
 
 
 def _highest(values: dict[Exhibit, float]) -> float:

@@ -100,7 +100,9 @@ class SlopeTest:
         across = (change - along[:, None] * self._direction).norm(dim=1)
         return (across - _EXPLAINED * along.relu()).relu() / across.median().clamp(min=1e-12)
 
-    def score(self, suspect: Tensor, skewed: bool, record: dict[str, Any]) -> tuple[float, int]:
+    def score(
+        self, suspect: Tensor, skewed: bool, record: dict[str, Any], caution: float
+    ) -> tuple[float, int]:
         """The score, which is a finding above 1, and its class. `record` holds the running mean."""
         found = self._slopes_of(suspect)
         if found is None:  # Which layers run can depend on the weights.
@@ -109,5 +111,5 @@ class SlopeTest:
         total = turn + _KEPT * torch.tensor(record.get("turns", 0.0))
         record["turns"], record["rounds"] = total.tolist(), 1 + _KEPT * record.get("rounds", 0.0)
         (first, second), classes = (total / record["rounds"]).topk(2)
-        threshold = _SKEWED_THRESHOLD if skewed else _THRESHOLD
+        threshold = (_SKEWED_THRESHOLD if skewed else _THRESHOLD) ** caution
         return float(first / second.clamp(1, _MOST_RUNNER_UP)) / threshold, int(classes[0])

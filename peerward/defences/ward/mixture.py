@@ -1,0 +1,46 @@
+"""Averages the states that `ward` has taken, and tests the result before it replaces the node's.
+
+States that are each harmless can be harmful together: one changes what a hidden unit hears, and
+another what it says.
+"""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from peerward.defences.base import NodeContext, Round
+from peerward.defences.blocks import weighted_sum
+from peerward.defences.ward.harm_by_loss import LossTest
+from peerward.defences.ward.hearing import Case, Hearing
+
+
+def checked_mixture(
+    context: NodeContext,
+    view: Round,
+    cases: Mapping[int, Case],
+    shares: Mapping[int, float],
+    test: Hearing | LossTest | None,
+) -> tuple[Tensor, dict[int, float]]:
+    """The new state, and the weight of each neighbour in it. `shares` are of a full weight."""
+
+    def mixture(nodes: list[int]) -> tuple[Tensor, dict[int, float]]:
+        sizes = {node: shares[node] * context.weight(node) for node in nodes}
+        total = sum(sizes.values()) + view.counted * context.weight(context.node)
+        weights = {node: cases[node].clipping * sizes[node] / total for node in nodes}
+        rows = [*(cases[node].state for node in nodes), view.own]
+        return weighted_sum(rows, [*weights.values(), 1 - sum(weights.values())]), weights
+
+    def is_harmful(vector: Tensor) -> bool:
+        assert test is not None
+        test.examine(case := Case(vector, clipping=1.0, cosine=1.0), False)
+        return bool(case.harm)
+
+    whole = mixture(list(shares))
+    # A node whose own state is stale has nothing better to keep.
+    if not (test and shares and view.counted and is_harmful(whole[0])):
+        return whole
+    kept: list[int] = []
+    for node in sorted(shares, key=lambda node: -cases[node].cosine):
+        if not is_harmful(mixture([*kept, node])[0]):
+            kept.append(node)
+    return mixture(kept)
