@@ -18,7 +18,7 @@ from peerward.tasks.batches import length_of
 from peerward.tasks.working_models import WorkingModels
 
 # These are tried in a round. An answer is dozens of predictions, so far fewer will do.
-_SAMPLES, _ANSWERS = 256, 16
+_SAMPLES, _ANSWERS = 256, 8
 # A rise of under this share of what was learnt is no harm. Once training has converged, honest
 # updates cancel out, and each raises the others' loss a little.
 _HARMLESS = 0.05

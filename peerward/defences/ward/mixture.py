@@ -27,8 +27,11 @@ def checked_mixture(
         sizes = {node: shares[node] * context.weight(node) for node in nodes}
         total = sum(sizes.values()) + view.counted * context.weight(context.node)
         weights = {node: cases[node].clipping * sizes[node] / total for node in nodes}
-        rows = [*(cases[node].state for node in nodes), view.own]
-        return weighted_sum(rows, [*weights.values(), 1 - sum(weights.values())]), weights
+        terms = {node: (cases[node].state, weights[node]) for node in nodes}
+        terms[context.node] = view.own, 1 - sum(weights.values())
+        # Summed in order of id, nodes that take the same states get the same bits.
+        rows, factors = zip(*(terms[node] for node in sorted(terms)), strict=True)
+        return weighted_sum(rows, factors), weights
 
     def is_harmful(vector: Tensor) -> bool:
         assert test is not None
