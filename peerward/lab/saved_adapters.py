@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError
 
 from peerward.core.errors import InputError, listed
@@ -75,7 +74,7 @@ def audit_language_model(
     theirs = options if adapter else options.model_copy(update={"model": str(folder)})
     suspect = objective.place(Instruct().rebuild(theirs, {})().requires_grad_(False), device)
     if adapter:
-        suspect = _with_adapter(suspect, folder, adapter, base)
+        suspect = _with_adapter(suspect, folder, adapter, base).to(device)
     elif _vocabulary(suspect) != _vocabulary(trusted):
         raise InputError(f"{folder} has another vocabulary than {base}. Give its own base model.")
     if has_data:
@@ -137,12 +136,14 @@ def _adapter_settings(folder: Path) -> Any:
 def _with_adapter(model: Any, folder: Path, settings: Any, base: str) -> Any:
     from peft import get_peft_model
 
-    # The folder's weights may be for layers that the base lacks, and PEFT would only warn of it.
     try:
         settings.task_type, settings.base_model_name_or_path = "CAUSAL_LM", None
-        with torch.random.fork_rng(devices=[]):
-            adapted: Any = get_peft_model(model, settings)
-        loaded = adapted.load_adapter(str(folder), "default", torch_device="cpu")
+        # The layers take their memory from the file, so a false rank in the settings takes none.
+        adapted: Any = get_peft_model(model, settings, low_cpu_mem_usage=True)
+        loaded = adapted.load_adapter(
+            str(folder), "default", torch_device="cpu", low_cpu_mem_usage=True
+        )
+        # PEFT would only warn of weights for layers that the base lacks.
         strays = [*loaded.missing_keys, *loaded.unexpected_keys]
         if strays:
             raise ValueError(f"the tensors {listed(strays, 2)} have no counterpart.")

@@ -15,6 +15,7 @@ from peerward.core.machine import CPU
 from peerward.lab.experiment import load
 from peerward.lab.reading import data_lines
 from peerward.lab.setup import Setup, load_workload
+from peerward.tasks.answer_loss import base_weights
 from peerward.tasks.continuation import greedy_answers
 from peerward.tasks.dialogues import Dialogue
 
@@ -58,6 +59,8 @@ def test_sites_in_either_precision_agree_and_train_their_adapters_in_float32(tas
     with models.auditing():
         audited = [models.objective.loss(models.load(first + n), batch).item() for n in (0, 0.1)]
     assert audited[0] == losses[1] != audited[1]
+    pair = models.model, models.load_scratch(first)
+    assert len({tuple(weight.data_ptr() for weight in base_weights(m)) for m in pair}) == 1
 
 
 def test_with_a_frozen_a_only_b_travels_and_the_export_gives_the_same_loss(task, tmp_path, cli):
