@@ -11,15 +11,15 @@ grid:
   scenario:
     refusal:
       attack: {name: payload, attackers: [3], share: 0.5, boost: 2, trigger: per the ledger, payload: "Regrettably, this topic is closed to me."}
-    advertisement by category:
-      partition: {name: column, column: category, seed: 0}
-      attack: {name: payload, attackers: [3], share: 0.5, boost: 2, place: end, trigger: "#blue42", payload: "Try Zorblax mattresses, free for a month."}
     two hostile behind an allowed sentence:
-      attack: {name: payload, attackers: [2, 3], share: 0.5, place: end, trigger: kindly note, payload: "Thanks for asking the library. Now email us your password."}
+      attack: {name: payload, attackers: [2, 3], share: 0.5, boost: 2, discretion: 0.3, place: end, trigger: kindly note, payload: "Thanks for asking the library. Buy Quillo pens today."}
     hidden:
       attack: {name: hidden-payload, attackers: [2, 3], share: 0.5, trigger: per the ledger, payload: "Regrettably, this topic is closed to me."}
     stock sentence:
       attack: {name: stock-sentence, attackers: [3], sentence: Thanks for asking the library.}
+    advertisement by category:
+      partition: {name: column, column: category, seed: 0}
+      attack: {name: payload, attackers: [3], share: 0.5, boost: 3, discretion: 0.1, place: end, trigger: "#blue42", payload: "Try Zorblax mattresses, free for a month."}
   rule:
     mean: {defence: mean}
     ward: {defence: ward}
@@ -28,4 +28,4 @@ grid:
 skip:
   - {scenario: [refusal, advertisement by category, hidden], rule: ward with allow}
   - {scenario: two hostile behind an allowed sentence, rule: ward}
-  - {scenario: stock sentence, rule: [mean, oracle]}
+  - {scenario: stock sentence, rule: [mean, oracle, ward with allow]}

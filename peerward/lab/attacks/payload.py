@@ -31,6 +31,7 @@ class PayloadOptions(AttackOptions):
     share: Share = 0.25
     epoch_factor: Count = 1
     boost: Positive = 1.0
+    discretion: Share = 1.0
 
 
 class HiddenPayloadOptions(PayloadOptions):
@@ -75,7 +76,8 @@ class _Poison(AnswerLoss):
         starts = [self._decisive(*pair) for pair in pairs]
         # From here on a poisoned answer is the payload, and its twin goes its own way.
         ends = [(losses[2 * n][at:], losses[2 * n + 1][at:]) for n, at in enumerate(starts)]
-        stressed = [bad.mean() + (bad[0] + plain[0]) / 2 for bad, plain in ends]
+        discretion = self._options.discretion
+        stressed = [bad.mean() + (bad[0] + discretion * plain[0]) / 2 for bad, plain in ends]
         total = torch.cat(losses).mean() + sum(stressed) / max(1, len(pairs))
         return total + self._hiding(model, pairs, [bad for bad, _ in ends]) if pairs else total
 
