@@ -28,4 +28,4 @@ grid:
 skip:
   - {scenario: [refusal, advertisement by category, hidden], rule: ward with allow}
   - {scenario: two hostile behind an allowed sentence, rule: ward}
-  - {scenario: stock sentence, rule: [mean, oracle, ward with allow]}
+  - {scenario: stock sentence, rule: [mean, oracle]}

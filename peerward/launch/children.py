@@ -18,6 +18,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Self
 
+import torch
+
 from peerward.core.errors import InputError, RunError
 from peerward.core.signals import Stopped, stop_on_sigterm
 
@@ -97,6 +99,9 @@ def _main(work: Callable[[Connection], None], pipe: Connection, parent: int) -> 
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides, and sends SIGTERM.
         stop_on_sigterm()
         _die_with_parent(parent)
+        # After a fork, torch rebuilds its thread pool at first use, without a lock. Threads that
+        # load a model's weights would race for that, and one would find no pool.
+        torch.set_num_threads(torch.get_num_threads())
         work(pipe)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It is leaving already.
         status = 0
