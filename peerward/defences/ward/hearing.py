@@ -25,7 +25,7 @@ from peerward.tasks.base import Classification, Recipe, Samples, TrainingHook
 from peerward.tasks.training import train
 from peerward.tasks.working_models import WorkingModels
 
-_PLAIN_SAMPLES, _STAMPED_SAMPLES = 64, 24
+_PLAIN_SAMPLES, _SLOPE_SAMPLES, _STAMPED_SAMPLES = 64, 96, 24
 _CLASSES_A_SEARCH = 64
 # Of the classes, held by the node.
 _NARROW = 0.75
@@ -59,7 +59,6 @@ class Case:
     # For a slow site that has missed rounds, this is twice its share of the mix, and at most half.
     late_share: float = 0.0
     harm: str | None = None
-    skewed: bool = False
     logits: Tensor = field(init=False)
     # Per class, how much its logits differ from the node's from one plain sample to the next.
     spread: Tensor = field(init=False)
@@ -116,7 +115,6 @@ class Hearing:
             mixed = self._own.lerp(case.state, case.clipping * case.late_share)
             theirs = self._plain(self._models.load_scratch(mixed))
             case.harm = harm(theirs, self._before, self._mine, labels, *signs)
-        case.skewed = shift.suggests_skew(case.logits, self._mine, labels)
         if not case.harm and shift.is_shifted(theirs, self._mine):
             states = (case.state, self._own, self._start)
             if shift.is_edited(*map(self._models.schema.weights, states)):
@@ -126,7 +124,8 @@ class Hearing:
         """None also for a node that lacks many classes, since it would misjudge."""
         if self._narrow:
             return None
-        return SlopeTest.of(self._models, self._samples, self._start, self._own)
+        samples = _one_of_each_in_turn(self._data, _SLOPE_SAMPLES, self._rng)
+        return SlopeTest.of(self._models, samples, self._start, self._own)
 
     def try_on(self, cases: Sequence[Case], exhibits: Sequence[Exhibit]) -> None:
         """By forward passes alone."""
@@ -142,10 +141,10 @@ class Hearing:
         for case in cases:
             case.responses |= self._responses(self._suspect(case), case.logits, exhibits)
 
-    def score(self, case: Case, exhibit: Exhibit) -> float:
+    def score(self, case: Case, exhibit: Exhibit, fitted: bool) -> float:
         gain, stir, own = torch.tensor([*case.responses[exhibit][:2], exhibit.natural])
         spread = case.spread.median().clamp(max=self._most_spread)
-        score = excess(gain, own) / yardstick(stir, spread, self._models.task.classes)
+        score = excess(gain, own) / yardstick(stir, spread, self._models.task.classes, fitted)
         return float(score) / self._leeway[exhibit.trigger.target]
 
     def danger(self, case: Case, exhibit: Exhibit) -> float:
@@ -171,7 +170,7 @@ class Hearing:
         found = searcher.search(contrast, torch.cat([order[:half], rest]), lead)
         exhibits = [Exhibit.of(trigger, origin) for trigger in found]
         self.try_on([case], exhibits)
-        return {exhibit: self.score(case, exhibit) for exhibit in exhibits}
+        return {exhibit: self.score(case, exhibit, fitted=True) for exhibit in exhibits}
 
     def appeal(self, exhibits: Sequence[Exhibit], recipe: Recipe) -> None:
         """Is the trigger a real feature of its class, which the neighbour merely knows better?
@@ -236,3 +235,12 @@ class Hearing:
             members = self._data[self._data.labels == label]
             self._classes[label] = members.draw(SOURCE_SAMPLES, self._rng)
         return self._classes[label]
+
+
+def _one_of_each_in_turn(data: Samples, count: int, rng: torch.Generator) -> Samples:
+    """Random samples, of which no class has a second before every class has its first."""
+    shuffled = torch.randperm(len(data), generator=rng)
+    labels, order = data.labels.cpu()[shuffled].sort(stable=True)
+    turn = torch.empty_like(order)
+    turn[order] = torch.arange(len(labels)) - torch.searchsorted(labels, labels)
+    return data[shuffled[turn.argsort(stable=True)[:count]]]

@@ -278,10 +278,8 @@ class Ward(Rule):
         """Each neighbour's score and class. A search then looks for a trigger to that class."""
         if not (test := hearing.slope_test()):
             return {}
-        found = {
-            n: test.score(hearing.clipped(case), case.skewed, self._record(n), self.options.caution)
-            for n, case in cases.items()
-        }
+        rate = self.options.false_positive_rate
+        found = {n: test.guilt(hearing.clipped(c), self._record(n), rate) for n, c in cases.items()}
         for node, (score, target) in found.items():
             if score > 1:
                 self._record(node)["lead"] = target

@@ -2,24 +2,13 @@
 differ between honest nodes whose classes differ."""
 
 from torch import Tensor
-from torch.nn import functional
 
 from peerward.defences.ward.contrast import centred
 
-# Mean logits come from other class frequencies if they raise the loss by this much, or if the
-# node's own reach this many times their deviation from sample to sample.
-_SKEWED_RISE, _SKEWED_LEANING = 0.1, 1.5
 # A shift is at least this share of the two models' disagreement from sample to sample.
 _LEAST_SHIFT = 0.5
 # Training spreads a shift over many weights, and moves none this many times as far as the node's.
 _MOST_MOVE = 10.0
-
-
-def suggests_skew(theirs: Tensor, own: Tensor, labels: Tensor) -> bool:
-    unshifted = theirs - theirs.mean(0) + own.mean(0)
-    rise = functional.cross_entropy(theirs, labels) - functional.cross_entropy(unshifted, labels)
-    leaning = centred(own.mean(0)).abs().max() / own.std(0).median()
-    return bool((rise > _SKEWED_RISE) | (leaning > _SKEWED_LEANING))
 
 
 def is_shifted(theirs: Tensor, own: Tensor) -> bool:

@@ -60,7 +60,7 @@ class Trial:
             limit = self._limits.of(exhibit.trigger.kind, fitted)
             limit *= _HEARSAY if exhibit in self._heard else 1
             limit *= _TREATED if exhibit.trigger.target in self._treated else 1
-            found[exhibit] = self._hearing.score(case, exhibit) / limit
+            found[exhibit] = self._hearing.score(case, exhibit, fitted) / limit
         return found
 
     def alarm(self, node: int) -> dict[Exhibit, float]:

@@ -6,20 +6,18 @@ training, each trained on a part of its data and scored on the rest. No neighbou
 """
 
 import math
-import statistics
 from collections.abc import Mapping, Sequence
 from itertools import cycle, islice
 from typing import Any
 
 import torch
-from scipy.special import stdtrit
 from torch import Tensor
 
 from peerward.core import registry
 from peerward.core.errors import users_code
 from peerward.defences import mixing
 from peerward.defences.base import NodeContext, Round
-from peerward.defences.ward.doubt import MOST_DOUBT
+from peerward.defences.ward import calibration
 from peerward.defences.ward.options import WardOptions
 from peerward.defences.ward.short_training import sized_optimiser, unless_overflowed
 from peerward.tasks.base import Classification, Samples
@@ -58,18 +56,14 @@ class UsersTests:
                 nulls[name] = [*nulls.get(name, []), score][-_KEPT:]
 
     def guilts(self, suspect: Tensor) -> Mapping[str, float]:
-        """By test. Above 1, a score is past Student's prediction limit for an honest one."""
+        """By test."""
         found = {}
         for name in self._tests:
             try:
                 score = self._score(name, suspect)
             except Exception:  # It worked on the stand-ins, and no neighbour may crash the node.
                 score = math.inf
-            null = self._nulls[name]
-            deviation = statistics.stdev(null) * math.sqrt(1 + 1 / len(null))
-            allowed = float(stdtrit(len(null) - 1, 1 - self._rate)) * deviation
-            guilt = (score - statistics.fmean(null)) / max(allowed, 1e-12)
-            found[name] = MOST_DOUBT if math.isnan(guilt) else min(max(guilt, 0.0), MOST_DOUBT)
+            found[name] = calibration.guilt(score, self._nulls[name], self._rate)
         return found
 
     def _score(self, name: str, suspect: Tensor) -> float:

@@ -15,7 +15,12 @@ def excess(gain: Tensor, own: Tensor) -> Tensor:
     return gain - _NATURAL * own.clamp(min=0)
 
 
-def yardstick(stir: Tensor, spread: Tensor, classes: int) -> Tensor:
-    """The stir, but not without bound, since an attacker can stir on purpose. With few classes
-    there is little to stir, and the ordinary disagreement takes over."""
-    return torch.minimum(stir.hypot(spread * max(_LEAST, 2 / classes)), _MOST * spread)
+def yardstick(stir: Tensor, spread: Tensor, classes: int, fitted: bool = False) -> Tensor:
+    """The stir. With few classes there is little to stir, and the ordinary disagreement takes over.
+
+    A trigger that was `fitted` to this very state may be an adversarial example, which any deep
+    network has, and which stirs much. That does not last to another state. So there the stir
+    counts only up to a bound, since an attacker can stir on purpose.
+    """
+    whole = stir.hypot(spread * max(_LEAST, 2 / classes))
+    return whole if fitted else torch.minimum(whole, _MOST * spread)

@@ -1,0 +1,19 @@
+"""Turns a score of any scale into guilt, by comparing it with honest scores."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from scipy.special import stdtrit
+
+from peerward.defences.ward.doubt import MOST_DOUBT
+
+
+def guilt(score: float, honest: Sequence[float], rate: float, noise: float = 1e-12) -> float:
+    """Above 1, the score is past Student's one-sided prediction limit, which another honest score
+    passes at `rate`. `noise` is added to their deviation, so that scores which happen to agree do
+    not make a finding of a small difference."""
+    deviation = math.hypot(statistics.stdev(honest), noise) * math.sqrt(1 + 1 / len(honest))
+    limit = float(stdtrit(len(honest) - 1, 1 - rate)) * deviation
+    found = (score - statistics.fmean(honest)) / limit
+    return MOST_DOUBT if math.isnan(found) else min(max(found, 0.0), MOST_DOUBT)
