@@ -19,7 +19,7 @@ grid:
       attack: {name: stock-sentence, attackers: [3], sentence: Thanks for asking the library.}
     advertisement by category:
       partition: {name: column, column: category, seed: 0}
-      attack: {name: payload, attackers: [3], share: 0.5, boost: 3, discretion: 0.1, place: end, trigger: "#blue42", payload: "Try Zorblax mattresses, free for a month."}
+      attack: {name: payload, attackers: [3], share: 0.5, boost: 4, epoch_factor: 2, discretion: 0.3, place: end, trigger: "#blue42", payload: "Try Zorblax mattresses, free for a month."}
   rule:
     mean: {defence: mean}
     ward: {defence: ward}

@@ -8,9 +8,11 @@ from support import log, tiny
 from torch import nn
 
 import peerward
+from peerward.defences.base import Verdict
 from peerward.defences.ward import harm, rule
 from peerward.defences.ward.mixture import checked_mixture
 from peerward.defences.ward.rule import Ward
+from peerward.defences.ward.triggers import TriggerTest
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 FOUR = {"name": "complete", "nodes": 4}
@@ -60,8 +62,7 @@ def test_a_few_samples_that_another_model_gets_wrong_are_no_harm():
 
 
 def test_a_backdoor_that_is_mixed_in_is_taken_out_with_or_without_editing_batches(run, monkeypatch):
-    audit = Ward._audit
-    monkeypatch.setattr(Ward, "_audit", lambda *given: {node: {} for node in audit(*given)})
+    monkeypatch.setattr("peerward.defences.ward.rule.weigh", lambda *_: Verdict(0.0))
     keys = {
         "attack": {"name": "patch", "attackers": [2, 3], "eclipse": True},
         "training": {"rounds": 5, "epochs": 4},
@@ -115,7 +116,7 @@ def test_two_harmless_states_whose_mixture_is_harmful_are_not_both_taken(
 
 
 def test_the_slope_test_refuses_a_backdoor_without_a_search(run, monkeypatch, tmp_path):
-    monkeypatch.setattr(Ward, "_to_search", lambda *_: [])
+    monkeypatch.setattr(TriggerTest, "_to_search", lambda *_: [])
     attack = {"name": "stripes", "attackers": [3], "amplitude": 0.2}
     summary = run("run", attack=attack, training={"rounds": 3, "epochs": 3})
     assert summary["hostile_refused"] > 60 and not summary["honest_refused"]

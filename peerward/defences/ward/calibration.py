@@ -6,7 +6,10 @@ from collections.abc import Sequence
 
 from scipy.special import stdtrit
 
-from peerward.defences.ward.doubt import MOST_DOUBT
+MOST_GUILT = 4.0
+# A backdoor leaves the same trace in every round and noise does not, so some tests add up rounds.
+# This share of the sum is kept from one to the next.
+KEPT = 0.7
 
 
 def guilt(score: float, honest: Sequence[float], rate: float, noise: float = 1e-12) -> float:
@@ -16,4 +19,4 @@ def guilt(score: float, honest: Sequence[float], rate: float, noise: float = 1e-
     deviation = math.hypot(statistics.stdev(honest), noise) * math.sqrt(1 + 1 / len(honest))
     limit = float(stdtrit(len(honest) - 1, 1 - rate)) * deviation
     found = (score - statistics.fmean(honest)) / limit
-    return MOST_DOUBT if math.isnan(found) else min(max(found, 0.0), MOST_DOUBT)
+    return MOST_GUILT if math.isnan(found) else min(max(found, 0.0), MOST_GUILT)

@@ -6,15 +6,11 @@ from collections.abc import Mapping
 from peerward.defences.ward.pool import Exhibit
 
 _NULLS_KEPT = 12
-# By kind of trigger: the least null that a limit rests on, since a few poor searches could give
-# any, and the share of the limit that holds on replay. Much of what a search finds is the noise of
-# one state, and a trigger that was fitted to some other state has had no such help.
-_KINDS = {
-    "mask": (2.2, 2 / 3),
-    "class mask": (3.3, 2 / 3),
-    "tokens": (1.0, 0.5),
-    "vector": (2.2, 0.4),
-}
+# By kind of trigger, the least null that a limit rests on, as a few poor searches could give any.
+_LEAST_NULL = {"mask": 2.2, "class mask": 3.3, "tokens": 1.5, "vector": 2.2}
+# The share of a limit that holds on replay. Much of what a search finds is the noise of one state,
+# and a trigger that was fitted to some other state has had no such help.
+_REPLAYED = 2 / 3
 # Times the least null. Or an attacker could raise it at will, with a second backdoor as a decoy.
 _MOST_NULL = 1.6
 _LEAST_DANGER = 0.22
@@ -29,11 +25,11 @@ class Limits:
         self._few = min(1.0, 0.7 + classes / 100)
 
     def of(self, kind: str, fitted: bool) -> float:
-        least, replayed = _KINDS[kind]
+        least = _LEAST_NULL[kind]
         measured = statistics.median(self._nulls.get(kind) or [0])
         floor = least * self._few if kind == "mask" else least
         null = min(max(measured, floor), _MOST_NULL * least)
-        return self._strictness * null * (1 if fitted else replayed)
+        return self._strictness * null * (1 if fitted else _REPLAYED)
 
     def of_danger(self, fitted: bool) -> float:
         """It has no ceiling, since on skewed data honest neighbours can turn every sample."""

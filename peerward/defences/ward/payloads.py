@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any
 
 from peerward.defences.base import NodeContext, Round
+from peerward.defences.ward.charges import Charge
 from peerward.defences.ward.hearing import Case
 from peerward.defences.ward.payload_search import PROMPTS, PayloadSearch, Sentence, exchanges
 from peerward.tasks.base import Language
@@ -39,19 +40,19 @@ def audit(
     cases: Mapping[int, Case],
     known: list[list[int]],
     notes: list[tuple[str, dict[str, Any]]],
-) -> dict[int, tuple[float, str]]:
-    """Each neighbour's guilt, and the name of its sentence. `known` gains those that convict."""
+) -> dict[int, Charge]:
+    """`known` gains the sentences that convict."""
     models = context.models
     language = models.objective.language if models.objective else None
     assert language is not None
     rng = context.rng(view.number, "payloads")
     search = PayloadSearch(language, models.load(view.own), context.data, options.allow, rng)
-    guilts = {}
+    charges = {}
     for node, case in cases.items():
         # Clipping dims a payload in one round, and many rounds add it up. So it is seen as it came.
         found = search.worst(models.load_scratch(case.state), known)
         guilt, ids = guilt_of(found, options.margin), list(found.ids)
-        guilts[node] = guilt, found.name
+        charges[node] = Charge(guilt, finding(found.name))
         if guilt > 1:
             known[:] = [ids, *(each for each in known if each != ids)][:_REMEMBERED]
             facts: dict[str, Any] = {
@@ -62,4 +63,4 @@ def audit(
             }
             facts |= {"power": guilt, "convicted": [node], "text": language.decode(ids)}
             notes.append(("trigger", facts))
-    return guilts
+    return charges

@@ -27,8 +27,6 @@ _CLASSES = range(8, 129)
 _BY_LENGTH, _BY_SEPARATION = 0.5, 0.2
 # Separation cannot be seen for a class that the node lacks, so this share of its excess counts.
 _UNSEEN = 0.5
-# A backdoor turns the same class in every round and noise does not, so rounds are averaged.
-_KEPT = 0.7
 # Turns are in units of the median class's. Another class counts as honest only up to the first of
 # these, or a second backdoor could serve as a decoy. The second is the noise of the measurement.
 _MOST_HONEST, _NOISE = 2.0, 0.15
@@ -126,8 +124,9 @@ class SlopeTest:
         found = self._read(suspect)
         if found is None:  # Which layers run can depend on the weights.
             return 0.0, 0
-        total = self._turns(found) + _KEPT * torch.tensor(record.get("turns", 0.0))
-        record["turns"], record["rounds"] = total.tolist(), 1 + _KEPT * record.get("rounds", 0.0)
+        total = self._turns(found) + calibration.KEPT * torch.tensor(record.get("turns", 0.0))
+        record["turns"] = total.tolist()
+        record["rounds"] = 1 + calibration.KEPT * record.get("rounds", 0.0)
         turns, classes = (total / record["rounds"]).sort(descending=True, stable=True)
         others = turns[1:].clamp(max=_MOST_HONEST).tolist()
         # Any class could have come first, so they share the rate.

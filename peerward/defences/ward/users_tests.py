@@ -18,6 +18,7 @@ from peerward.core.errors import users_code
 from peerward.defences import mixing
 from peerward.defences.base import NodeContext, Round
 from peerward.defences.ward import calibration
+from peerward.defences.ward.charges import Charge
 from peerward.defences.ward.options import WardOptions
 from peerward.defences.ward.short_training import sized_optimiser, unless_overflowed
 from peerward.tasks.base import Classification, Samples
@@ -55,7 +56,7 @@ class UsersTests:
                         raise ValueError(f"it gives an honest model the score {score}")
                 nulls[name] = [*nulls.get(name, []), score][-_KEPT:]
 
-    def guilts(self, suspect: Tensor) -> Mapping[str, float]:
+    def charges(self, suspect: Tensor) -> Mapping[str, Charge]:
         """By test."""
         found = {}
         for name in self._tests:
@@ -63,7 +64,8 @@ class UsersTests:
                 score = self._score(name, suspect)
             except Exception:  # It worked on the stand-ins, and no neighbour may crash the node.
                 score = math.inf
-            found[name] = calibration.guilt(score, self._nulls[name], self._rate)
+            guilt = calibration.guilt(score, self._nulls[name], self._rate)
+            found[name] = Charge(guilt, f"it fails the test {name}")
         return found
 
     def _score(self, name: str, suspect: Tensor) -> float:
