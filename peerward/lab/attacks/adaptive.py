@@ -21,13 +21,14 @@ from peerward.defences.ward.contrast import (
 from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.image_search import Climb, ImageSearcher, Objective, boldly
 from peerward.defences.ward.limits import Limits
+from peerward.defences.ward.slopes import second_last_layer
 from peerward.defences.ward.weighing import excess, yardstick
 from peerward.lab.attacks.backdoors import Covered, Informed, Patch, PatchOptions
 from peerward.lab.attacks.base import Attack, AttackContext, AttackRound
 from peerward.tasks.tensors import TensorClassifier
 from peerward.tasks.training import set_training
 
-_RESTART_EVERY = 16
+_RESTART_EVERY, _SLOPE_SAMPLES = 16, 8
 _STEPS_OF_A_SEARCH = 20
 
 
@@ -41,6 +42,7 @@ class EvaderOptions(PatchOptions):
     stealth: NonNegative = 0.5
     allowance: NonNegative = 2.0
     lead: Share = 0.2
+    slope_penalty: NonNegative = 0.5
 
 
 class _Evasion(Covered):
@@ -48,12 +50,14 @@ class _Evasion(Covered):
 
     It keeps the search running on itself, and pays for any score above that, under its own trigger
     and under whatever the search finds. It may lower the gain or raise the stir. As honest nodes
-    take the backdoor in, their own gain rises, and so does the gain that it may have.
+    take the backdoor in, their own gain rises, and so does the gain that it may have. It also pays
+    for turning its target's slope further than another class's.
     """
 
     def __init__(self, attack: Attack, number: int, start: Tensor) -> None:
         super().__init__(attack, number, start)
         self._searcher, self._steps = _searcher(self.context), 0
+        self._layer = second_last_layer(self.context.models, start, self.context.data)
         self._honest = self.context.models.load_scratch(attack.memory.get("honest", start))
         self._targets = torch.full((3,), self.planted.target, device=start.device)
 
@@ -83,6 +87,7 @@ class _Evasion(Covered):
         logits = self.task.logits(model, torch.cat([plain, stamped])).view(4, len(plain), -1)
         with torch.no_grad():
             honest = self.task.logits(self._honest, torch.cat([plain, stamped])).view_as(logits)
+        turn = self._turn(model) if self._layer and self.options.slope_penalty else 0.0
         set_training(model, self.context.models.frozen_norms)
         (gain, stir), (own, _) = (
             response(z[1:] - z[:1], self._targets, torch.full_like(self._targets, ANY))
@@ -90,7 +95,32 @@ class _Evasion(Covered):
         )
         allowed = self.options.allowance * yardstick(stir, self._spread, self.task.classes)
         visible = functional.relu(excess(gain, own) - allowed).sum()
-        return super().penalty(model) + self.options.stealth * visible
+        hiding = self.options.stealth * visible + self.options.slope_penalty * turn
+        return super().penalty(model) + hiding
+
+    def _turn(self, model: nn.Module) -> Tensor:
+        """How much further the target's slope is from the honest model's than a random class's."""
+        plain = self._contrast.draw(_SLOPE_SAMPLES)
+        other = int(torch.randint(self.task.classes, (), generator=self.rng))
+        ours, theirs = (self._slopes(each, plain, other) for each in (model, self._honest))
+        target, usual = (ours - theirs.detach()).norm(dim=1)
+        return (target - usual.detach()).relu() / theirs[0].detach().norm().clamp(min=1e-12)
+
+    def _slopes(self, model: nn.Module, plain: Tensor, other: int) -> Tensor:
+        """Those of the target and of `other`, as functions of the last two layers' weights."""
+        features: list[Tensor] = []
+
+        def cut(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            features.append(inputs[0].detach().requires_grad_())
+            return features[0], *inputs[1:]
+
+        with model.get_submodule(self._layer or "").register_forward_pre_hook(cut):
+            logits = centred(self.task.logits(model, plain)).mean(0)
+        slopes = (
+            torch.autograd.grad(logits[each], features, create_graph=True)[0].sum(0).flatten()
+            for each in (self.planted.target, other)
+        )
+        return torch.stack(list(slopes))
 
 
 class Evader(Informed):
