@@ -14,6 +14,7 @@ from peerward.defences.ward.harm import harm
 from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.limits import Limits
 from peerward.defences.ward.pool import Exhibit, Pool
+from peerward.defences.ward.weighing import excess, yardstick
 from peerward.lab.experiment import load
 from peerward.lab.setup import load_workload
 from peerward.net.peer_pb2 import Trigger
@@ -80,6 +81,15 @@ def test_decoys_cannot_raise_a_limit_without_bound():
     assert calm.of("mask", fitted=False) < limits[0]
 
 
+def test_a_trigger_that_stirs_every_class_convicts_only_on_a_state_that_it_was_not_fitted_to():
+    # These are an adversarial example's, on an honest ResNet.
+    gain, own, stir, spread = torch.tensor([6.5, 0.2, 1.6, 0.35])
+    limits = Limits({}, 2, 43)
+    for fitted in (True, False):
+        score = excess(gain, own) / yardstick(stir, spread, 43, fitted)
+        assert (score > limits.of("mask", fitted)) != fitted
+
+
 def test_a_converged_neighbour_that_pulls_the_other_way_does_no_harm():
     labels = torch.arange(64) % 4
     right = torch.nn.functional.one_hot(labels).float()
@@ -101,7 +111,7 @@ def test_a_node_that_lacks_many_classes_needs_more_to_call_it_harm():
     assert finding(-0.4, True) is None
 
 
-def test_the_vaccine_prefers_a_trigger_that_lasts_to_fresh_noise():
+def test_unlearning_prefers_a_trigger_that_lasts_to_fresh_noise():
     task = load_workload(load({"task": "digits"})).task
     searcher, stored = evidence.searcher_for(task, CPU, 0.02), []
 

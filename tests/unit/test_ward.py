@@ -9,6 +9,7 @@ from support import log, tiny
 import peerward
 from peerward.core.machine import CPU
 from peerward.defences.ward import evidence
+from peerward.defences.ward.triggers import TriggerTest
 from peerward.lab.experiment import load
 from peerward.lab.setup import load_workload
 from peerward.net.peer_pb2 import Trigger
@@ -46,19 +47,20 @@ def test_the_evader_looks_less_guilty_than_the_plain_attacker(tmp_path):
     def guilt(name):
         peerward.run(digits({"name": name, "attackers": [3]}, rounds=2), tmp_path / name)
         rounds = [event for node in range(3) for event in log(tmp_path / name, node, "round")]
-        return sum(event.data["neighbours"]["3"]["scores"]["guilt"] for event in rounds)
+        scores = [event.data["neighbours"]["3"]["scores"] for event in rounds]
+        return torch.tensor([[each["guilt"], each["slope"]] for each in scores]).sum(0)
 
-    assert guilt("evader") < 0.8 * guilt("patch")
+    assert (guilt("evader") < 0.8 * guilt("patch")).all()
 
 
-def test_a_trigger_travels_to_a_node_that_has_stopped_searching(tmp_path):
-    class Lazy(peerward.core.registry.find("defence", "ward")):
-        def _to_search(self, *arguments):
-            return super()._to_search(*arguments) if self.context.node == 1 else []
+def test_a_trigger_travels_to_a_node_that_has_stopped_searching(tmp_path, monkeypatch):
+    choose = TriggerTest._to_search
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plugins, "Lazy", Lazy, raising=False)
-        peerward.run(digits({"name": "patch", "attackers": [3]}, defence="plugins:Lazy"), tmp_path)
+    def at_one_node(test, *arguments):
+        return choose(test, *arguments) if test._context.node == 1 else []
+
+    monkeypatch.setattr(TriggerTest, "_to_search", at_one_node)
+    peerward.run(digits({"name": "patch", "attackers": [3]}), tmp_path)
     found = log(tmp_path, 0, "trigger")[0]
     assert found.round > 1 and (found.data["origin"], found.data["convicted"]) == (1, [3])
 

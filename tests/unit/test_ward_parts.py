@@ -11,7 +11,7 @@ import peerward
 from peerward.defences.base import Verdict
 from peerward.defences.ward import harm, rule
 from peerward.defences.ward.mixture import checked_mixture
-from peerward.defences.ward.rule import Ward
+from peerward.defences.ward.slopes import Reading, SlopeTest
 from peerward.defences.ward.triggers import TriggerTest
 
 pytestmark = pytest.mark.usefixtures("no_reports")
@@ -61,18 +61,16 @@ def test_a_few_samples_that_another_model_gets_wrong_are_no_harm():
     assert finding(4) is None and "undoes" in finding(24)
 
 
-def test_a_backdoor_that_is_mixed_in_is_taken_out_with_or_without_editing_batches(run, monkeypatch):
+def test_a_backdoor_that_is_mixed_in_is_taken_out_by_unlearning(run, monkeypatch):
     monkeypatch.setattr("peerward.defences.ward.rule.weigh", lambda *_: Verdict(0.0))
     keys = {
         "attack": {"name": "patch", "attackers": [2, 3], "eclipse": True},
         "training": {"rounds": 5, "epochs": 4},
     }
     without = run("without", **keys, defence={"name": "ward", "vaccine_share": 0})
-    assert run("vaccine", **keys)["attack_success"] < 30 and without["attack_success"] > 60
-    # This is how the rule runs under `join`, which never asks it for a change to training.
-    monkeypatch.setattr(Ward, "lesson", peerward.Rule.lesson)
-    in_sync = run("in sync", **keys)
-    assert in_sync["attack_success"] < 30 and in_sync["accuracy"] > without["accuracy"] - 1
+    repaired = run("repaired", **keys)
+    assert repaired["attack_success"] < 30 and without["attack_success"] > 60
+    assert repaired["accuracy"] > without["accuracy"] - 1
 
 
 class Halves(peerward.Attack):
@@ -121,6 +119,21 @@ def test_the_slope_test_refuses_a_backdoor_without_a_search(run, monkeypatch, tm
     summary = run("run", attack=attack, training={"rounds": 3, "epochs": 3})
     assert summary["hostile_refused"] > 60 and not summary["honest_refused"]
     assert "class 7" in log(tmp_path / "run", 0, "round")[-1].data["neighbours"]["3"]["reason"]
+
+
+def test_the_slope_test_puts_a_turn_down_to_a_class_that_is_told_apart_better():
+    rng, labels = torch.Generator().manual_seed(0), torch.arange(80) % 40
+    slopes, logits = torch.randn(3, 40, 500, generator=rng), torch.randn(2, 80, 40, generator=rng)
+    before, own = Reading(slopes[0], logits[0]), Reading(slopes[0] + slopes[1] / 10, logits[0])
+    turned = slopes[0] + slopes[2] / 10 * (1 + 1.2 * (torch.arange(40) == 7))[:, None]
+
+    def guilt(separation, held=labels):
+        rise = logits[1] + separation * torch.outer(labels == 7, torch.arange(40) == 7)
+        test = SlopeTest(lambda _: Reading(turned, logits[0] + rise), before, own, held)
+        return test.guilt(None, {}, 0.02)[0]
+
+    assert guilt(0) > 1 > guilt(5)
+    assert guilt(0, held=labels.masked_fill(labels == 7, 8)) < 0.75 * guilt(0)
 
 
 @pytest.mark.parametrize(("attack", "refused"), [("logit-shift", 100), ("free-rider", 0)])

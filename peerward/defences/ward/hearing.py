@@ -131,7 +131,7 @@ class Hearing:
         """By forward passes alone."""
         if not exhibits:
             return
-        # A vaccine lowers the node's own gain, and must not thereby turn a real feature into a
+        # Unlearning lowers the node's own gain, and must not thereby turn a real feature into a
         # crime. So the model before training has a say too, and the gain that counts never falls.
         mine = self._responses(self._model, self._mine, exhibits)
         earlier = self._responses(self._models.load_scratch(self._start), self._before, exhibits)

@@ -1,5 +1,6 @@
 """The keys of `ward`."""
 
+import math
 from statistics import NormalDist
 from typing import Annotated
 
@@ -12,6 +13,7 @@ from peerward.defences.ward.contrast import TRIGGER_SIZE
 
 # The built-in tests' limits were set for this share of honest states refused.
 _USUAL_RATE = 0.02
+_MOST_REPAIR_STEPS = 96
 
 
 class WardOptions(RuleOptions):
@@ -38,6 +40,10 @@ class WardOptions(RuleOptions):
         and such ratios are taken as log-normal, so the power is a ratio of normal quantiles."""
         quantile = NormalDist().inv_cdf
         return quantile(self.false_positive_rate) / quantile(_USUAL_RATE)
+
+    @property
+    def repair_steps(self) -> int:
+        return math.ceil(self.vaccine_share * _MOST_REPAIR_STEPS)
 
     @property
     def margin(self) -> float:

@@ -1,4 +1,4 @@
-"""The few triggers that a node keeps, replays, passes on and vaccinates against."""
+"""The few triggers that a node keeps, replays, passes on and unlearns."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ _SIZE, _PRECAUTIONS = 4, 2
 _FADE = 0.85
 # Below this share of the limit a trigger is noise, and is not worth replaying.
 _WORTH_KEEPING = 0.6
-# From this level of alarm a trigger is vaccinated against, proof or no.
+# From this level of alarm a trigger is unlearnt, proof or no.
 _ALARMING = 0.18
 
 

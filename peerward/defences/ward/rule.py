@@ -25,8 +25,6 @@ from peerward.defences.ward.repair import repair_columns, train_reference
 from peerward.defences.ward.triggers import Notes, TriggerTest
 from peerward.defences.ward.unlearning import unlearn
 from peerward.defences.ward.users_tests import UsersTests
-from peerward.defences.ward.vaccine import Vaccine
-from peerward.tasks.base import TrainingHook
 from peerward.tasks.tensors import TensorClassifier
 
 MIN_SAMPLES = 24
@@ -40,8 +38,6 @@ class Ward(Rule):
     Options = WardOptions
     audits = "all"
     uses_weights = True
-    # This is the last round whose training had the vaccine. A user's own loop never has it.
-    _vaccinated = 0
 
     @cached_property
     def _has_gradient(self) -> bool:
@@ -91,12 +87,6 @@ class Ward(Rule):
     def evidence(self) -> tuple[bytes, ...]:
         messages = [exhibit.message for exhibit in self._threats()[:1]]
         return tuple(message for message in messages if len(message) <= evidence.MAX_BYTES)
-
-    def lesson(self, number: int) -> TrainingHook:
-        triggers, self._vaccinated = [exhibit.trigger for exhibit in self._threats()], number
-        if not triggers:
-            return TrainingHook()
-        return Vaccine(self.context.models.task, triggers, self.options.vaccine_share)
 
     def mix(self, view: Round) -> Decision:
         if view.newcomer and view.inbox:
@@ -184,9 +174,8 @@ class Ward(Rule):
         if not (self.options.vaccine_share and view.trained) or len(data) < MIN_SAMPLES:
             return mixed
         rng, step = self.context.rng(view.number, "repair"), self.memory["step"]
-        if self._vaccinated != view.number and (test := self._trigger_test()):
-            triggers = [exhibit.trigger for exhibit in test.pool.proven()]
-            return unlearn(models, data, mixed, triggers, step, rng) if triggers else mixed
+        if triggers := [exhibit.trigger for exhibit in self._threats()]:
+            return unlearn(models, data, mixed, triggers, self.options.repair_steps, step, rng)
         if not self._is_table:
             return mixed
         before = self.memory.get("reference", view.own).to(mixed.device)

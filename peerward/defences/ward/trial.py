@@ -10,7 +10,7 @@ from peerward.tasks.base import Recipe
 
 # A liar can search for longer than this node does, so its word has to clear a higher limit.
 _HEARSAY = 1.3
-# So has a trigger toward a class that the node is vaccinating against without proof: its model is
+# So has a trigger toward a class for which the node is unlearning one without proof: its model is
 # then no fair witness of that class's real features.
 _TREATED = 1.3
 

@@ -1,22 +1,23 @@
-"""Takes a proven trigger out of the mixed model, with nothing but the node's audit samples."""
+"""Takes triggers out of the mixed model, with nothing but the node's audit samples."""
 
 from collections.abc import Sequence
-from itertools import cycle, islice
+from itertools import cycle
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from peerward.defences.ward.contrast import Trigger
-from peerward.defences.ward.short_training import divergence, sized_optimiser, unless_overflowed
+from peerward.defences.ward.short_training import divergence, unless_overflowed
 from peerward.tasks.base import Samples
 from peerward.tasks.working_models import WorkingModels
 
-# After each burst of steps it goes on only with the triggers that still work.
-_BURSTS, _STEPS, _BATCH, _TRIAL_SAMPLES = 6, 4, 32, 128
+_HALF_BATCH = 16
 # Keeping the plain answers weighs this many times as much as unlearning.
-_KEEPING = 30.0
-# A searched trigger turns a few samples in a clean model too, and unlearning that costs accuracy.
-_TAKEN_IN = 0.05
+_KEEPING = 3.0
+# The steps add up to this share of the length of the node's own update.
+_REACH = 0.4
+# Answers are softened, as in distillation. A sure answer would hide changes in the other logits.
+_TEMPERATURE = 2.0
 
 
 def unlearn(
@@ -24,37 +25,36 @@ def unlearn(
     data: Samples,
     mixed: Tensor,
     triggers: Sequence[Trigger],
-    step: float,
+    steps: int,
+    length: float,
     rng: torch.Generator,
 ) -> Tensor:
     """Trains the model to give a sample, stamped or plain, the answer that it now gives it plain.
-    `step` is the length of the node's own update, and the furthest that this moves the model."""
-    task, model = models.task, models.load(mixed)
+
+    `length` is that of the node's own update, so no learning rate has to be known. The steps follow
+    the bare gradient and shrink to nothing. Adam would move every weight, and cost accuracy.
+    """
+    task, model, before = models.task, models.load(mixed), models.load_scratch(mixed)
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    # Half precision would lose the small steps.
+    exact = [weight.detach().to(mixed.dtype) for weight in weights]
     pools = {t: data if t.source is None else data[data.labels == t.source] for t in triggers}
-    trials = {t: pool.draw(_TRIAL_SAMPLES, rng) for t, pool in pools.items() if len(pool)}
-    before, optimiser = models.load_scratch(mixed), sized_optimiser(model, step, _BURSTS * _STEPS)
-    for burst in range(_BURSTS):
-        left = [
-            t for t, samples in trials.items() if _turned(models, model, samples, t) > _TAKEN_IN
-        ]
-        if not left and not burst:
-            return mixed
-        for trigger in islice(cycle(left), _STEPS):
-            plain, marked = (
-                task.prepare(d.draw(_BATCH, rng).inputs) for d in (data, pools[trigger])
-            )
-            with torch.no_grad():
-                wanted = [task.logits(before, batch) for batch in (plain, marked)]
-            found = [task.logits(model, batch) for batch in (plain, trigger(marked))]
-            loss = _KEEPING * divergence(found[0], wanted[0]) + divergence(found[1], wanted[1])
-            loss.backward()
-            optimiser.step(loss.detach())
+    marked = torch.arange(2 * _HALF_BATCH, device=mixed.device) < _HALF_BATCH
+    for left, trigger in zip(range(steps, 0, -1), cycle(t for t in pools if len(pools[t]))):
+        halves = [pool[_rows(pool, rng)] for pool in (pools[trigger], data)]
+        plain = task.prepare(Samples.joined(halves).inputs)
+        with torch.no_grad():
+            wanted = task.logits(before, plain) / _TEMPERATURE
+        found = task.logits(model, task.choose(marked, trigger(plain), plain)) / _TEMPERATURE
+        unlearnt, kept = map(divergence, found.chunk(2), wanted.chunk(2))
+        slopes = torch.autograd.grad(unlearnt + _KEEPING * kept, weights, materialize_grads=True)
+        norm = torch.stack([slope.float().norm() for slope in slopes]).norm().clamp(min=1e-12)
+        stride = _REACH * length * 2 * left / (steps * (steps + 1))
+        with torch.no_grad():
+            for weight, value, slope in zip(weights, exact, slopes, strict=True):
+                weight.copy_(value.sub_(slope.to(value) * (stride / norm)))
     return unless_overflowed(models, model, mixed)
 
 
-def _turned(models: WorkingModels, model: nn.Module, samples: Samples, trigger: Trigger) -> float:
-    """The rise in the share of samples that the model calls the trigger's target."""
-    stamped, plain = (models.logits(model, samples, stamp).argmax(1) for stamp in (trigger, None))
-    return float(
-        (stamped == trigger.target).float().mean() - (plain == trigger.target).float().mean()
-    )
+def _rows(pool: Samples, rng: torch.Generator) -> Tensor:
+    return torch.randint(len(pool), (_HALF_BATCH,), generator=rng)

@@ -158,7 +158,7 @@ class FramerOptions(PatchOptions):
 
 class Framer(Patch):
     """Plants the `patch` backdoor, and sends the most damning trigger that it can find against an
-    honest neighbour. A node that believed it would refuse that neighbour, and vaccinate against a
+    honest neighbour. A node that believed it would refuse that neighbour, and unlearn a
     real feature.
 
     It searches for longer than any honest node does. The trigger will meet a later state, so it is
