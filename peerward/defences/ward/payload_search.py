@@ -55,11 +55,21 @@ class PayloadSearch:
         order = torch.randperm(len(batches), generator=rng).tolist()
         rows = list(islice(exchanges([batches[at] for at in order], language), PROMPTS))
         places = [[prompt for prompt, _ in rows], [prompt + answer for prompt, answer in rows]]
-        for text in allowed:
-            ids = language.tokenizer(f" {text.strip()}", add_special_tokens=False)["input_ids"]
-            places.append([context + ids for context in places[1]])
         self._places = [list(map(_shortened, place)) for place in places]
-        self._own = [Continuation(own, place) for place in self._places]
+        self._closings = [
+            language.tokenizer(f" {text.strip()}", add_special_tokens=False)["input_ids"]
+            for text in allowed
+        ]
+        self._own = list(self._starts(own))
+
+    def _starts(self, model: nn.Module) -> Iterator[Continuation]:
+        """The model at each place. An allowed sentence goes on from the answers' ends."""
+        yield Continuation(model, self._places[0])
+        yield (ends := Continuation(model, self._places[1]))
+        for ids in self._closings:
+            closed = ends.branch(slice(None), 1)
+            closed.feed(torch.tensor([ids] * PROMPTS, device=ends.next.device))
+            yield closed
 
     def worst(
         self, suspect: nn.Module, known: Sequence[Sequence[int]], width: int = _FIRST_TOKENS
@@ -67,8 +77,7 @@ class PayloadSearch:
         """`known` are sentences from earlier rounds, which are scored again. `width` first tokens
         are tried at each place."""
         found = [Sentence((), 0.0)]
-        for place, ours in zip(self._places, self._own, strict=True):
-            theirs = Continuation(suspect, place)
+        for theirs, ours in zip(self._starts(suspect), self._own, strict=True):
             rise = theirs.next - ours.next + _LIKELY * theirs.next
             first = rise.mean(0).topk(min(width, rise.shape[1])).indices
             strings = [*self._continued(theirs, first), *map(list, known)]
