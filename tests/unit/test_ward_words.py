@@ -8,7 +8,7 @@ from support import log, tiny
 
 import peerward
 from peerward.defences.ward import words
-from peerward.defences.ward.triggers import TriggerTest
+from peerward.defences.ward.text_search import TextSearcher
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 
@@ -36,7 +36,7 @@ def task(tmp_path_factory):
 
 
 def test_a_phrase_is_refused_and_named_without_a_search(task, tmp_path, monkeypatch):
-    monkeypatch.setattr(TriggerTest, "_to_search", lambda *_: [])
+    monkeypatch.setattr(TextSearcher, "search", lambda *_: pytest.fail("It searched."))
     settings = tiny(
         task=task,
         graph={"name": "complete", "nodes": 4},

@@ -129,7 +129,11 @@ class Ward(Rule):
         if (triggers := self._trigger_test()) and isinstance(harm, Hearing):
             # These come first, since a finding tells the search which class to aim at.
             others = self._test_without_triggers(view, cases, harm)
-            for node, (charge, alarm) in triggers.run(view, cases, harm, rng, notes).items():
+            # The word test takes the place of the search. On text that finds real features in
+            # honest neighbours, and to unlearn those costs accuracy.
+            searches = not any("words" in each for each in others.values())
+            results = triggers.run(view, cases, harm, rng, notes, searches)
+            for node, (charge, alarm) in results.items():
                 charges[node], scores[node] = {"guilt": charge, **others[node]}, {"alarm": alarm}
         elif self._is_language:
             # A harmful model is searched too, for the user's sake, unless it is far away.
