@@ -78,8 +78,11 @@ class Hearing:
         own: Tensor,
         rng: torch.Generator,
         caution: float = 1.0,
+        final: bool = False,
     ) -> None:
-        self._caution = caution
+        """A `final` hearing has no later state on which to replay what it finds, so it cannot
+        leave a trigger that stirs much to that test."""
+        self._caution, self._final = caution, final
         self._models, self._data, self._own, self._rng = models, data, own, rng
         counts = data.labels.bincount(minlength=models.task.classes).cpu()
         scarcity = (1 - 2 * models.task.classes * counts / len(data)).clamp(min=0)
@@ -144,7 +147,8 @@ class Hearing:
     def score(self, case: Case, exhibit: Exhibit, fitted: bool) -> float:
         gain, stir, own = torch.tensor([*case.responses[exhibit][:2], exhibit.natural])
         spread = case.spread.median().clamp(max=self._most_spread)
-        score = excess(gain, own) / yardstick(stir, spread, self._models.task.classes, fitted)
+        classes, may_be_adversarial = self._models.task.classes, fitted and not self._final
+        score = excess(gain, own) / yardstick(stir, spread, classes, may_be_adversarial)
         return float(score) / self._leeway[exhibit.trigger.target]
 
     def danger(self, case: Case, exhibit: Exhibit) -> float:

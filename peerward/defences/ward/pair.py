@@ -47,6 +47,10 @@ class Audit:
         return "\n".join(lines)
 
 
+class _SingleRound(Ward):
+    _audits_once = True
+
+
 def compare(
     models: WorkingModels,
     data: Samples,
@@ -65,7 +69,7 @@ def compare(
             f"The reference gets {ours:.0f}% of the data right, and the model {theirs:.0f}%. Give "
             "a reference that you trust and that has been trained for the same task."
         )
-    ward = Ward(
+    ward = _SingleRound(
         WardOptions(), NodeContext(0, (1,), frozenset(), recipe, models, lambda: data, secret)
     )
     decision = ward.mix(Round(1, reference, reference, {1: suspect}, counted=False, trained=False))

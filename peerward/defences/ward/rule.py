@@ -38,6 +38,7 @@ class Ward(Rule):
     Options = WardOptions
     audits = "all"
     uses_weights = True
+    _audits_once = False
 
     @cached_property
     def _has_gradient(self) -> bool:
@@ -119,8 +120,8 @@ class Ward(Rule):
         records = {node: record_of(self.memory, node) for node in cases}
         harm: Hearing | LossTest
         if context.models.classifier:
-            caution = self.options.caution
-            harm = Hearing(context.models, context.data, view.start, view.own, rng, caution)
+            caution, final = self.options.caution, self._audits_once
+            harm = Hearing(context.models, context.data, view.start, view.own, rng, caution, final)
         else:
             losses = self.memory.setdefault("losses", {})
             harm = LossTest(context.models, context.data, view, losses, rng)
