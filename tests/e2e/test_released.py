@@ -6,7 +6,9 @@ import sys
 import tarfile
 
 import pytest
+import torch
 from PIL import Image
+from safetensors.torch import load
 from scripts import sites
 from support import PEERWARD, ROOT, TESTS, log, models, summary_of, tiny, write
 
@@ -52,6 +54,7 @@ base = {"graph": {"name": "complete", "nodes": 4}, "transport": "memory", "devic
 patch = {"task": "digits", "attack": {"name": "patch", "attackers": [3]}}
 rules = ("mean", "mab", "ward", "swb-dm")
 runs = {rule: patch | {"defence": {"name": rule, "defenders": [0]}} for rule in rules}
+runs["unrepaired"] = patch | {"defence": {"name": "ward", "vaccine_share": 0}}
 runs["own"] = {"task": "own_task:tumours", "defence": "__main__:Trusting",
                "attack": {"name": "__main__:Corner", "attackers": [1]}}
 for name, changes in runs.items():
@@ -76,10 +79,23 @@ def test_a_program_gives_the_same_models(released, spawn, tmp_path):
     today = {"cwd": ROOT, "env": {"PYTHONPATH": f"{released['cwd']}/examples"}}
     old = spawn(sys.executable, "-c", PROGRAM, tmp_path / "old", **released)
     new = spawn(sys.executable, "-c", PROGRAM, tmp_path / "new", **today)
-    assert old.succeeds() == new.succeeds() and "own" in new.text
+    before, now = (
+        dict(line.split(" ", 1) for line in p.succeeds().splitlines()) for p in (old, new)
+    )
+    # The release repaired a model by editing its batches, so a repaired one has other weights.
+    was, found = (
+        torch.tensor(list(map(float, each.pop("ward").split()))) for each in (before, now)
+    )
+    torch.testing.assert_close(found, was, atol=1, rtol=0)
+    assert before == now and "own" in now
     assert not list(tmp_path.glob("old/*/nodes/0/model.json"))
-    for run in (tmp_path / "old").iterdir():
-        assert models(run) == models(tmp_path / "new" / run.name)
+    for name in now:
+        theirs, ours = (models(tmp_path / each / name) for each in ("old", "new"))
+        if name == "unrepaired":  # `ward` adds states up in another order, which rounds otherwise.
+            tensors = ({node: load(file) for node, file in each.items()} for each in (theirs, ours))
+            torch.testing.assert_close(*tensors)
+        else:
+            assert theirs == ours
 
 
 def test_a_run_folder_resumes_reports_and_exports_with_its_numbering(
