@@ -13,6 +13,7 @@ from peerward.defences.ward import harm, rule
 from peerward.defences.ward.mixture import checked_mixture
 from peerward.defences.ward.slopes import Reading, SlopeTest
 from peerward.defences.ward.triggers import TriggerTest
+from peerward.defences.ward.unlearning import unlearn
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 FOUR = {"name": "complete", "nodes": 4}
@@ -146,3 +147,14 @@ def test_most_honest_states_are_taken_on_skewed_data(run):
     partition = {"name": "dirichlet", "alpha": 0.5}
     summary = run("run", partition=partition, training={"rounds": 4})
     assert summary["honest_refused"] < 15 and summary["accuracy"] > 94
+
+
+def test_unlearning_spares_a_model_whose_update_was_long_for_being_noisy(run, monkeypatch):
+    def after_a_long_update(models, data, mixed, triggers, steps, length, rng):
+        repairs.append(steps)
+        return unlearn(models, data, mixed, triggers, steps, 100 * length, rng)
+
+    repairs = []
+    monkeypatch.setattr(rule, "unlearn", after_a_long_update)
+    summary = run("run", attack={"name": "patch", "attackers": [3]}, training={"rounds": 2})
+    assert repairs and summary["accuracy"] > 70

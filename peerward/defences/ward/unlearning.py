@@ -14,7 +14,7 @@ from peerward.tasks.working_models import WorkingModels
 _HALF_BATCH = 16
 # Keeping the plain answers weighs this many times as much as unlearning.
 _KEEPING = 3.0
-# The steps add up to this share of the length of the node's own update.
+# The steps add up to at most this share of the length of the node's own update.
 _REACH = 0.4
 # Answers are softened, as in distillation. A sure answer would hide changes in the other logits.
 _TEMPERATURE = 2.0
@@ -47,9 +47,14 @@ def unlearn(
             wanted = task.logits(before, plain) / _TEMPERATURE
         found = task.logits(model, task.choose(marked, trigger(plain), plain)) / _TEMPERATURE
         unlearnt, kept = map(divergence, found.chunk(2), wanted.chunk(2))
-        slopes = torch.autograd.grad(unlearnt + _KEEPING * kept, weights, materialize_grads=True)
+        loss = unlearnt + _KEEPING * kept
+        slopes = torch.autograd.grad(loss, weights, materialize_grads=True)
         norm = torch.stack([slope.float().norm() for slope in slopes]).norm().clamp(min=1e-12)
-        stride = _REACH * length * 2 * left / (steps * (steps + 1))
+        # An update can be long for being noisy, as under privacy. So no step goes past where a
+        # parabola with this height and slope would reach zero.
+        stride = (2 * loss.detach() / norm).clamp(
+            0, _REACH * length * 2 * left / steps / (steps + 1)
+        )
         with torch.no_grad():
             for weight, value, slope in zip(weights, exact, slopes, strict=True):
                 weight.copy_(value.sub_(slope.to(value) * (stride / norm)))
