@@ -6,7 +6,7 @@ from itertools import cycle
 import torch
 from torch import Tensor
 
-from peerward.defences.ward.contrast import Trigger
+from peerward.defences.ward.contrast import Trigger, centred
 from peerward.defences.ward.short_training import divergence, unless_overflowed
 from peerward.tasks.base import Samples
 from peerward.tasks.working_models import WorkingModels
@@ -14,10 +14,12 @@ from peerward.tasks.working_models import WorkingModels
 _HALF_BATCH = 16
 # Keeping the plain answers weighs this many times as much as unlearning.
 _KEEPING = 3.0
-# The steps add up to at most this share of the length of the node's own update.
+# The steps add up to this share of the length of the node's own update.
 _REACH = 0.4
 # Answers are softened, as in distillation. A sure answer would hide changes in the other logits.
 _TEMPERATURE = 2.0
+# A repair is dropped if it changes the plain logits by this share of their variance.
+_MOST_CHANGE = 0.25
 
 
 def unlearn(
@@ -50,15 +52,16 @@ def unlearn(
         loss = unlearnt + _KEEPING * kept
         slopes = torch.autograd.grad(loss, weights, materialize_grads=True)
         norm = torch.stack([slope.float().norm() for slope in slopes]).norm().clamp(min=1e-12)
-        # An update can be long for being noisy, as under privacy. So no step goes past where a
-        # parabola with this height and slope would reach zero.
-        stride = (2 * loss.detach() / norm).clamp(
-            0, _REACH * length * 2 * left / steps / (steps + 1)
-        )
+        stride = _REACH * length * 2 * left / (steps * (steps + 1))
         with torch.no_grad():
             for weight, value, slope in zip(weights, exact, slopes, strict=True):
                 weight.copy_(value.sub_(slope.to(value) * (stride / norm)))
-    return unless_overflowed(models, model, mixed)
+    # An update that is long for being noisy, as under privacy, makes the steps too long. And a
+    # model that knows little loses a trigger most easily by ignoring its input altogether.
+    samples = data.draw(2 * _HALF_BATCH, rng)
+    now, was = (centred(models.logits(each, samples)) for each in (model, before))
+    is_intact = (now - was).var(0).sum() < _MOST_CHANGE * was.var(0).sum()
+    return unless_overflowed(models, model, mixed) if is_intact else mixed
 
 
 def _rows(pool: Samples, rng: torch.Generator) -> Tensor:
