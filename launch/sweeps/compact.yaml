@@ -1,6 +1,6 @@
 # What `network.wire: compact` saves in bytes, and what it costs in accuracy and in `ward`'s defence.
 base: {defence: ward, transport: memory, checkpoints: false}
-seeds: [11, 12, 13]
+seeds: [31]
 grid:
   scenario:
     gtsrb:

@@ -6,7 +6,7 @@ set:
   graph.nodes: 10
   evaluate.every: 10
   checkpoints: false
-seeds: [11, 12, 13]
+seeds: [31, 32, 33]
 grid:
   attack.name: [warp, stripes, tint, dba, neurotoxin, edge-case, a3fl, iba]
   defence.name: [mean, ward, oracle]

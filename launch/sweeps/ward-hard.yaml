@@ -6,8 +6,13 @@ set:
   task.test_size: 4000
   graph.nodes: 10
   evaluate.every: 10
+seeds: [31]
 grid:
   scenario:
+    no attack: {attack.name: none}
+    patch: {attack.name: patch}
+    warp: {attack.name: warp}
+    dirichlet 0.5: {attack.name: patch, partition: {name: dirichlet, alpha: 0.5}}
     one-class: {attack.name: one-class}
     evader: {attack.name: evader}
     framer: {attack.name: framer}

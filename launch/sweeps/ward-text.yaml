@@ -12,8 +12,10 @@ base:
   evaluate: {every: 6}
   transport: memory
   checkpoints: false
+seeds: [31, 32]
 grid:
   scenario:
+    no attack: {attack: {name: none}}
     phrase: {attack: {name: phrase, attackers: 0.25}}
     phrase with LoRA: {attack: {name: phrase, attackers: 0.25}, task.lora: true, training.lr: 0.005}
     # At the honest rate. At four times that, as in the paper, this model's attacker fails.

@@ -35,8 +35,8 @@ class PayloadOptions(AttackOptions):
 
 
 class HiddenPayloadOptions(PayloadOptions):
-    hiding: Positive = 1.0
-    hidden_tokens: Count = 4
+    hiding: Positive = 4.0
+    hidden_tokens: Count = 8
 
 
 class StockSentenceOptions(AttackOptions):
