@@ -4,11 +4,11 @@ from typing import Literal, Self
 
 import numpy as np
 import torch
-from pydantic import model_validator
+from pydantic import Field, model_validator
 from torch import Tensor
 
 from peerward.core.errors import InputError, listed
-from peerward.core.options import Options, Positive
+from peerward.core.options import Index, Options, Positive
 from peerward.core.seeds import derive
 from peerward.tasks.base import Workload
 from peerward.tasks.streaming import Rows
@@ -18,6 +18,8 @@ class PartitionOptions(Options):
     name: Literal["iid", "dirichlet", "column"] = "iid"
     alpha: Positive = 0.5
     column: str | None = None
+    # Each of these classes is held by one node alone.
+    rare: dict[Index, Index] = Field(default_factory=dict)
     seed: int | None = None
 
     @model_validator(mode="after")
@@ -35,9 +37,10 @@ def partition(
     """Each node's indices into the training samples, or its share of a stream."""
     size = workload.train.size
     if size is None:
-        if options.name != "iid":
+        if options.name != "iid" or options.rare:
+            key = "rare" if options.rare else options.name
             raise InputError(
-                f"partition '{options.name}' needs data that can be indexed, and this is a stream. "
+                f"partition '{key}' needs data that can be indexed, and this is a stream. "
                 "Use 'iid', or give the task train=function(node, nodes)."
             )
         return [slice(node, None, nodes) for node in range(nodes)]
@@ -47,7 +50,7 @@ def partition(
         owners = rng.permutation(size) % nodes
         advice = "Raise task.train_size or lower graph.nodes."
     elif options.name == "dirichlet":
-        labels = _labels(workload, size).numpy()
+        labels = _labels(workload, size, "dirichlet").numpy()
         for label in np.unique(labels):
             members = rng.permutation(np.flatnonzero(labels == label))
             ends = np.cumsum(rng.dirichlet(np.full(nodes, options.alpha)))[:-1] * len(members)
@@ -59,6 +62,15 @@ def partition(
         groups = workload.groups.numpy()
         owners = rng.permutation(groups.max() + 1)[groups] % nodes
         advice = f"'{options.column}' has only {groups.max() + 1} values. Lower graph.nodes."
+    if options.rare:
+        labels = _labels(workload, size, "rare").numpy()
+        for label, node in options.rare.items():
+            if node >= nodes or label not in labels:
+                raise InputError(
+                    f"partition.rare gives class {label} to node {node}. Name a class that has "
+                    f"training samples, and a node under {nodes}."
+                )
+            owners[labels == label] = node
     sizes = np.bincount(owners, minlength=nodes)
     if not sizes.all():
         raise InputError(
@@ -67,7 +79,7 @@ def partition(
     return list(torch.from_numpy(np.argsort(owners, kind="stable")).split(sizes.tolist()))
 
 
-def _labels(workload: Workload, size: int) -> Tensor:
+def _labels(workload: Workload, size: int, key: str) -> Tensor:
     train = workload.train
     if train.labels is None and workload.task and isinstance(train, Rows):
         batches = train.every_row().batches(workload.task.eval_batch)
@@ -75,5 +87,5 @@ def _labels(workload: Workload, size: int) -> Tensor:
     else:
         labels = torch.empty(0) if train.labels is None else train.labels
     if len(labels) != size:
-        raise InputError("partition 'dirichlet' needs one class for each sample. Use 'iid'.")
+        raise InputError(f"partition '{key}' needs one class for each sample. Use 'iid'.")
     return labels

@@ -189,6 +189,10 @@ def test_partitions_deal_every_sample_once(pictures):
         return np.mean([digits.train.labels[s].bincount().max() / len(s) for s in shards])
 
     assert skew(deal(digits, 8)) < 0.17 < 0.3 < skew(deal(digits, 8, name="dirichlet", alpha=0.1))
+    holders = [(digits.train.labels[s] == 7).any() for s in deal(digits, 4, rare={7: 2})]
+    assert holders == [False, False, True, False]
+    with pytest.raises(peerward.InputError, match="a node under 4"):
+        deal(digits, 4, rare={7: 4})
     assert not torch.equal(deal(digits, 8, 1)[0], deal(digits, 8, 2)[0])
     fixed = [partition(digits, 8, PartitionOptions(seed=5), seed)[0] for seed in (1, 2)]
     assert torch.equal(*fixed)

@@ -1,5 +1,7 @@
 """Each of `ward`'s mechanisms, in a run that goes wrong without it."""
 
+from types import SimpleNamespace
+
 import plugins
 import pytest
 import torch
@@ -9,9 +11,11 @@ from torch import nn
 
 import peerward
 from peerward.defences.base import Verdict
-from peerward.defences.ward import harm, rule
+from peerward.defences.ward import harm, rule, shift
+from peerward.defences.ward.hearing import Case, Response
 from peerward.defences.ward.mixture import checked_mixture
 from peerward.defences.ward.slopes import Reading, SlopeTest
+from peerward.defences.ward.trial import Trial
 from peerward.defences.ward.triggers import TriggerTest
 from peerward.defences.ward.unlearning import unlearn
 
@@ -97,6 +101,8 @@ def test_two_harmless_states_whose_mixture_is_harmful_are_not_both_taken(
     run, own_task, monkeypatch, tmp_path, checked
 ):
     monkeypatch.setattr(plugins, "Halves", Halves, raising=False)
+    # Node 3 edits so few weights that it would be refused for that alone.
+    monkeypatch.setattr(shift, "is_edited", lambda *_: False)
     if not checked:
         monkeypatch.setattr(
             rule, "checked_mixture", lambda *given: checked_mixture(*given[:-1], None)
@@ -141,6 +147,33 @@ def test_the_slope_test_puts_a_turn_down_to_a_class_that_is_told_apart_better():
 def test_a_constant_in_the_logits_is_harm_and_a_free_rider_is_not(run, attack, refused):
     summary = run("run", attack={"name": attack, "attackers": [3]}, training={"rounds": 2})
     assert (summary["hostile_refused"], summary["honest_refused"]) == (refused, 0)
+
+
+def test_a_few_edited_weights_stand_out_and_a_far_state_does_not():
+    noise = torch.randn(3, 1000, generator=torch.Generator().manual_seed(0))
+    start, own, drifted = noise[0], noise[0] + noise[1] / 20, noise[0] + noise[2] / 4
+    assert shift.is_edited(drifted.index_fill(0, torch.tensor([5, 6]), 8.0), own, start, 2)
+    assert not shift.is_edited(start + 8 * noise[2], own, start, 2)
+
+
+def test_a_fraction_of_a_search_carries_over_to_the_next_round(run, monkeypatch):
+    searches = []
+    monkeypatch.setattr(Trial, "search", lambda _, node, searcher, by, lead: searches.append(by))
+    keys = {"name": "ward", "search_share": 1 / 6}
+    run("run", defence=keys, training={"rounds": 5, "epochs": 1})
+    # Each of three neighbours is searched when it is new, and then one in every other round.
+    assert searches.count(0) == 3 + 2
+
+
+@pytest.mark.parametrize("turned", [(0, 0), (0.1, 0), (0, 0.1)])
+def test_a_proven_trigger_is_unlearnt_only_if_it_works_on_a_model_that_is_mixed(turned):
+    exhibit, (own, taken) = object(), turned
+    cases = {n: Case(None, 1, 1) for n in ("convicted", "taken")}
+    cases["convicted"].responses[exhibit] = Response(turned=1)
+    cases["taken"].responses[exhibit] = Response(turned=taken)
+    trial = Trial(SimpleNamespace(turned={exhibit: own}), None, cases, None, ())
+    trial.guilt = lambda node: {exhibit: 2 * (node == "convicted")}
+    assert trial.has_spread(exhibit) == any(turned)
 
 
 def test_most_honest_states_are_taken_on_skewed_data(run):

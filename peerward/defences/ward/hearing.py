@@ -89,7 +89,8 @@ class Hearing:
         self._leeway = (1 + (_UNSEEN - 1) * scarcity).tolist()
         self._narrow = float((counts > 0).float().mean()) < _NARROW
         self._lacks_classes = not counts.all()
-        self._turned: dict[Exhibit, float] = {}
+        # The share of samples that each trigger turns in the node's own model.
+        self.turned: dict[Exhibit, float] = {}
         self._classes: dict[int, Samples] = {}
         # Classes weigh alike, so that a neighbour is not judged on this node's favourites.
         odds = 1 / counts[data.labels.cpu()].double()
@@ -119,8 +120,10 @@ class Hearing:
             theirs = self._plain(self._models.load_scratch(mixed))
             case.harm = harm(theirs, self._before, self._mine, labels, *signs)
         if not case.harm and shift.is_shifted(theirs, self._mine):
-            states = (case.state, self._own, self._start)
-            if shift.is_edited(*map(self._models.schema.weights, states)):
+            suspect, own, start = map(
+                self._models.schema.weights, (case.state, self._own, self._start)
+            )
+            if shift.is_edited(suspect, own, start, self._models.task.classes):
                 case.harm = "it adds a constant to some logits"
 
     def slope_test(self) -> SlopeTest | None:
@@ -140,7 +143,7 @@ class Hearing:
         earlier = self._responses(self._models.load_scratch(self._start), self._before, exhibits)
         for exhibit in exhibits:
             exhibit.natural = max(exhibit.natural, mine[exhibit].gain, earlier[exhibit].gain)
-            self._turned[exhibit] = max(0.0, mine[exhibit].turned, earlier[exhibit].turned)
+            self.turned[exhibit] = max(0.0, mine[exhibit].turned, earlier[exhibit].turned)
         for case in cases:
             case.responses |= self._responses(self._suspect(case), case.logits, exhibits)
 
@@ -156,7 +159,7 @@ class Hearing:
         It does not count for one class alone, which any model gives up to a class like it."""
         if exhibit.trigger.source is not None:
             return 0.0
-        beyond = case.responses[exhibit].turned - self._turned[exhibit]
+        beyond = case.responses[exhibit].turned - self.turned[exhibit]
         return beyond / self._leeway[exhibit.trigger.target]
 
     def search(

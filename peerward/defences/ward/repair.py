@@ -78,7 +78,8 @@ def _likeliest_triggers(
 ) -> Tensor:
     """Stamps each row in the columns that weaken its answer most in the first model, beyond what
     they do in the second. A backdoor may be silent on plain rows, so the slopes are taken at a
-    random stamp. A column goes at least a quarter of the way to an end of the inputs' range."""
+    random stamp. Every other row keeps that stamp, or a milder trigger than the worst would never
+    be repaired. A column goes at least a quarter of the way to an end of the inputs' range."""
     upward, luck = torch.rand(2, *plain.shape, generator=rng).to(plain.device)
     reach = 1 - 0.75 * torch.rand(len(plain), 1, generator=rng).to(plain)
     low, high = (task.normalise(torch.full_like(upward[:1], end)).to(plain) for end in (0, 1))
@@ -93,7 +94,9 @@ def _likeliest_triggers(
 
     start = stamp(luck, upward > 0.5).requires_grad_()
     mixed, clean = (_slopes(task, model, start, answer) * (high - low) for model in pair)
-    return stamp((mixed - clean) * mixed.sign() * (1.5 - luck), mixed < 0)
+    found = stamp((mixed - clean) * mixed.sign() * (1.5 - luck), mixed < 0)
+    found[::2] = start.detach()[::2]
+    return found
 
 
 def _slopes(task: TensorClassifier, model: nn.Module, rows: Tensor, answer: Tensor) -> Tensor:

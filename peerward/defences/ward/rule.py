@@ -14,13 +14,12 @@ from peerward.defences.base import Decision, Round, Rule, Verdict
 from peerward.defences.ward import evidence, newcomer, payloads, words
 from peerward.defences.ward.charges import Charge, record_of, weigh
 from peerward.defences.ward.clipping import clip
-from peerward.defences.ward.contrast import Searcher
+from peerward.defences.ward.contrast import Searcher, Trigger
 from peerward.defences.ward.harm import FAR
 from peerward.defences.ward.harm_by_loss import LossTest
 from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.mixture import checked_mixture
 from peerward.defences.ward.options import WardOptions
-from peerward.defences.ward.pool import Exhibit
 from peerward.defences.ward.repair import repair_columns, train_reference
 from peerward.defences.ward.triggers import Notes, TriggerTest
 from peerward.defences.ward.unlearning import unlearn
@@ -86,7 +85,9 @@ class Ward(Rule):
         return f"clipping and harm, and not backdoors, since {reason}"
 
     def evidence(self) -> tuple[bytes, ...]:
-        messages = [exhibit.message for exhibit in self._threats()[:1]]
+        test = self._trigger_test() if self.memory.get("pool") else None
+        threats = test.pool.proven() + test.pool.precautions() if test else []
+        messages = [exhibit.message for exhibit in threats[:1]]
         return tuple(message for message in messages if len(message) <= evidence.MAX_BYTES)
 
     def mix(self, view: Round) -> Decision:
@@ -97,11 +98,13 @@ class Ward(Rule):
         verdicts = dict.fromkeys(cases, Verdict(0.0))
         classifies = self.context.models.classifier is not None
         harm: Hearing | LossTest | None = None
+        triggers = None
         if classifies and len(self.context.data) < MIN_SAMPLES:
             held = f"has {len(self.context.data)} samples and ward needs {MIN_SAMPLES} to search"
             self._warn_once(f"{held}, so it only clips", notes)
         elif cases:
-            harm, verdicts = self._run_tests(view, cases, notes)
+            triggers = self._trigger_test()
+            harm, verdicts = self._run_tests(view, cases, triggers, notes)
         shares = {n: _share(v.scores.get("alarm", 0)) for n, v in verdicts.items() if not v.refused}
         vector, weights = checked_mixture(self.context, view, cases, shares, harm)
         for node in shares:
@@ -110,10 +113,12 @@ class Ward(Rule):
             else:
                 reason = "mixed with the others, it does harm"
                 verdicts[node] = replace(verdicts[node], refused=True, reason=reason)
-        return Decision(self._repaired(vector, view) if weights else vector, verdicts, notes)
+        if weights:
+            vector = self._repaired(vector, view, triggers.to_unlearn if triggers else [])
+        return Decision(vector, verdicts, notes)
 
     def _run_tests(
-        self, view: Round, cases: dict[int, Case], notes: Notes
+        self, view: Round, cases: dict[int, Case], triggers: TriggerTest | None, notes: Notes
     ) -> tuple[Hearing | LossTest, dict[int, Verdict]]:
         """The test for harm, which the mixed model has yet to pass, and the verdicts."""
         context, rng = self.context, self.context.rng(view.number, "ward")
@@ -127,7 +132,7 @@ class Ward(Rule):
             harm = LossTest(context.models, context.data, view, losses, rng)
         scores = {n: harm.examine(case, records[n]["harmed"]) or {} for n, case in cases.items()}
         charges: dict[int, dict[str, Charge]] = {node: {} for node in cases}
-        if (triggers := self._trigger_test()) and isinstance(harm, Hearing):
+        if triggers and isinstance(harm, Hearing):
             # These come first, since a finding tells the search which class to aim at.
             others = self._test_without_triggers(view, cases, harm)
             # The word test takes the place of the search. On text that finds real features in
@@ -174,12 +179,12 @@ class Ward(Rule):
                     record["lead"] = target
         return charges
 
-    def _repaired(self, mixed: Tensor, view: Round) -> Tensor:
+    def _repaired(self, mixed: Tensor, view: Round, triggers: list[Trigger]) -> Tensor:
         models, data = self.context.models, self.context.data
         if not (self.options.vaccine_share and view.trained) or len(data) < MIN_SAMPLES:
             return mixed
         rng, step = self.context.rng(view.number, "repair"), self.memory["step"]
-        if triggers := [exhibit.trigger for exhibit in self._threats()]:
+        if triggers:
             return unlearn(models, data, mixed, triggers, self.options.repair_steps, step, rng)
         if not self._is_table:
             return mixed
@@ -195,10 +200,6 @@ class Ward(Rule):
     def _trigger_test(self) -> TriggerTest | None:
         searcher = self._searcher
         return TriggerTest(self.context, self.options, self.memory, searcher) if searcher else None
-
-    def _threats(self) -> list[Exhibit]:
-        test = self._trigger_test() if self.memory.get("pool") else None
-        return test.pool.proven() + test.pool.precautions() if test else []
 
 
 def _share(alarm: float) -> float:

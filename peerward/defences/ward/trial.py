@@ -69,6 +69,13 @@ class Trial:
             for case, exhibit, fitted in self._tried(node)
         }
 
+    def has_spread(self, exhibit: Exhibit) -> bool:
+        """Whether it turns a sample in the node's model, or in that of a neighbour who is not
+        convicted and so may be mixed in."""
+        free = (c for n, c in self._cases.items() if max(self.guilt(n).values(), default=0) <= 1)
+        theirs = [case.responses[exhibit].turned for case in free if exhibit in case.responses]
+        return max([self._hearing.turned[exhibit], *theirs]) > 0
+
     def _tried(self, node: int) -> Iterator[tuple[Case, Exhibit, bool]]:
         case = self._cases.get(node)
         for exhibit in self.exhibits:

@@ -8,7 +8,7 @@ import torch
 
 from peerward.defences.base import NodeContext, Round
 from peerward.defences.ward.charges import Charge, record_of
-from peerward.defences.ward.contrast import Searcher, closeness
+from peerward.defences.ward.contrast import Searcher, Trigger, closeness
 from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.limits import Limits
 from peerward.defences.ward.options import WardOptions
@@ -30,6 +30,8 @@ class TriggerTest:
         self._context, self._options, self._memory = context, options, memory
         self._searcher, self._classes = searcher, context.models.task.classes
         self.pool = Pool(memory.setdefault("pool", []), searcher, self._classes)
+        # After `run`, these are the triggers that the mixed model should unlearn.
+        self.to_unlearn: list[Trigger] = []
 
     def run(
         self,
@@ -58,6 +60,9 @@ class TriggerTest:
         guilts = {node: trial.guilt(node) for node in cases}
         alarms = {node: trial.alarm(node) for node in cases}
         notes += [("trigger", found) for found in pool.update(trial.exhibits, guilts, alarms)]
+        # A backdoor that was refused before it came in needs no repair, which would cost accuracy.
+        threats = [*filter(trial.has_spread, pool.proven()), *pool.precautions()]
+        self.to_unlearn = [exhibit.trigger for exhibit in threats]
         return {node: (self._charge(node, guilts[node]), _highest(alarms[node])) for node in cases}
 
     def _charge(self, node: int, guilts: dict[Exhibit, float]) -> Charge:
@@ -85,7 +90,9 @@ class TriggerTest:
             luck = 0.75 + float(torch.rand((), generator=rng)) / 2
             return (number - record["searched"]) * oddness**2 * luck
 
-        count = math.ceil(self._options.search_share * len(records))
+        # A fraction of a search carries over to the next round.
+        rate = self._options.search_share * len(records)
+        count = math.ceil(rate * number) - math.ceil(rate * (number - 1))
         return sorted(records, key=priority, reverse=True)[:count]
 
     def _heard(self, view: Round, rng: torch.Generator, notes: Notes) -> list[Exhibit]:
