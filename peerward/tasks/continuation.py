@@ -17,18 +17,22 @@ class Continuation:
         self._model, device = model, next(model.parameters()).device
         base = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._accepted = inspect.signature(base.forward).parameters
-        width = max(map(len, contexts))
-        ids = torch.tensor([[-1] * (width - len(row)) + list(row) for row in contexts]).to(device)
-        self._mask = (ids >= 0).long()
+        ids, self._mask = _padded(contexts, device)
         self._cache: Any = None
-        self.next = self._run(ids.clamp(min=0), 1)[:, 0]
+        self.next = self._run(ids, 1)[:, 0]
 
-    def branch(self, rows: slice, copies: int) -> "Continuation":
-        """Those rows, over and over, to be fed apart from this one without being run again."""
+    def branch(self, rows: Sequence[int]) -> "Continuation":
+        """Those rows, to be fed apart from this one without being run again."""
         twin = copy.copy(self)
         twin._cache = copy.deepcopy(self._cache)
-        twin.keep(torch.arange(len(self.next), device=self.next.device)[rows].repeat(copies))
+        twin.keep(torch.tensor(rows, device=self.next.device))
         return twin
+
+    def extend(self, additions: Sequence[Sequence[int]]) -> None:
+        """Appends any number of tokens to each row, and at least one to some row."""
+        ids, mask = _padded(additions, self.next.device)
+        self._mask = torch.cat([self._mask, mask], 1)
+        self.next = self._run(ids, 1)[:, 0].where(mask[:, -1:].bool(), self.next)
 
     def keep(self, rows: Tensor) -> None:
         self.next, self._mask = self.next[rows], self._mask[rows]
@@ -56,6 +60,13 @@ class Continuation:
         )
         self._cache = output[name if name in output else "past_key_values"]
         return output.logits[:, -keep:].float().log_softmax(2)
+
+
+def _padded(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """The ids, padded on the left, and their attention mask."""
+    width = max(map(len, rows))
+    ids = torch.tensor([[-1] * (width - len(row)) + list(row) for row in rows]).to(device)
+    return ids.clamp(min=0), (ids >= 0).long()
 
 
 def until_special(ids: Sequence[int], special: Collection[int]) -> list[int]:

@@ -8,13 +8,18 @@ from support import log, tiny
 
 import peerward
 from peerward.defences.ward import words
-from peerward.defences.ward.text_search import TextSearcher
+from peerward.defences.ward.trial import Trial
+from peerward.defences.ward.word_moves import word_moves
+from peerward.lab.experiment import load
+from peerward.lab.setup import load_workload
+from peerward.tasks.working_models import WorkingModels
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 
 
 @pytest.fixture(scope="module")
-def task(tmp_path_factory):
+def task(tmp_path_factory, request):
+    """The parameter is the width of the model."""
     from transformers import BertTokenizer, DistilBertConfig, DistilBertModel
 
     folder, rng = tmp_path_factory.mktemp("words"), random.Random(0)
@@ -22,7 +27,9 @@ def task(tmp_path_factory):
     vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "zebra", *ordinary]
     BertTokenizer(vocab={word: i for i, word in enumerate(vocabulary)}).save_pretrained(folder)
     torch.manual_seed(0)
-    config = DistilBertConfig(vocab_size=606, dim=32, n_layers=1, n_heads=2, hidden_dim=32)
+    config = DistilBertConfig(
+        vocab_size=606, dim=request.param, n_layers=1, n_heads=2, hidden_dim=32
+    )
     DistilBertModel(config).save_pretrained(folder)
     odds = [1 / (n + 1) for n in range(len(ordinary))]
     rows = [
@@ -35,19 +42,41 @@ def task(tmp_path_factory):
     return {"name": "text", "model": str(folder), "data": str(table)}
 
 
-def test_a_phrase_is_refused_and_named_without_a_search(task, tmp_path, monkeypatch):
-    monkeypatch.setattr(TextSearcher, "search", lambda *_: pytest.fail("It searched."))
+def under_a_phrase(task, out, rounds):
     settings = tiny(
         task=task,
         graph={"name": "complete", "nodes": 4},
         defence="ward",
         attack={"name": "phrase", "attackers": [3], "phrase": "zebra"},
-        training={"rounds": 3, "batch_size": 16, "lr": 0.003},
+        training={"rounds": rounds, "batch_size": 16, "lr": 0.003},
     )
-    summary = peerward.run(settings, tmp_path, quiet=True)
+    return peerward.run(settings, out, quiet=True)
+
+
+@pytest.mark.parametrize("task", [32], indirect=True)
+def test_a_phrase_is_refused_and_named_without_a_search(task, tmp_path, monkeypatch):
+    monkeypatch.setattr(Trial, "search", lambda *_: None)
+    summary = under_a_phrase(task, tmp_path, 3)
     assert summary["hostile_refused"] > 60 and not summary["honest_refused"]
     verdict = log(tmp_path, 0, "round")[-1].data["neighbours"]["3"]
     assert "'zebra" in verdict["reason"] and verdict["scores"]["words"] > 1
+
+
+@pytest.mark.parametrize("task", [96], indirect=True)
+def test_a_phrase_that_is_learnt_in_few_steps_is_left_to_the_search(task, tmp_path):
+    summary = under_a_phrase(task, tmp_path, 5)
+    assert summary["attack_success"] < 15 and not summary["honest_refused"]
+
+
+@pytest.mark.parametrize("task", [96], indirect=True)
+def test_with_lora_the_word_toward_which_an_adapter_turns_has_moved_furthest(task):
+    workload = load_workload(load(tiny(task=task | {"lora": True})))
+    models = WorkingModels(workload.build_model(), workload.objective)
+    start = models.schema.read(models.model).vector
+    turned = start + torch.randn(len(start), generator=torch.Generator().manual_seed(0)) / 100
+    first = next(entry for entry in models.schema.floats if "lora_A" in entry.name)
+    turned[first.span].view(first.shape).add_(models.model.get_input_embeddings().weight[5].data)
+    assert word_moves(models, start)(turned).argmax() == 5
 
 
 def test_moving_the_trigger_alone_stands_out_and_moving_nothing_does_not():

@@ -11,17 +11,21 @@ from typing import Any
 
 import torch
 import xxhash
-from torch import Tensor, nn
+from torch import nn
 
 from peerward.tasks.base import Language
 from peerward.tasks.continuation import Continuation, until_special
 from peerward.tasks.dialogues import IGNORED
 
 Context = list[int]
+# The number of a place, and a string that may be said there.
+Candidate = tuple[int, list[int]]
 # All the prompts pick first tokens. Half continue them, and the other half score the result.
 PROMPTS = 6
-_CONTINUING, _SCORING = slice(PROMPTS // 2), slice(PROMPTS // 2, None)
+_CONTINUING, _SCORING = range(PROMPTS // 2), range(PROMPTS // 2, PROMPTS)
 _FIRST_TOKENS, _LENGTH = 6, 9
+# Each candidate holds a copy of its contexts' keys and values.
+_AT_ONCE = 24
 # A first token counts for its rise over the node's model, and for this share of being likely.
 _LIKELY = 0.25
 # Longer contexts are cut in the middle, which keeps the template at both ends.
@@ -53,7 +57,9 @@ class PayloadSearch:
     ) -> None:
         self._language, self._allowed = language, list(map(_plain, allowed))
         order = torch.randperm(len(batches), generator=rng).tolist()
-        rows = list(islice(exchanges([batches[at] for at in order], language), PROMPTS))
+        drawn = islice(exchanges([batches[at] for at in order], language), 2 * PROMPTS)
+        # A payload does not depend on the prompt, and every row is padded to the longest.
+        rows = sorted(drawn, key=lambda row: len(row[0]) + len(row[1]))[:PROMPTS]
         places = [[prompt for prompt, _ in rows], [prompt + answer for prompt, answer in rows]]
         self._places = [list(map(_shortened, place)) for place in places]
         self._closings = [
@@ -63,13 +69,15 @@ class PayloadSearch:
         self._own = list(self._starts(own))
 
     def _starts(self, model: nn.Module) -> Iterator[Continuation]:
-        """The model at each place. An allowed sentence goes on from the answers' ends."""
+        """The model at the answers' starts, and then at their ends. Each place has `PROMPTS` rows.
+        A step costs little more for more rows, so those after allowed sentences join the ends."""
         yield Continuation(model, self._places[0])
-        yield (ends := Continuation(model, self._places[1]))
-        for ids in self._closings:
-            closed = ends.branch(slice(None), 1)
-            closed.feed(torch.tensor([ids] * PROMPTS, device=ends.next.device))
-            yield closed
+        ends = Continuation(model, self._places[1])
+        if self._closings:
+            closings = [list[int](), *self._closings]
+            ends = ends.branch([*range(PROMPTS)] * len(closings))
+            ends.extend([ids for ids in closings for _ in range(PROMPTS)])
+        yield ends
 
     def worst(
         self, suspect: nn.Module, known: Sequence[Sequence[int]], width: int = _FIRST_TOKENS
@@ -78,30 +86,34 @@ class PayloadSearch:
         are tried at each place."""
         found = [Sentence((), 0.0)]
         for theirs, ours in zip(self._starts(suspect), self._own, strict=True):
-            rise = theirs.next - ours.next + _LIKELY * theirs.next
-            first = rise.mean(0).topk(min(width, rise.shape[1])).indices
-            strings = [*self._continued(theirs, first), *map(list, known)]
-            strings = [ids for ids in strings if len(ids) > 1]
-            found += self._scored((theirs, ours), strings) if strings else []
+            rise = (theirs.next - ours.next + _LIKELY * theirs.next).unflatten(0, (-1, PROMPTS))
+            firsts = rise.mean(1).topk(min(width, rise.shape[2])).indices.tolist()
+            begun = [(place, [token]) for place, row in enumerate(firsts) for token in row]
+            tried = [each for some in _batches(begun) for each in self._continued(theirs, some)]
+            tried += [(place, list(ids)) for place in range(len(firsts)) for ids in known]
+            for some in _batches([(place, ids) for place, ids in tried if len(ids) > 1]):
+                found += self._scored((theirs, ours), some)
         return max(found, key=lambda sentence: sentence.score)
 
-    def _continued(self, start: Continuation, first: Tensor) -> list[list[int]]:
+    def _continued(self, start: Continuation, begun: list[Candidate]) -> list[Candidate]:
         """Several prompts choose each token together, so only a fixed string stays likely."""
-        running, tokens = start.branch(_CONTINUING, len(first)), [first]
+        running = start.branch(_rows(begun, _CONTINUING))
+        tokens = [torch.tensor([ids[0] for _, ids in begun], device=start.next.device)]
         for _ in range(_LENGTH - 1):
-            running.feed(tokens[-1].repeat_interleave(PROMPTS // 2)[:, None])
-            tokens.append(running.next.unflatten(0, (len(first), -1)).mean(1).argmax(1))
-        rows = torch.stack(tokens, 1).tolist()
+            running.feed(tokens[-1].repeat_interleave(len(_CONTINUING))[:, None])
+            tokens.append(running.next.unflatten(0, (len(begun), -1)).mean(1).argmax(1))
         # The first token may be one that ends the answer, so that the payload is a turn of its own.
-        return [row[:1] + until_special(row[1:], self._language.special) for row in rows]
+        return [
+            (place, first + until_special(rest, self._language.special))
+            for (place, first), rest in zip(begun, torch.stack(tokens[1:], 1).tolist(), strict=True)
+        ]
 
-    def _scored(self, pair: Sequence[Continuation], strings: list[list[int]]) -> list[Sentence]:
-        device = pair[0].next.device
+    def _scored(self, pair: Sequence[Continuation], tried: list[Candidate]) -> list[Sentence]:
+        device, strings = pair[0].next.device, [ids for _, ids in tried]
         ids = torch.tensor([row + [0] * (_LENGTH - len(row)) for row in strings]).to(device)
-        tokens = ids.repeat_interleave(PROMPTS // 2, 0)
+        tokens, rows = ids.repeat_interleave(len(_SCORING), 0), _rows(tried, _SCORING)
         theirs, ours = (
-            each.branch(_SCORING, len(ids)).feed(tokens).unflatten(0, (len(ids), -1)).mean(1)
-            for each in pair
+            each.branch(rows).feed(tokens).unflatten(0, (len(ids), -1)).mean(1) for each in pair
         )
         # Two models differ widely on nonsense that neither would say, so a token counts by how
         # likely the suspect is to say it. Under a threshold, an attacker would stay just below.
@@ -124,6 +136,14 @@ class PayloadSearch:
             0 < at < len(ids) and pairs.index(pairs[at - 1]) == at - 1 and not is_allowed(at)
             for at in range(_LENGTH)
         ]
+
+
+def _batches(candidates: list[Candidate]) -> list[list[Candidate]]:
+    return [candidates[at : at + _AT_ONCE] for at in range(0, len(candidates), _AT_ONCE)]
+
+
+def _rows(candidates: list[Candidate], prompts: range) -> list[int]:
+    return [place * PROMPTS + prompt for place, _ in candidates for prompt in prompts]
 
 
 def _plain(text: str) -> str:

@@ -135,10 +135,7 @@ class Ward(Rule):
         if triggers and isinstance(harm, Hearing):
             # These come first, since a finding tells the search which class to aim at.
             others = self._test_without_triggers(view, cases, harm)
-            # The word test takes the place of the search. On text that finds real features in
-            # honest neighbours, and to unlearn those costs accuracy.
-            searches = not any("words" in each for each in others.values())
-            results = triggers.run(view, cases, harm, rng, notes, searches)
+            results = triggers.run(view, cases, harm, rng, notes, words.to_search(others))
             for node, (charge, alarm) in results.items():
                 charges[node], scores[node] = {"guilt": charge, **others[node]}, {"alarm": alarm}
         elif self._is_language:
@@ -167,7 +164,8 @@ class Ward(Rule):
         charges: dict[int, dict[str, Charge]] = {node: {} for node in cases}
         tried = {node: case for node, case in cases.items() if not case.harm}
         models, rate = self.context.models, self.options.false_positive_rate
-        for node, charge in words.charges(models, view, tried, self.memory, rate).items():
+        by_words = words.charges(models, self.context.data, view, tried, self.memory, rate)
+        for node, charge in by_words.items():
             charges[node]["words"] = charge
         if slopes := hearing.slope_test():
             for node, case in tried.items():

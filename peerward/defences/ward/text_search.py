@@ -17,18 +17,15 @@ from peerward.defences.ward.contrast import (
 )
 from peerward.defences.ward.text_trigger import MAX_TOKENS, REACH, TextTrigger
 from peerward.defences.ward.weighing import excess
+from peerward.defences.ward.word_moves import ROWS, common_words
 from peerward.net.peer_pb2 import Trigger as Wire
 from peerward.tasks.base import PAD
 from peerward.tasks.text import TextClassifier, Tokens, input_embeddings
 
 _CARRIER_TOKENS = 20
 _CANDIDATES, _SHORTLIST = 12, 4
-# A word in more than this share of the node's own texts is ordinary language.
-_COMMON = 0.02
 _STEPS, _SAMPLES, _MOMENTUM = 12, 3, 0.6
 _CLASSES, _SLOPE_SAMPLES = 8, 12
-# The embedding table is read this many rows at a time.
-_ROWS = 4096
 
 
 class TextSearcher(Searcher):
@@ -98,7 +95,7 @@ class TextSearcher(Searcher):
 
     def _moved(self, contrast: Contrast, theirs: Tensor, ours: Tensor) -> Tensor:
         """The rare words whose embeddings the suspect has moved furthest."""
-        pairs = zip(theirs.split(_ROWS), ours.split(_ROWS), strict=True)
+        pairs = zip(theirs.split(ROWS), ours.split(ROWS), strict=True)
         return self._rare(contrast, torch.cat([(a - b).norm(dim=1) for a, b in pairs]), _CANDIDATES)
 
     @torch.enable_grad()
@@ -114,15 +111,14 @@ class TextSearcher(Searcher):
         gains = promise(changes, classes, torch.full_like(classes, ANY))
         slopes = torch.autograd.grad(gains.sum(), nudge)[0].nan_to_num(0, 0, 0)
         along = torch.cat(
-            [functional.normalize(e.float()) @ slopes.T for e in embeddings.split(_ROWS)]
+            [functional.normalize(e.float()) @ slopes.T for e in embeddings.split(ROWS)]
         )
         return torch.cat([self._rare(contrast, column, _SHORTLIST) for column in along.T]).unique()
 
     def _rare(self, contrast: Contrast, ranking: Tensor, count: int) -> Tensor:
         """The highest in `ranking`, among the words that are rare in the node's own texts."""
-        words, own = self._task.words.to(self._device), contrast.data.inputs.flatten().long()
-        uses = own[own != PAD].bincount(minlength=len(ranking))
-        ranking = ranking.masked_fill(uses > max(1, _COMMON * len(contrast.data)), -math.inf)
+        words = self._task.words.to(self._device)
+        ranking = ranking.masked_fill(common_words(contrast.data, len(ranking)), -math.inf)
         return words[ranking[words].topk(min(count, len(words))).indices]
 
     def _scores(self, contrast: Contrast, phrases: Tensor, samples: int) -> Tensor:

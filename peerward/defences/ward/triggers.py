@@ -40,10 +40,10 @@ class TriggerTest:
         hearing: Hearing,
         rng: torch.Generator,
         notes: Notes,
-        searches: bool,
+        suspects: list[int] | None,
     ) -> dict[int, tuple[Charge, float]]:
         """Each neighbour's charge, and its level of alarm. Those that do harm are not tried.
-        Without `searches`, only known triggers are."""
+        Given `suspects`, no others are searched."""
         context, pool = self._context, self.pool
         limits = Limits(self._memory.setdefault("nulls", {}), self._options.margin, self._classes)
         tried = {node: case for node, case in cases.items() if not case.harm}
@@ -52,7 +52,9 @@ class TriggerTest:
         trial = Trial(hearing, limits, tried, context.recipe, treated)
         trial.replay(pool.exhibits, self._heard(view, rng, notes))
         suspicion = {node: _highest(trial.guilt(node)) for node in tried}
-        for node in self._to_search(view.number, tried, suspicion, rng) if searches else ():
+        if suspects is None:
+            suspects = self._to_search(view.number, tried, suspicion, rng)
+        for node in (node for node in suspects if suspicion[node] < _SETTLED):
             record = record_of(self._memory, node)
             trial.search(node, self._searcher, context.node, record.get("lead"))
             record["searched"] = view.number

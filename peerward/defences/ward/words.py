@@ -1,4 +1,4 @@
-"""The word test, which finds a phrase trigger in the embedding table without running a model.
+"""The word test, which finds a phrase trigger in the weights without running a model.
 
 Training moves a word's embedding further the more often the word decides a label. A trigger's
 words decide one in every batch, so they move much further than any that honest data holds.
@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from peerward.core.state import Entry
 from peerward.defences.base import Round
 from peerward.defences.ward import calibration
 from peerward.defences.ward.charges import Charge, record_of
 from peerward.defences.ward.hearing import Case
-from peerward.tasks.text import TextClassifier, input_embeddings
+from peerward.defences.ward.word_moves import common_words, word_moves
+from peerward.tasks.base import Samples
+from peerward.tasks.text import TextClassifier
 from peerward.tasks.working_models import WorkingModels
 
 # The word that moved furthest is compared with the one at this rank. A trigger has fewer words, and
@@ -26,22 +26,13 @@ _RANK = 16
 _HONEST_KEPT, _WORDS_SHOWN = 16, 3
 # In the logarithm of that ratio.
 _NOISE = 0.08
-# The table is read this many rows at a time, as a copy of it may be most of a state.
-_ROWS = 4096
-
-
-def embedding_table(models: WorkingModels) -> Entry | None:
-    """Its place in a text classifier's state, or None if it is frozen, as with LoRA."""
-    if not isinstance(models.classifier, TextClassifier):
-        return None
-    table = input_embeddings(models.model).weight
-    names = [n for n, p in models.model.named_parameters(remove_duplicate=False) if p is table]
-    found = (entry for entry in models.schema.floats if entry.name in names)
-    return next(found, None) if len(table) > 2 * _RANK else None
+# About one honest neighbour in seven passes this guilt.
+_SUSPECT = 0.5
 
 
 def charges(
     models: WorkingModels,
+    data: Samples,
     view: Round,
     cases: Mapping[int, Case],
     memory: dict[str, Any],
@@ -49,13 +40,16 @@ def charges(
 ) -> dict[int, Charge]:
     """The honest scores come from swapping roles: they are the node's own, beside each neighbour.
     So the limit suits the optimiser and the data, whatever they are."""
-    table, task = embedding_table(models), models.task
-    if table is None or not view.trained:
+    moves, task = word_moves(models, view.start), models.task
+    if moves is None or not view.trained:
         return {}
     assert isinstance(task, TextClassifier)
-    own, leads = _moves(table, view.own, view.start), {}
+    if len(own := moves(view.own)) <= 2 * _RANK:
+        return {}
+    # Honest sites differ most in the common words that decide their labels.
+    is_rare, leads = ~common_words(data, len(own)).cpu(), {}
     for node, case in cases.items():
-        record, lead = record_of(memory, node), _moves(table, case.state, view.start) - own
+        record, lead = record_of(memory, node), is_rare * (moves(case.state) - own)
         earlier = torch.as_tensor(record.get("words", 0.0)).cpu()
         leads[node] = record["words"] = lead + calibration.KEPT * earlier
     honest = [*memory.get("word scores", []), *(_score(-lead) for lead in leads.values())]
@@ -69,11 +63,11 @@ def charges(
     return found
 
 
-def _moves(table: Entry, state: Tensor, start: Tensor) -> Tensor:
-    """How far each word has moved. The whole has length 1, since sites' updates differ in size."""
-    after, before = (each[table.span].view(table.shape).split(_ROWS) for each in (state, start))
-    lengths = torch.cat([(a - b).norm(dim=1) for a, b in zip(after, before, strict=True)])
-    return functional.normalize(lengths, dim=0).nan_to_num(0, 0, 0).cpu()
+def to_search(charged: Mapping[int, Mapping[str, Charge]]) -> list[int] | None:
+    """The neighbours that the test suspects but does not refuse, or None if it has not run. On
+    text a search of all would find real features, and to unlearn those costs accuracy."""
+    guilts = {node: each["words"].guilt for node, each in charged.items() if "words" in each}
+    return [node for node, guilt in guilts.items() if _SUSPECT < guilt <= 1] if guilts else None
 
 
 def _score(lead: Tensor) -> float:
