@@ -176,6 +176,17 @@ def test_a_proven_trigger_is_unlearnt_only_if_it_works_on_a_model_that_is_mixed(
     assert trial.has_spread(exhibit) == any(turned)
 
 
+def test_a_site_that_alone_holds_two_classes_is_taken(run):
+    summary = run("run", partition={"rare": {2: 0, 6: 0}}, training={"rounds": 3, "epochs": 2})
+    assert not summary["honest_refused"]
+
+
+def test_a_backdoor_toward_a_class_that_an_honest_site_holds_is_not_taken_for_a_rare_class(run):
+    attack = {"name": "patch", "attackers": [3]}
+    summary = run("run", partition={"rare": {7: 1}}, attack=attack, training={"rounds": 2})
+    assert summary["hostile_refused"] > 80
+
+
 def test_most_honest_states_are_taken_on_skewed_data(run):
     partition = {"name": "dirichlet", "alpha": 0.5}
     summary = run("run", partition=partition, training={"rounds": 4})

@@ -1,7 +1,7 @@
 """One round's audit of a node's neighbours: every test uses the same samples of its own data."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from peerward.defences.ward.contrast import (
 )
 from peerward.defences.ward.harm import FAR, harm
 from peerward.defences.ward.pool import Exhibit
+from peerward.defences.ward.rare_classes import find_rare
 from peerward.defences.ward.slopes import SlopeTest
 from peerward.defences.ward.weighing import excess, yardstick
 from peerward.tasks.base import Classification, Recipe, Samples, TrainingHook
@@ -31,6 +32,8 @@ _CLASSES_A_SEARCH = 64
 _NARROW = 0.75
 # Toward a class that the node holds none of, a real feature looks this much more like a backdoor.
 _UNSEEN = 1.4
+# Or this much, if one neighbour holds all that there is of it.
+_RARE = 3.0
 # Ordinary disagreement counts up to this many times the change from the node's own training, or a
 # neighbour could hide a gain by disagreeing on purpose.
 _MOST_SPREAD = 2.2
@@ -84,11 +87,11 @@ class Hearing:
         leave a trigger that stirs much to that test."""
         self._caution, self._final = caution, final
         self._models, self._data, self._own, self._rng = models, data, own, rng
-        counts = data.labels.bincount(minlength=models.task.classes).cpu()
+        counts = self._counts = data.labels.bincount(minlength=models.task.classes).cpu()
         scarcity = (1 - 2 * models.task.classes * counts / len(data)).clamp(min=0)
         self._leeway = (1 + (_UNSEEN - 1) * scarcity).tolist()
         self._narrow = float((counts > 0).float().mean()) < _NARROW
-        self._lacks_classes = not counts.all()
+        self._lacks_classes, self._rare = not counts.all(), list[int]()
         # The share of samples that each trigger turns in the node's own model.
         self.turned: dict[Exhibit, float] = {}
         self._classes: dict[int, Samples] = {}
@@ -126,12 +129,22 @@ class Hearing:
             if shift.is_edited(suspect, own, start, self._models.task.classes):
                 case.harm = "it adds a constant to some logits"
 
+    def find_rare(self, cases: Iterable[Case]) -> list[int]:
+        """From cases that have been examined."""
+        levels = [case.logits.mean(0).cpu() for case in cases]
+        return find_rare(self._counts, self._mine.mean(0).cpu(), levels)
+
+    def allow_for(self, rare: list[int]) -> None:
+        self._rare = rare
+        for label in (label for label in rare if not self._counts[label]):
+            self._leeway[label] = _RARE
+
     def slope_test(self) -> SlopeTest | None:
         """None also for a node that lacks many classes, since it would misjudge."""
         if self._narrow:
             return None
         samples = _one_of_each_in_turn(self._data, _SLOPE_SAMPLES, self._rng)
-        return SlopeTest.of(self._models, samples, self._start, self._own)
+        return SlopeTest.of(self._models, samples, self._start, self._own, self._rare)
 
     def try_on(self, cases: Sequence[Case], exhibits: Sequence[Exhibit]) -> None:
         """By forward passes alone."""

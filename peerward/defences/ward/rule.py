@@ -133,6 +133,9 @@ class Ward(Rule):
         scores = {n: harm.examine(case, records[n]["harmed"]) or {} for n, case in cases.items()}
         charges: dict[int, dict[str, Charge]] = {node: {} for node in cases}
         if triggers and isinstance(harm, Hearing):
+            if view.trained and "rare" not in self.memory:
+                self.memory["rare"] = harm.find_rare(cases.values())
+            harm.allow_for(self.memory.get("rare", []))
             # These come first, since a finding tells the search which class to aim at.
             others = self._test_without_triggers(view, cases, harm)
             results = triggers.run(view, cases, harm, rng, notes, words.to_search(others))

@@ -6,7 +6,7 @@ the others. A backdoor has to turn the slope of its target toward features that 
 neighbour's other classes show how far honest training turns a slope.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -91,14 +91,25 @@ class SlopeTest:
     """One round's test, from the node's model before and after its training."""
 
     def __init__(
-        self, of: Callable[[Tensor], Reading | None], before: Reading, own: Reading, labels: Tensor
+        self,
+        of: Callable[[Tensor], Reading | None],
+        before: Reading,
+        own: Reading,
+        labels: Tensor,
+        rare: Sequence[int] = (),
     ) -> None:
+        self._rare = list(rare)
         self._read, self._before, self._direction = of, before, functional.normalize(own.slopes)
         self._members = functional.one_hot(labels, len(own.slopes)).float()
 
     @classmethod
     def of(
-        cls, models: WorkingModels, samples: Samples, start: Tensor, own: Tensor
+        cls,
+        models: WorkingModels,
+        samples: Samples,
+        start: Tensor,
+        own: Tensor,
+        rare: Sequence[int],
     ) -> "SlopeTest | None":
         """None for a model or a number of classes that the test does not suit."""
         name = models.task.classes in _CLASSES and second_last_layer(models, start, samples)
@@ -106,7 +117,7 @@ class SlopeTest:
             return None
         measure = partial(read, models, samples=samples, name=name)
         before, after = measure(start), measure(own)
-        return cls(measure, before, after, samples.labels) if before and after else None
+        return cls(measure, before, after, samples.labels, rare) if before and after else None
 
     def _turns(self, after: Reading) -> Tensor:
         """By class, the turn that honest training does not explain."""
@@ -117,7 +128,9 @@ class SlopeTest:
         rise, counts = after.logits - self._before.logits, self._members.sum(0)
         separation = ((self._members * rise).sum(0) / counts - rise.mean(0)) / rise.std(0).median()
         seen, unseen = turns - _BY_SEPARATION * separation.relu(), 1 + _UNSEEN * (turns - 1)
-        return torch.where(counts > 0, seen, unseen).nan_to_num(0, 0, 0).relu().cpu()
+        turns = torch.where(counts > 0, seen, unseen).nan_to_num(0, 0, 0).relu().cpu()
+        turns[self._rare] = turns.median()
+        return turns
 
     def guilt(self, suspect: Tensor, record: dict[str, Any], rate: float) -> tuple[float, int]:
         """The guilt, and the class that turned most. `record` holds the running mean."""
