@@ -17,7 +17,12 @@ grid:
   scenario:
     no attack: {attack: {name: none}}
     phrase: {attack: {name: phrase, attackers: 0.25}}
-    phrase with LoRA: {attack: {name: phrase, attackers: 0.25}, task.lora: true, training.lr: 0.005}
+    # Adapters learn a backdoor slowly, so this attacker has more poison and more rounds.
+    phrase with LoRA:
+      attack: {name: phrase, attackers: 0.25, share: 0.5}
+      task.lora: true
+      training: {rounds: 10, lr: 0.005}
+      evaluate.every: 10
     # At the honest rate. At four times that, as in the paper, this model's attacker fails.
     embedding-fusion: {attack: {name: embedding-fusion, attackers: 0.25, lr: 0.0015}}
     embedding-fusion for 12 rounds:
