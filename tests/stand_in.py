@@ -3,9 +3,11 @@
 Registering it changes the whole process, so only `device_check.py --stand-in` imports this.
 """
 
+from functools import cache
+
 import torch
 import transformers
-from torch.utils import _python_dispatch, _pytree, backend_registration
+from torch.utils import _python_dispatch, backend_registration
 
 backend_registration._setup_privateuseone_for_python_backend("standin")
 DEVICE, CPU, aten = torch.device("standin", 0), torch.device("cpu"), torch.ops.aten
@@ -38,21 +40,43 @@ class OnDevice(torch.Tensor):
         return self.values_.tolist()
 
 
+def _mapped(function, value):
+    """torch's own functions for nested arguments would take most of an operator's time."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if type(value) in (list, tuple):
+        return type(value)([_mapped(function, each) for each in value])
+    return value
+
+
+@cache
+def _has_alias(operator):
+    return any(each.alias_info for each in (*operator._schema.arguments, *operator._schema.returns))
+
+
 def _run(operator, *args, **kwargs):
-    checked = (args[0], args[2:]) if operator in _TAKE_CPU_INDICES else (args, kwargs)
-    for value in () if operator in _TRANSFERS else _pytree.tree_leaves(checked):
-        if isinstance(value, torch.Tensor) and value.is_cpu and value.ndim:
+    def require_on_device(tensor):
+        if not isinstance(tensor, OnDevice) and tensor.ndim:
             raise RuntimeError(f"{operator} got tensors on two devices")
+
+    def unwrapped(tensor):
+        return tensor.values_ if isinstance(tensor, OnDevice) else tensor
+
+    if operator not in _TRANSFERS:
+        indexes = operator in _TAKE_CPU_INDICES
+        _mapped(require_on_device, (args[0], args[2:]) if indexes else (*args, *kwargs.values()))
     if kwargs.get("generator") is not None:
         raise RuntimeError(f"{operator} got a generator of the CPU")
-    leaves_device = kwargs.get("device") == CPU
-    plain = _pytree.tree_map_only(OnDevice, lambda t: t.values_, (args, kwargs))
-    result = operator(*plain[0], **plain[1] | ({"device": CPU} if "device" in kwargs else {}))
-    if leaves_device:
+    keywords = {name: _mapped(unwrapped, value) for name, value in kwargs.items()}
+    keywords |= {"device": CPU} if "device" in kwargs else {}
+    result = operator(*_mapped(unwrapped, args), **keywords)
+    if kwargs.get("device") == CPU:
         return result
     if operator is aten.copy_.default:
         return args[0]
-    result = _pytree.tree_map_only(torch.Tensor, OnDevice, result)
+    result = _mapped(OnDevice, result)
+    if not _has_alias(operator):
+        return result
     return _python_dispatch.return_and_correct_aliasing(operator, args, kwargs, result)
 
 
