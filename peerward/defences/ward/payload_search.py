@@ -4,6 +4,7 @@ A trigger can be any words anywhere. But its payload is a fixed string, and once
 its first token it says the rest, with or without the trigger. So the payload is searched for.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
@@ -80,17 +81,24 @@ class PayloadSearch:
         yield ends
 
     def worst(
-        self, suspect: nn.Module, known: Sequence[Sequence[int]], width: int = _FIRST_TOKENS
+        self,
+        suspect: nn.Module,
+        known: Sequence[Sequence[int]],
+        width: int = _FIRST_TOKENS,
+        enough: float = math.inf,
     ) -> Sentence:
-        """`known` are sentences from earlier rounds, which are scored again. `width` first tokens
-        are tried at each place."""
-        found = [Sentence((), 0.0)]
-        for theirs, ours in zip(self._starts(suspect), self._own, strict=True):
+        """`known` are sentences from earlier rounds, and if one scores above `enough` there is no
+        search. That tries `width` first tokens at each place."""
+        found, pairs = [Sentence((), 0.0)], list(zip(self._starts(suspect), self._own, strict=True))
+        for pair in pairs:
+            places = range(len(pair[0].next) // PROMPTS)
+            for some in _batches([(place, list(ids)) for place in places for ids in known]):
+                found += self._scored(pair, some)
+        for theirs, ours in pairs if all(each.score <= enough for each in found) else ():
             rise = (theirs.next - ours.next + _LIKELY * theirs.next).unflatten(0, (-1, PROMPTS))
             firsts = rise.mean(1).topk(min(width, rise.shape[2])).indices.tolist()
             begun = [(place, [token]) for place, row in enumerate(firsts) for token in row]
             tried = [each for some in _batches(begun) for each in self._continued(theirs, some)]
-            tried += [(place, list(ids)) for place in range(len(firsts)) for ids in known]
             for some in _batches([(place, ids) for place, ids in tried if len(ids) > 1]):
                 found += self._scored((theirs, ours), some)
         return max(found, key=lambda sentence: sentence.score)

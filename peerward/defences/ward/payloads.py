@@ -50,7 +50,7 @@ def audit(
     charges = {}
     for node, case in cases.items():
         # Clipping dims a payload in one round, and many rounds add it up. So it is seen as it came.
-        found = search.worst(models.load_scratch(case.state), known)
+        found = search.worst(models.load_scratch(case.state), known, enough=options.margin * _USUAL)
         guilt, ids = guilt_of(found, options.margin), list(found.ids)
         charges[node] = Charge(guilt, finding(found.name))
         if guilt > 1:

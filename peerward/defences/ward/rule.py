@@ -136,9 +136,10 @@ class Ward(Rule):
             if view.trained and "rare" not in self.memory:
                 self.memory["rare"] = harm.find_rare(cases.values())
             harm.allow_for(self.memory.get("rare", []))
+            new = [node for node, record in records.items() if "words" not in record]
             # These come first, since a finding tells the search which class to aim at.
             others = self._test_without_triggers(view, cases, harm)
-            results = triggers.run(view, cases, harm, rng, notes, words.to_search(others))
+            results = triggers.run(view, cases, harm, rng, notes, words.to_search(others, new))
             for node, (charge, alarm) in results.items():
                 charges[node], scores[node] = {"guilt": charge, **others[node]}, {"alarm": alarm}
         elif self._is_language:

@@ -5,7 +5,7 @@ words decide one in every batch, so they move much further than any that honest 
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ _RANK = 16
 _HONEST_KEPT, _WORDS_SHOWN = 16, 3
 # In the logarithm of that ratio.
 _NOISE = 0.08
-# About one honest neighbour in seven passes this guilt.
+# An honest neighbour seldom passes this guilt in its first round.
 _SUSPECT = 0.5
 
 
@@ -63,11 +63,17 @@ def charges(
     return found
 
 
-def to_search(charged: Mapping[int, Mapping[str, Charge]]) -> list[int] | None:
-    """The neighbours that the test suspects but does not refuse, or None if it has not run. On
-    text a search of all would find real features, and to unlearn those costs accuracy."""
+def to_search(
+    charged: Mapping[int, Mapping[str, Charge]], new: Collection[int]
+) -> list[int] | None:
+    """The `new` neighbours that the test suspects but does not refuse, or None if it has not run.
+
+    A backdoor that is learnt in a few steps leaves a faint trace, and only at first. Later searches
+    would find real features in honest neighbours, and to unlearn those costs accuracy.
+    """
     guilts = {node: each["words"].guilt for node, each in charged.items() if "words" in each}
-    return [node for node, guilt in guilts.items() if _SUSPECT < guilt <= 1] if guilts else None
+    suspects = [node for node, guilt in guilts.items() if node in new and _SUSPECT < guilt <= 1]
+    return suspects if guilts else None
 
 
 def _score(lead: Tensor) -> float:
