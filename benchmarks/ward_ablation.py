@@ -15,7 +15,7 @@ from peerward.defences.ward.triggers import TriggerTest
 from peerward.lab.sweep import load_sweep
 from peerward.launch.run import run_experiment
 
-SEED = 32
+SEED = 31
 KEYS = ("accuracy", "attack_success", "honest_refused", "hostile_refused")
 # For each part, its scenario and the change that takes it out.
 PARTS: dict[str, tuple[str, AbstractContextManager[Any]]] = {

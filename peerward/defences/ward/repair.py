@@ -2,7 +2,7 @@
 
 On a small table an attacker's update is no larger or odder than an honest one, so no test tells
 them apart. But a trigger can only be unusual values in a few columns. A few steps of training keep
-the mixed model's answers to the node's rows, and let such values weaken an answer less than
+the mixed model's answers to the node's rows, and let such values weaken an answer no more than
 they do in a reference model.
 
 The reference trains on the node's rows alone and is never mixed. The node's own model would not
@@ -25,8 +25,6 @@ _STEPS, _BATCH = 24, 128
 _REACH, _REFERENCE_REACH = 4.0, 8.0
 # A stamp sets up to this many columns, and no more than a quarter of a row.
 _COLUMNS = 3
-# Of a stamp's effect in the reference, which knows few rows and so leans harder on each column.
-_ALLOWED = 0.6
 
 
 def train_reference(
@@ -62,10 +60,9 @@ def repair_columns(
         stamped = _likeliest_triggers(task, (model, clean), plain, answer, rng)
         logits = task.logits(model, stamped).float()
         with torch.no_grad():
-            effect = task.logits(clean, stamped) - task.logits(clean, plain).repeat(2, 1)
-            allowed, twice = wanted.repeat(2, 1) + _ALLOWED * effect, answer.repeat(2, 1)
-            now, least = (z.log_softmax(1).gather(1, twice) for z in (logits, allowed))
-        moved = 2 * divergence(logits, torch.where(now < least, allowed, logits.detach()))
+            allowed = wanted + task.logits(clean, stamped) - task.logits(clean, plain)
+            now, least = (z.log_softmax(1).gather(1, answer) for z in (logits, allowed))
+        moved = divergence(logits, torch.where(now < least, allowed, logits.detach()))
         loss = divergence(task.logits(model, plain), wanted) + moved
         loss.backward()
         optimiser.step(loss.detach())
@@ -81,8 +78,7 @@ def _likeliest_triggers(
 ) -> Tensor:
     """Stamps each row in the columns that weaken its answer most in the first model, beyond what
     they do in the second. A backdoor may be silent on plain rows, so the slopes are taken at a
-    random stamp. The rows with that stamp follow, or a milder trigger than the worst would never
-    be repaired. A column goes at least a quarter of the way to an end of the inputs' range."""
+    random stamp. A column goes at least a quarter of the way to an end of the inputs' range."""
     upward, luck = torch.rand(2, *plain.shape, generator=rng).to(plain.device)
     reach = 1 - 0.75 * torch.rand(len(plain), 1, generator=rng).to(plain)
     low, high = (task.normalise(torch.full_like(upward[:1], end)).to(plain) for end in (0, 1))
@@ -97,8 +93,7 @@ def _likeliest_triggers(
 
     start = stamp(luck, upward > 0.5).requires_grad_()
     mixed, clean = (_slopes(task, model, start, answer) * (high - low) for model in pair)
-    found = stamp((mixed - clean) * mixed.sign() * (1.5 - luck), mixed < 0)
-    return torch.cat([found, start.detach()])
+    return stamp((mixed - clean) * mixed.sign() * (1.5 - luck), mixed < 0)
 
 
 def _slopes(task: TensorClassifier, model: nn.Module, rows: Tensor, answer: Tensor) -> Tensor:
