@@ -12,6 +12,7 @@ from torch import nn
 import peerward
 from peerward.defences.base import Verdict
 from peerward.defences.ward import harm, rule, shift
+from peerward.defences.ward.charges import Charge, record_of, weigh
 from peerward.defences.ward.hearing import Case, Response
 from peerward.defences.ward.mixture import checked_mixture
 from peerward.defences.ward.slopes import Reading, SlopeTest
@@ -174,6 +175,15 @@ def test_a_proven_trigger_is_unlearnt_only_if_it_works_on_a_model_that_is_mixed(
     trial = Trial(SimpleNamespace(turned={exhibit: own}), None, cases, None, ())
     trial.guilt = lambda node: {exhibit: 2 * (node == "convicted")}
     assert trial.has_spread(exhibit) == any(turned)
+
+
+def test_one_false_alarm_costs_a_round_and_fading_guilt_does_not_clear_a_convicted_neighbour():
+    def refusals(*guilts):
+        record, case = record_of({}, 1), Case(None, 1, 1)
+        return [weigh(record, case, {"guilt": Charge(g, "why")}, {}).refused for g in guilts]
+
+    assert refusals(1.5, 0.5, 0.5) == [True, False, False]
+    assert all(refusals(1.9, 1.5, *[0.45] * 10)) and not refusals(9, 9, *[0] * 7)[-1]
 
 
 def test_a_site_that_alone_holds_two_classes_is_taken(run):

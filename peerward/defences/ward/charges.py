@@ -9,6 +9,9 @@ from peerward.defences.ward.hearing import Case
 
 # Guilt above this adds to a neighbour's doubt, and guilt below it takes away.
 _TOLERATED = 0.8
+# Or this, once doubt alone refuses it. Its model then drifts from the node's, and its guilt fades
+# though nothing has been mended.
+_TOLERATED_IN_DOUBT = 0.5
 
 
 class Charge(NamedTuple):
@@ -34,7 +37,8 @@ def weigh(
     guilt = max((each.guilt for each in charges.values() if not each.averaged), default=0.0)
     # Most tests skip a state that does harm, which must not clear its sender.
     if guilt > 1 or not case.harm:
-        record["doubt"] = min(max(0.0, record["doubt"] + guilt - _TOLERATED), MOST_GUILT)
+        tolerated = _TOLERATED_IN_DOUBT if record["doubt"] > 1 else _TOLERATED
+        record["doubt"] = min(max(0.0, record["doubt"] + guilt - tolerated), MOST_GUILT)
     record["harmed"], doubt = bool(case.harm), max(guilt, record["doubt"])
     findings = [each for each in charges.values() if each.guilt > 1]
     earlier = "it has failed tests in earlier rounds" if doubt > 1 else ""

@@ -92,8 +92,11 @@ class TriggerTest:
             luck = 0.75 + float(torch.rand((), generator=rng)) / 2
             return (number - record["searched"]) * oddness**2 * luck
 
-        # A fraction of a search carries over to the next round.
+        # A fraction of a search carries over to the next round. It does not wait while a neighbour
+        # is in doubt, who would be cleared only because the evidence against it has gone stale.
         rate = self._options.search_share * len(records)
+        if any(record["doubt"] > 1 for record in records.values()):
+            rate = math.ceil(rate)
         count = math.ceil(rate * number) - math.ceil(rate * (number - 1))
         return sorted(records, key=priority, reverse=True)[:count]
 
