@@ -12,7 +12,7 @@ base:
   evaluate: {every: 6}
   transport: memory
   checkpoints: false
-seeds: [31, 32]
+seeds: [34]
 grid:
   scenario:
     no attack: {attack: {name: none}}
