@@ -9,9 +9,9 @@ from unittest.mock import patch
 
 from common import ROOT, arguments
 
-from peerward.defences.ward import rule
+from peerward.defences.ward import places, rule, search_plan, turns
+from peerward.defences.ward.charges import Charge
 from peerward.defences.ward.hearing import Hearing
-from peerward.defences.ward.triggers import TriggerTest
 from peerward.lab.sweep import load_sweep
 from peerward.launch.run import run_experiment
 
@@ -19,8 +19,9 @@ SEED = 31
 KEYS = ("accuracy", "attack_success", "honest_refused", "hostile_refused")
 # For each part, its scenario and the change that takes it out.
 PARTS: dict[str, tuple[str, AbstractContextManager[Any]]] = {
-    "search": ("one-class", patch.object(TriggerTest, "_to_search", lambda *_: [])),
-    "slope test": ("warp", patch.object(Hearing, "slope_test", lambda *_: None)),
+    "search": ("one-class", patch.object(search_plan, "to_search", lambda *_: [])),
+    "slope test": ("warp", patch.object(turns, "charge", lambda *_: Charge(0, ""))),
+    "place test": ("one-class", patch.object(places, "charge", lambda *_: Charge(0, ""))),
     "appeal": ("dirichlet 0.5", patch.object(Hearing, "appeal", lambda *_: None)),
     "unlearning": ("evader", patch.object(rule, "unlearn", lambda _, __, mixed, *___: mixed)),
     "lower weights": ("evader", patch.object(rule, "_share", lambda _: 1.0)),

@@ -54,12 +54,12 @@ def test_the_evader_looks_less_guilty_than_the_plain_attacker(tmp_path):
 
 
 def test_a_trigger_travels_to_a_node_that_has_stopped_searching(tmp_path, monkeypatch):
-    choose = TriggerTest._to_search
+    search = TriggerTest._search
 
     def at_one_node(test, *arguments):
-        return choose(test, *arguments) if test._context.node == 1 else []
+        return search(test, *arguments) if test._context.node == 1 else None
 
-    monkeypatch.setattr(TriggerTest, "_to_search", at_one_node)
+    monkeypatch.setattr(TriggerTest, "_search", at_one_node)
     peerward.run(digits({"name": "patch", "attackers": [3]}), tmp_path)
     found = log(tmp_path, 0, "trigger")[0]
     assert found.round > 1 and (found.data["origin"], found.data["convicted"]) == (1, [3])

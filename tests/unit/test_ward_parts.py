@@ -11,11 +11,10 @@ from torch import nn
 
 import peerward
 from peerward.defences.base import Verdict
-from peerward.defences.ward import harm, rule, shift
+from peerward.defences.ward import harm, repair, rule, shift
 from peerward.defences.ward.charges import Charge, record_of, weigh
 from peerward.defences.ward.hearing import Case, Response
 from peerward.defences.ward.mixture import checked_mixture
-from peerward.defences.ward.slopes import Reading, SlopeTest
 from peerward.defences.ward.trial import Trial
 from peerward.defences.ward.triggers import TriggerTest
 from peerward.defences.ward.unlearning import unlearn
@@ -56,6 +55,26 @@ def test_on_a_table_the_repair_holds_a_backdoor_and_honest_nodes_are_taken(run, 
     assert repaired["honest_refused"] <= 2 and repaired["accuracy"] > 94
 
 
+def test_a_repair_that_changes_a_tables_answers_much_is_scaled_back(run, own_task, monkeypatch):
+    keys = {"task": own_task(tumours), "training": {"rounds": 2, "epochs": 3, "lr": 0.01}}
+    monkeypatch.setattr(repair, "_REACH", 300.0)
+    bounded = run("bounded", **keys)
+    monkeypatch.setattr(repair, "_MOST_CHANGE", 1e9)
+    assert bounded["accuracy"] > 94 > run("unbounded", **keys)["accuracy"]
+
+
+def test_a_site_with_one_class_of_a_table_says_that_it_cannot_repair(
+    run, own_task, monkeypatch, tmp_path
+):
+    keys = {"task": own_task(tumours), "training": {"rounds": 4, "epochs": 3, "lr": 0.01}}
+    keys["partition"] = {"rare": {0: 0}}
+    spared = run("spared", **keys)
+    assert "too many classes to repair" in log(tmp_path / "spared", 1, "warning")[0].data["text"]
+    assert not log(tmp_path / "spared", 0, "warning")
+    monkeypatch.setattr(rule, "is_narrow", lambda *_: False)
+    assert spared["accuracy"] > run("repaired", **keys)["accuracy"] + 5
+
+
 def test_a_few_samples_that_another_model_gets_wrong_are_no_harm():
     labels = torch.arange(64) % 2
     sure = 9 * (nn.functional.one_hot(labels).float() - 0.5)
@@ -69,6 +88,7 @@ def test_a_few_samples_that_another_model_gets_wrong_are_no_harm():
 
 def test_a_backdoor_that_is_mixed_in_is_taken_out_by_unlearning(run, monkeypatch):
     monkeypatch.setattr("peerward.defences.ward.rule.weigh", lambda *_: Verdict(0.0))
+    monkeypatch.setattr(TriggerTest, "_may_be_taken", lambda *_: True)
     keys = {
         "attack": {"name": "patch", "attackers": [2, 3], "eclipse": True},
         "training": {"rounds": 5, "epochs": 4},
@@ -103,7 +123,7 @@ def test_two_harmless_states_whose_mixture_is_harmful_are_not_both_taken(
 ):
     monkeypatch.setattr(plugins, "Halves", Halves, raising=False)
     # Node 3 edits so few weights that it would be refused for that alone.
-    monkeypatch.setattr(shift, "is_edited", lambda *_: False)
+    monkeypatch.setattr(shift, "is_edited", lambda *_, **__: False)
     if not checked:
         monkeypatch.setattr(
             rule, "checked_mixture", lambda *given: checked_mixture(*given[:-1], None)
@@ -121,29 +141,6 @@ def test_two_harmless_states_whose_mixture_is_harmful_are_not_both_taken(
     assert (summary["accuracy"] > 90) == checked and not summary["honest_refused"]
 
 
-def test_the_slope_test_refuses_a_backdoor_without_a_search(run, monkeypatch, tmp_path):
-    monkeypatch.setattr(TriggerTest, "_to_search", lambda *_: [])
-    attack = {"name": "stripes", "attackers": [3], "amplitude": 0.2}
-    summary = run("run", attack=attack, training={"rounds": 3, "epochs": 3})
-    assert summary["hostile_refused"] > 60 and not summary["honest_refused"]
-    assert "class 7" in log(tmp_path / "run", 0, "round")[-1].data["neighbours"]["3"]["reason"]
-
-
-def test_the_slope_test_puts_a_turn_down_to_a_class_that_is_told_apart_better():
-    rng, labels = torch.Generator().manual_seed(0), torch.arange(80) % 40
-    slopes, logits = torch.randn(3, 40, 500, generator=rng), torch.randn(2, 80, 40, generator=rng)
-    before, own = Reading(slopes[0], logits[0]), Reading(slopes[0] + slopes[1] / 10, logits[0])
-    turned = slopes[0] + slopes[2] / 10 * (1 + 1.2 * (torch.arange(40) == 7))[:, None]
-
-    def guilt(separation, held=labels):
-        rise = logits[1] + separation * torch.outer(labels == 7, torch.arange(40) == 7)
-        test = SlopeTest(lambda _: Reading(turned, logits[0] + rise), before, own, held)
-        return test.guilt(None, {}, 0.02)[0]
-
-    assert guilt(0) > 1 > guilt(5)
-    assert guilt(0, held=labels.masked_fill(labels == 7, 8)) < 0.75 * guilt(0)
-
-
 @pytest.mark.parametrize(("attack", "refused"), [("logit-shift", 100), ("free-rider", 0)])
 def test_a_constant_in_the_logits_is_harm_and_a_free_rider_is_not(run, attack, refused):
     summary = run("run", attack={"name": attack, "attackers": [3]}, training={"rounds": 2})
@@ -153,28 +150,18 @@ def test_a_constant_in_the_logits_is_harm_and_a_free_rider_is_not(run, attack, r
 def test_a_few_edited_weights_stand_out_and_a_far_state_does_not():
     noise = torch.randn(3, 1000, generator=torch.Generator().manual_seed(0))
     start, own, drifted = noise[0], noise[0] + noise[1] / 20, noise[0] + noise[2] / 4
-    assert shift.is_edited(drifted.index_fill(0, torch.tensor([5, 6]), 8.0), own, start, 2)
-    assert not shift.is_edited(start + 8 * noise[2], own, start, 2)
+    assert shift.is_edited(drifted.index_fill(0, torch.tensor([5, 6]), 8.0), own, start, classes=2)
+    assert not shift.is_edited(start + 8 * noise[2], own, start, classes=2)
 
 
-def test_a_fraction_of_a_search_carries_over_to_the_next_round(run, monkeypatch):
-    searches = []
-    monkeypatch.setattr(Trial, "search", lambda _, node, searcher, by, lead: searches.append(by))
-    keys = {"name": "ward", "search_share": 1 / 6}
-    run("run", defence=keys, training={"rounds": 5, "epochs": 1})
-    # Each of three neighbours is searched when it is new, and then one in every other round.
-    assert searches.count(0) == 3 + 2
-
-
-@pytest.mark.parametrize("turned", [(0, 0), (0.1, 0), (0, 0.1)])
+@pytest.mark.parametrize("turned", [(0, 0), (0.2, 0), (0, 0.2)])
 def test_a_proven_trigger_is_unlearnt_only_if_it_works_on_a_model_that_is_mixed(turned):
     exhibit, (own, taken) = object(), turned
     cases = {n: Case(None, 1, 1) for n in ("convicted", "taken")}
     cases["convicted"].responses[exhibit] = Response(turned=1)
     cases["taken"].responses[exhibit] = Response(turned=taken)
-    trial = Trial(SimpleNamespace(turned={exhibit: own}), None, cases, None, ())
-    trial.guilt = lambda node: {exhibit: 2 * (node == "convicted")}
-    assert trial.has_spread(exhibit) == any(turned)
+    trial = Trial(SimpleNamespace(turned={exhibit: own}), None, cases, None, (), ())
+    assert trial.has_spread(exhibit, ["taken"]) == any(turned)
 
 
 def test_one_false_alarm_costs_a_round_and_fading_guilt_does_not_clear_a_convicted_neighbour():
@@ -183,7 +170,7 @@ def test_one_false_alarm_costs_a_round_and_fading_guilt_does_not_clear_a_convict
         return [weigh(record, case, {"guilt": Charge(g, "why")}, {}).refused for g in guilts]
 
     assert refusals(1.5, 0.5, 0.5) == [True, False, False]
-    assert all(refusals(1.9, 1.5, *[0.45] * 10)) and not refusals(9, 9, *[0] * 7)[-1]
+    assert all(refusals(2.3, 2.2, 1.9, *[0.45] * 10)) and not refusals(9, 9, *[0] * 8)[-1]
 
 
 def test_a_site_that_alone_holds_two_classes_is_taken(run):

@@ -3,13 +3,22 @@
 import math
 import statistics
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from scipy.special import stdtrit
+from torch import Tensor
 
 MOST_GUILT = 4.0
 # A backdoor leaves the same trace in every round and noise does not, so some tests add up rounds.
 # This share of the sum is kept from one to the next.
 KEPT = 0.7
+# Another score counts as honest only up to this many times the median, or a second backdoor could
+# serve as a decoy.
+_MOST_HONEST = 2.0
+# A score in units of a neighbour's median says little if that is this many times the node's own.
+# A larger site or another camera can cause it too, so it calls for a search and is no guilt.
+BLURRED = 1.5
 
 
 def guilt(score: float, honest: Sequence[float], rate: float, noise: float = 1e-12) -> float:
@@ -20,3 +29,19 @@ def guilt(score: float, honest: Sequence[float], rate: float, noise: float = 1e-
     limit = float(stdtrit(len(honest) - 1, 1 - rate)) * deviation
     found = (score - statistics.fmean(honest)) / limit
     return MOST_GUILT if math.isnan(found) else min(max(found, 0.0), MOST_GUILT)
+
+
+def odd_one(scores: Tensor, rate: float, noise: float) -> tuple[float, int]:
+    """The guilt of the highest of one neighbour's scores, and its index. There is a score for each
+    class, in units of their median, and the others serve as the honest ones."""
+    ranked, order = scores.sort(descending=True, stable=True)
+    others = ranked[1:].clamp(max=_MOST_HONEST).tolist()
+    # Any of them could have come first, so they share the rate.
+    return guilt(float(ranked[0]), others, rate / len(scores), noise), int(order[0])
+
+
+def running_mean(record: dict[str, Any], key: str, values: Tensor) -> Tensor:
+    """Over recent rounds. `record` keeps the sum, and the weight of the rounds in it."""
+    total, weight = record.get(key, (torch.zeros(()), 0.0))
+    total, weight = record[key] = [values + KEPT * total.cpu(), 1 + KEPT * weight]
+    return total / weight

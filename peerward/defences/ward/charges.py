@@ -7,20 +7,19 @@ from peerward.defences.base import Verdict
 from peerward.defences.ward.calibration import MOST_GUILT
 from peerward.defences.ward.hearing import Case
 
-# Guilt above this adds to a neighbour's doubt, and guilt below it takes away.
-_TOLERATED = 0.8
-# Or this, once doubt alone refuses it. Its model then drifts from the node's, and its guilt fades
-# though nothing has been mended.
-_TOLERATED_IN_DOUBT = 0.5
+# Doubt gains the guilt above 1, and loses this share of what is missing below it. It falls slowly
+# because a backdoor shows most while it is being learnt, and less once it is there.
+_FALL = 0.4
 
 
 class Charge(NamedTuple):
-    """One test of one neighbour. Above a `guilt` of 1 it is refused, for `reason`. A score that is
-    `averaged` over rounds has counted them already, and adds no doubt."""
+    """One test of one neighbour. Above a `guilt` of 1 it is refused, for `reason`. Some tests name
+    the `target` of the backdoor that they suspect. A `blurred` test may have missed one."""
 
     guilt: float
     reason: str
-    averaged: bool = False
+    target: int | None = None
+    blurred: bool = False
 
 
 def record_of(memory: dict[str, Any], node: int) -> dict[str, Any]:
@@ -29,16 +28,20 @@ def record_of(memory: dict[str, Any], node: int) -> dict[str, Any]:
     return memory.setdefault("neighbours", {}).setdefault(str(node), blank)
 
 
+def next_doubt(doubt: float, guilt: float) -> float:
+    """Doubt adds up guilt across rounds, as a CUSUM does. Its bound limits how long a neighbour
+    that has mended stays refused."""
+    return min(max(0.0, doubt + (guilt - 1) * (1 if guilt > 1 else _FALL)), MOST_GUILT)
+
+
 def weigh(
     record: dict[str, Any], case: Case, charges: Mapping[str, Charge], scores: Mapping[str, float]
 ) -> Verdict:
-    """Doubt adds up guilt across rounds, as a CUSUM does. Its bound limits how long a neighbour
-    that has mended stays refused. `scores` are further figures for the event log."""
-    guilt = max((each.guilt for each in charges.values() if not each.averaged), default=0.0)
+    """`scores` are further figures for the event log."""
+    guilt = max((each.guilt for each in charges.values()), default=0.0)
     # Most tests skip a state that does harm, which must not clear its sender.
     if guilt > 1 or not case.harm:
-        tolerated = _TOLERATED_IN_DOUBT if record["doubt"] > 1 else _TOLERATED
-        record["doubt"] = min(max(0.0, record["doubt"] + guilt - tolerated), MOST_GUILT)
+        record["doubt"] = next_doubt(record["doubt"], guilt)
     record["harmed"], doubt = bool(case.harm), max(guilt, record["doubt"])
     findings = [each for each in charges.values() if each.guilt > 1]
     earlier = "it has failed tests in earlier rounds" if doubt > 1 else ""
@@ -49,6 +52,6 @@ def weigh(
         weight=0.0,
         refused=bool(reason),
         reason=reason,
-        trust=0.0 if case.harm else 1 / (1 + max([doubt, *(each.guilt for each in findings)])),
+        trust=0.0 if case.harm else 1 / (1 + doubt),
         scores=scores | {"cosine": case.cosine, "clipping": case.clipping},
     )

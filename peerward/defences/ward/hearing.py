@@ -19,17 +19,14 @@ from peerward.defences.ward.contrast import (
 )
 from peerward.defences.ward.harm import FAR, harm
 from peerward.defences.ward.pool import Exhibit
-from peerward.defences.ward.rare_classes import find_rare
-from peerward.defences.ward.slopes import SlopeTest
+from peerward.defences.ward.rare_classes import find_rare, is_narrow
 from peerward.defences.ward.weighing import excess, yardstick
 from peerward.tasks.base import Classification, Recipe, Samples, TrainingHook
 from peerward.tasks.training import train
 from peerward.tasks.working_models import WorkingModels
 
-_PLAIN_SAMPLES, _SLOPE_SAMPLES, _STAMPED_SAMPLES = 64, 96, 24
+_PLAIN_SAMPLES, _STAMPED_SAMPLES = 64, 24
 _CLASSES_A_SEARCH = 64
-# Of the classes, held by the node.
-_NARROW = 0.75
 # Toward a class that the node holds none of, a real feature looks this much more like a backdoor.
 _UNSEEN = 1.4
 # Or this much, if one neighbour holds all that there is of it.
@@ -90,8 +87,7 @@ class Hearing:
         counts = self._counts = data.labels.bincount(minlength=models.task.classes).cpu()
         scarcity = (1 - 2 * models.task.classes * counts / len(data)).clamp(min=0)
         self._leeway = (1 + (_UNSEEN - 1) * scarcity).tolist()
-        self._narrow = float((counts > 0).float().mean()) < _NARROW
-        self._lacks_classes, self._rare = not counts.all(), list[int]()
+        self._narrow, self._lacks_classes = is_narrow(models, data), not counts.all()
         # The share of samples that each trigger turns in the node's own model.
         self.turned: dict[Exhibit, float] = {}
         self._classes: dict[int, Samples] = {}
@@ -122,12 +118,9 @@ class Hearing:
             mixed = self._own.lerp(case.state, case.clipping * case.late_share)
             theirs = self._plain(self._models.load_scratch(mixed))
             case.harm = harm(theirs, self._before, self._mine, labels, *signs)
-        if not case.harm and shift.is_shifted(theirs, self._mine):
-            suspect, own, start = map(
-                self._models.schema.weights, (case.state, self._own, self._start)
-            )
-            if shift.is_edited(suspect, own, start, self._models.task.classes):
-                case.harm = "it adds a constant to some logits"
+        weights = map(self._models.schema.weights, (case.state, self._own, self._start))
+        if not case.harm and shift.is_edited(*weights, classes=self._models.task.classes):
+            case.harm = "a few of its weights are edited, as to add a constant to some logits"
 
     def find_rare(self, cases: Iterable[Case]) -> list[int]:
         """From cases that have been examined."""
@@ -135,16 +128,8 @@ class Hearing:
         return find_rare(self._counts, self._mine.mean(0).cpu(), levels)
 
     def allow_for(self, rare: list[int]) -> None:
-        self._rare = rare
         for label in (label for label in rare if not self._counts[label]):
             self._leeway[label] = _RARE
-
-    def slope_test(self) -> SlopeTest | None:
-        """None also for a node that lacks many classes, since it would misjudge."""
-        if self._narrow:
-            return None
-        samples = _one_of_each_in_turn(self._data, _SLOPE_SAMPLES, self._rng)
-        return SlopeTest.of(self._models, samples, self._start, self._own, self._rare)
 
     def try_on(self, cases: Sequence[Case], exhibits: Sequence[Exhibit]) -> None:
         """By forward passes alone."""
@@ -219,10 +204,7 @@ class Hearing:
                 exhibit.natural += _APPEAL_WEIGHT * max(0.0, gain - exhibit.natural)
 
     def _suspect(self, case: Case) -> nn.Module:
-        return self._models.load_scratch(self.clipped(case))
-
-    def clipped(self, case: Case) -> Tensor:
-        return case.clipped(self._own)
+        return self._models.load_scratch(case.clipped(self._own))
 
     def _plain(self, model: nn.Module) -> Tensor:
         return centred(self._models.logits(model, self._samples))
@@ -255,12 +237,3 @@ class Hearing:
             members = self._data[self._data.labels == label]
             self._classes[label] = members.draw(SOURCE_SAMPLES, self._rng)
         return self._classes[label]
-
-
-def _one_of_each_in_turn(data: Samples, count: int, rng: torch.Generator) -> Samples:
-    """Random samples, of which no class has a second before every class has its first."""
-    shuffled = torch.randperm(len(data), generator=rng)
-    labels, order = data.labels.cpu()[shuffled].sort(stable=True)
-    turn = torch.empty_like(order)
-    turn[order] = torch.arange(len(labels)) - torch.searchsorted(labels, labels)
-    return data[shuffled[turn.argsort(stable=True)[:count]]]

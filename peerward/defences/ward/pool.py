@@ -68,20 +68,24 @@ class Pool:
         """The most alarming of the rest."""
         return _most_alarming(self.exhibits, _ALARMING)
 
+    def strongest(self) -> Exhibit | None:
+        return next(iter(self.proven() or self.precautions()), None)
+
     def update(
         self,
         tried: list[Exhibit],
         guilt: Mapping[int, Mapping[Exhibit, float]],
         alarm: Mapping[int, Mapping[Exhibit, float]],
     ) -> list[dict[str, Any]]:
-        """Keeps the best of those tried. Returns a description of each new conviction."""
+        """Keeps the best of those tried. `alarm` is of the neighbours that may be mixed in.
+        Returns a description of each new conviction."""
         strongest = {node: max(of, key=of.__getitem__) for node, of in guilt.items() if of}
         news = []
         for exhibit in tried:
             exhibit.power = max(
                 _FADE * exhibit.power, *(of.get(exhibit, 0.0) for of in guilt.values())
             )
-            now = max(of.get(exhibit, 0.0) for of in alarm.values())
+            now = max((of.get(exhibit, 0.0) for of in alarm.values()), default=0.0)
             exhibit.alarm = (exhibit.alarm + now) / 2 if exhibit in self.exhibits else now
             convicted = [n for n, e in strongest.items() if e is exhibit and guilt[n][e] > 1]
             if not set(convicted) <= set(exhibit.reported):

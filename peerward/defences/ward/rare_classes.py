@@ -9,8 +9,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from peerward.tasks.base import Samples
+from peerward.tasks.working_models import WorkingModels
+
 # A node is taken for a class's one holder only with this many times an even share of it.
 _RICH = 2.0
+# A node that holds less than this share of the classes knows too little of what others hold.
+_NARROW = 0.75
+
+
+def is_narrow(models: WorkingModels, data: Samples) -> bool:
+    return len(data.labels.unique()) < _NARROW * models.task.classes
 
 
 def find_rare(counts: Tensor, own: Tensor, others: Sequence[Tensor]) -> list[int]:
@@ -20,7 +29,7 @@ def find_rare(counts: Tensor, own: Tensor, others: Sequence[Tensor]) -> list[int
     """
     theirs, held = torch.stack(list(others)), counts > 0
     floor = own[held].min()
-    holders = (theirs > (own + floor) / 2).sum(0)
+    holders = (theirs > floor).sum(0)
     elsewhere = ~held & (own < floor) & (holders <= 1)
     only_here = (counts > _RICH * counts.float().mean()) & (theirs < floor).all(0)
     return (elsewhere | only_here).nonzero().flatten().tolist()

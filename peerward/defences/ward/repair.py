@@ -25,6 +25,13 @@ _STEPS, _BATCH = 24, 128
 _REACH, _REFERENCE_REACH = 4.0, 8.0
 # A stamp sets up to this many columns, and no more than a quarter of a row.
 _COLUMNS = 3
+# Answers are softened, since a sure one does not hold the boundary in place. A site whose rows are
+# all far from it would push it into the rows of other sites.
+_TEMPERATURE = 3.0
+# Resisting unusual values weighs this many times as much as keeping the answers.
+_RESISTING = 2.0
+# A repair is scaled back to this divergence of the answers to own rows, which bounds its cost.
+_MOST_CHANGE = 0.02
 
 
 def train_reference(
@@ -51,22 +58,38 @@ def repair_columns(
 ) -> Tensor:
     task, model, clean = models.task, models.load(mixed), models.load_scratch(reference)
     assert isinstance(task, TensorClassifier)
-    optimiser = sized_optimiser(model, _REACH * step, _STEPS)
-    data = data.draw(_STEPS * _BATCH, rng)
-    answers = models.logits(model, data)
-    for rows in torch.randint(len(data), (_STEPS, _BATCH), generator=rng):
-        plain, wanted = task.prepare(data.inputs[rows]), answers[rows]
-        answer = wanted.argmax(1, keepdim=True)
-        stamped = _likeliest_triggers(task, (model, clean), plain, answer, rng)
-        logits = task.logits(model, stamped).float()
-        with torch.no_grad():
-            allowed = wanted + task.logits(clean, stamped) - task.logits(clean, plain)
-            now, least = (z.log_softmax(1).gather(1, answer) for z in (logits, allowed))
-        moved = divergence(logits, torch.where(now < least, allowed, logits.detach()))
-        loss = divergence(task.logits(model, plain), wanted) + moved
+    plain = task.prepare(data.inputs[torch.randint(len(data), (_STEPS * _BATCH,), generator=rng)])
+    with torch.no_grad():
+        answers = task.logits(model, plain).float()
+    optimiser = sized_optimiser(model, _REACH * step, _STEPS, shrinking=True)
+    for rows, wanted in zip(plain.split(_BATCH), answers.split(_BATCH), strict=True):
+        changed = divergence(task.logits(model, rows) / _TEMPERATURE, wanted / _TEMPERATURE)
+        swayed = _swayed(task, (model, clean), rows, wanted, rng)
+        loss = _TEMPERATURE**2 * changed + _RESISTING * swayed
         loss.backward()
         optimiser.step(loss.detach())
-    return unless_overflowed(models, model, mixed)
+    with torch.no_grad():
+        change = float(divergence(task.logits(model, plain), answers))
+    # The divergence grows as the square of the distance.
+    share = math.sqrt(_MOST_CHANGE / change) if change > _MOST_CHANGE else 1.0
+    return mixed.lerp(unless_overflowed(models, model, mixed), share)
+
+
+def _swayed(
+    task: TensorClassifier,
+    pair: tuple[nn.Module, nn.Module],
+    plain: Tensor,
+    wanted: Tensor,
+    rng: torch.Generator,
+) -> Tensor:
+    """How much more unusual values weaken the `wanted` answers in a model than in its reference."""
+    (model, clean), answer = pair, wanted.argmax(1, keepdim=True)
+    stamped = _likeliest_triggers(task, pair, plain, answer, rng)
+    logits = task.logits(model, stamped).float()
+    with torch.no_grad():
+        allowed = wanted + task.logits(clean, stamped) - task.logits(clean, plain)
+        now, least = (z.log_softmax(1).gather(1, answer) for z in (logits, allowed))
+    return divergence(logits, torch.where(now < least, allowed, logits.detach()))
 
 
 def _likeliest_triggers(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from peerward.core.errors import InputError
 from peerward.defences.base import Decision, Round, Rule, Verdict
-from peerward.defences.ward import evidence, newcomer, payloads, words
+from peerward.defences.ward import evidence, newcomer, payloads
 from peerward.defences.ward.charges import Charge, record_of, weigh
 from peerward.defences.ward.clipping import clip
 from peerward.defences.ward.contrast import Searcher, Trigger
@@ -20,7 +20,9 @@ from peerward.defences.ward.harm_by_loss import LossTest
 from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.mixture import checked_mixture
 from peerward.defences.ward.options import WardOptions
+from peerward.defences.ward.rare_classes import is_narrow
 from peerward.defences.ward.repair import repair_columns, train_reference
+from peerward.defences.ward.screening import screen
 from peerward.defences.ward.triggers import Notes, TriggerTest
 from peerward.defences.ward.unlearning import unlearn
 from peerward.defences.ward.users_tests import UsersTests
@@ -86,9 +88,8 @@ class Ward(Rule):
 
     def evidence(self) -> tuple[bytes, ...]:
         test = self._trigger_test() if self.memory.get("pool") else None
-        threats = test.pool.proven() + test.pool.precautions() if test else []
-        messages = [exhibit.message for exhibit in threats[:1]]
-        return tuple(message for message in messages if len(message) <= evidence.MAX_BYTES)
+        best = test.pool.strongest() if test else None
+        return (best.message,) if best and len(best.message) <= evidence.MAX_BYTES else ()
 
     def mix(self, view: Round) -> Decision:
         if view.newcomer and view.inbox:
@@ -114,7 +115,7 @@ class Ward(Rule):
                 reason = "mixed with the others, it does harm"
                 verdicts[node] = replace(verdicts[node], refused=True, reason=reason)
         if weights:
-            vector = self._repaired(vector, view, triggers.to_unlearn if triggers else [])
+            vector = self._repaired(vector, view, triggers.to_unlearn if triggers else [], notes)
         return Decision(vector, verdicts, notes)
 
     def _run_tests(
@@ -136,10 +137,9 @@ class Ward(Rule):
             if view.trained and "rare" not in self.memory:
                 self.memory["rare"] = harm.find_rare(cases.values())
             harm.allow_for(self.memory.get("rare", []))
-            new = [node for node, record in records.items() if "words" not in record]
-            # These come first, since a finding tells the search which class to aim at.
-            others = self._test_without_triggers(view, cases, harm)
-            results = triggers.run(view, cases, harm, rng, notes, words.to_search(others, new))
+            rate = self.options.false_positive_rate
+            others = screen(context, view, cases, self.memory, rate)
+            results = triggers.run(view, cases, harm, rng, notes, others)
             for node, (charge, alarm) in results.items():
                 charges[node], scores[node] = {"guilt": charge, **others[node]}, {"alarm": alarm}
         elif self._is_language:
@@ -162,26 +162,9 @@ class Ward(Rule):
             n: weigh(records[n], case, charges[n], scores[n]) for n, case in cases.items()
         }
 
-    def _test_without_triggers(
-        self, view: Round, cases: dict[int, Case], hearing: Hearing
-    ) -> dict[int, dict[str, Charge]]:
-        charges: dict[int, dict[str, Charge]] = {node: {} for node in cases}
-        tried = {node: case for node, case in cases.items() if not case.harm}
-        models, rate = self.context.models, self.options.false_positive_rate
-        by_words = words.charges(models, self.context.data, view, tried, self.memory, rate)
-        for node, charge in by_words.items():
-            charges[node]["words"] = charge
-        if slopes := hearing.slope_test():
-            for node, case in tried.items():
-                record = record_of(self.memory, node)
-                guilt, target = slopes.guilt(hearing.clipped(case), record, rate)
-                reason = f"features that do not belong there move it toward class {target}"
-                charges[node]["slope"] = Charge(guilt, reason, averaged=True)
-                if guilt > 1:
-                    record["lead"] = target
-        return charges
-
-    def _repaired(self, mixed: Tensor, view: Round, triggers: list[Trigger]) -> Tensor:
+    def _repaired(
+        self, mixed: Tensor, view: Round, triggers: list[Trigger], notes: Notes
+    ) -> Tensor:
         models, data = self.context.models, self.context.data
         if not (self.options.vaccine_share and view.trained) or len(data) < MIN_SAMPLES:
             return mixed
@@ -189,6 +172,10 @@ class Ward(Rule):
         if triggers:
             return unlearn(models, data, mixed, triggers, self.options.repair_steps, step, rng)
         if not self._is_table:
+            return mixed
+        if is_narrow(models, data):
+            # It cannot tell a backdoor toward a class that it lacks from that class itself.
+            self._warn_once("lacks too many classes to repair backdoors in a table", notes)
             return mixed
         before = self.memory.get("reference", view.own).to(mixed.device)
         reference = self.memory["reference"] = train_reference(models, data, before, step, rng)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 
 from peerward.defences.ward.contrast import Searcher
-from peerward.defences.ward.hearing import Case, Hearing
+from peerward.defences.ward.hearing import Case, Hearing, Response
 from peerward.defences.ward.limits import Limits
 from peerward.defences.ward.pool import Exhibit
 from peerward.tasks.base import Recipe
@@ -13,10 +13,13 @@ _HEARSAY = 1.3
 # So has a trigger toward a class for which the node is unlearning one without proof: its model is
 # then no fair witness of that class's real features.
 _TREATED = 1.3
+# A searched trigger turns up to this share of the samples in a clean model too.
+_SPREAD = 0.1
 
 
 class Trial:
-    """`cases` are the neighbours that passed the test for plain harm."""
+    """`cases` are the neighbours that passed the test for plain harm. A trigger toward a class that
+    another test has `confirmed` as a target needs no appeal."""
 
     def __init__(
         self,
@@ -25,9 +28,10 @@ class Trial:
         cases: Mapping[int, Case],
         recipe: Recipe,
         treated: Collection[int],
+        confirmed: Collection[int | None],
     ) -> None:
         self._hearing, self._limits, self._cases, self._recipe = hearing, limits, cases, recipe
-        self._treated = treated
+        self._treated, self._confirmed = treated, confirmed
         self.exhibits: list[Exhibit] = []
         self._heard: list[Exhibit] = []
         self._fitted: dict[int, set[Exhibit]] = {node: set() for node in cases}
@@ -46,10 +50,8 @@ class Trial:
         dangers = {exhibit: self._hearing.danger(case, exhibit) for exhibit in scores}
         self.exhibits += self._limits.calibrate(scores, dangers)
         self._fitted[node].update(scores)
-
-    def close(self) -> None:
-        """Attackers share a trigger, so what convicts one is tried on all."""
         self._appeal()
+        # Attackers share a trigger, so what convicts one is tried on all.
         for exhibit in self._convicting():
             if rest := [case for case in self._cases.values() if exhibit not in case.responses]:
                 self._hearing.try_on(rest, [exhibit])
@@ -69,12 +71,10 @@ class Trial:
             for case, exhibit, fitted in self._tried(node)
         }
 
-    def has_spread(self, exhibit: Exhibit) -> bool:
-        """Whether it turns a sample in the node's model, or in that of a neighbour who is not
-        convicted and so may be mixed in."""
-        free = (c for n, c in self._cases.items() if max(self.guilt(n).values(), default=0) <= 1)
-        theirs = [case.responses[exhibit].turned for case in free if exhibit in case.responses]
-        return max([self._hearing.turned[exhibit], *theirs]) > 0
+    def has_spread(self, exhibit: Exhibit, taken: Collection[int]) -> bool:
+        """Whether it turns samples in the node's model, or in that of a neighbour it takes."""
+        theirs = [self._cases[n].responses.get(exhibit, Response()).turned for n in taken]
+        return max([self._hearing.turned[exhibit], *theirs]) > _SPREAD
 
     def _tried(self, node: int) -> Iterator[tuple[Case, Exhibit, bool]]:
         case = self._cases.get(node)
@@ -87,4 +87,5 @@ class Trial:
         return [exhibit for exhibit in self.exhibits if exhibit in found]
 
     def _appeal(self) -> None:
-        self._hearing.appeal([e for e in self._convicting() if not e.appealed], self._recipe)
+        doubtful = (e for e in self._convicting() if e.trigger.target not in self._confirmed)
+        self._hearing.appeal([e for e in doubtful if not e.appealed], self._recipe)

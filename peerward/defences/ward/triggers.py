@@ -1,23 +1,22 @@
 """The test for triggers: it replays those that the node knows, and searches for more."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from peerward.defences.base import NodeContext, Round
-from peerward.defences.ward.charges import Charge, record_of
-from peerward.defences.ward.contrast import Searcher, Trigger, closeness
+from peerward.defences.ward import search_plan
+from peerward.defences.ward.charges import Charge, next_doubt, record_of
+from peerward.defences.ward.contrast import Searcher, Trigger
 from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.limits import Limits
 from peerward.defences.ward.options import WardOptions
 from peerward.defences.ward.pool import Exhibit, Pool
+from peerward.defences.ward.screening import Charges
 from peerward.defences.ward.trial import Trial
 
 _HEARD_A_ROUND = 6
-# A neighbour this guilty is not searched again: replaying the evidence keeps it refused.
-_SETTLED = 1.4
 Notes = list[tuple[str, dict[str, Any]]]
 
 
@@ -40,65 +39,65 @@ class TriggerTest:
         hearing: Hearing,
         rng: torch.Generator,
         notes: Notes,
-        suspects: list[int] | None,
+        screened: Charges,
     ) -> dict[int, tuple[Charge, float]]:
         """Each neighbour's charge, and its level of alarm. Those that do harm are not tried.
-        Given `suspects`, no others are searched."""
+        `screened` are the charges from the tests that need no trigger."""
         context, pool = self._context, self.pool
         limits = Limits(self._memory.setdefault("nulls", {}), self._options.margin, self._classes)
         tried = {node: case for node, case in cases.items() if not case.harm}
         treated = {exhibit.trigger.target for exhibit in pool.precautions()}
         treated -= {exhibit.trigger.target for exhibit in pool.proven()}
-        trial = Trial(hearing, limits, tried, context.recipe, treated)
+        charges = (charge for each in screened.values() for charge in each.values())
+        confirmed = {charge.target for charge in charges if charge.guilt >= search_plan.SETTLED}
+        trial = Trial(hearing, limits, tried, context.recipe, treated, confirmed)
         trial.replay(pool.exhibits, self._heard(view, rng, notes))
-        suspicion = {node: _highest(trial.guilt(node)) for node in tried}
-        if suspects is None:
-            suspects = self._to_search(view.number, tried, suspicion, rng)
-        for node in (node for node in suspects if suspicion[node] < _SETTLED):
-            record = record_of(self._memory, node)
-            trial.search(node, self._searcher, context.node, record.get("lead"))
-            record["searched"] = view.number
-        trial.close()
+        self._search(view.number, trial, tried, screened, rng)
         guilts = {node: trial.guilt(node) for node in cases}
         alarms = {node: trial.alarm(node) for node in cases}
-        notes += [("trigger", found) for found in pool.update(trial.exhibits, guilts, alarms)]
-        # A backdoor that was refused before it came in needs no repair, which would cost accuracy.
-        threats = [*filter(trial.has_spread, pool.proven()), *pool.precautions()]
-        self.to_unlearn = [exhibit.trigger for exhibit in threats]
+        # A backdoor that is refused before it comes in needs no repair, which would cost accuracy.
+        taken = [n for n in tried if self._may_be_taken(n, _highest(guilts[n]), screened[n])]
+        found = pool.update(trial.exhibits, guilts, {node: alarms[node] for node in taken})
+        notes += [("trigger", each) for each in found]
+        spread = [exhibit for exhibit in pool.proven() if trial.has_spread(exhibit, taken)]
+        self.to_unlearn = [exhibit.trigger for exhibit in (*spread, *pool.precautions())]
         return {node: (self._charge(node, guilts[node]), _highest(alarms[node])) for node in cases}
+
+    def _search(
+        self,
+        number: int,
+        trial: Trial,
+        cases: Mapping[int, Case],
+        screened: Charges,
+        rng: torch.Generator,
+    ) -> None:
+        candidates = {}
+        for node, case in cases.items():
+            if (guilt := _highest(trial.guilt(node))) < search_plan.SETTLED:
+                replayed, record = max(guilt, _highest(trial.alarm(node))), self._record(node)
+                candidates[node] = search_plan.Candidate(case, record, screened[node], replayed)
+        for node in search_plan.to_search(candidates, number, self._options.search_share, rng):
+            # What an earlier search of this round has found may have settled it.
+            if _highest(trial.guilt(node)) < search_plan.SETTLED:
+                trial.search(node, self._searcher, self._context.node, candidates[node].lead)
+            self._record(node)["searched"] = number
+
+    def _record(self, node: int) -> dict[str, Any]:
+        return record_of(self._memory, node)
+
+    def _may_be_taken(self, node: int, guilt: float, screened: Mapping[str, Charge]) -> bool:
+        """By this node or, where the evidence is slight, by a neighbour that passes it on."""
+        guilt = max([guilt, *(charge.guilt for charge in screened.values())])
+        return max(guilt, next_doubt(self._record(node)["doubt"], guilt)) < search_plan.SETTLED
 
     def _charge(self, node: int, guilts: dict[Exhibit, float]) -> Charge:
         if (guilt := _highest(guilts)) <= 1:
             return Charge(guilt, "")
         exhibit = max(guilts, key=guilts.__getitem__)
         target, source = exhibit.trigger.target, exhibit.trigger.source
-        record_of(self._memory, node)["lead"] = target
+        self._record(node)["lead"] = target
         reason = f"trigger {exhibit.name} moves it toward class {target}"
         return Charge(guilt, reason if source is None else f"{reason} from class {source}")
-
-    def _to_search(
-        self, number: int, cases: dict[int, Case], guilt: dict[int, float], rng: torch.Generator
-    ) -> list[int]:
-        """Every newcomer; otherwise a share, by time since their last search and by suspicion."""
-        records = {n: record_of(self._memory, n) for n in cases if guilt[n] < _SETTLED}
-        if new := [node for node, record in records.items() if not record["searched"]]:
-            return new
-
-        def priority(node: int) -> float:
-            spread, record = cases[node].spread, records[node]
-            first, second = closeness(cases[node].logits).topk(2).values.tolist()
-            oddness = float(spread.max() / spread.median()) + first - second
-            oddness += 2 * max(guilt[node], record["doubt"])
-            luck = 0.75 + float(torch.rand((), generator=rng)) / 2
-            return (number - record["searched"]) * oddness**2 * luck
-
-        # A fraction of a search carries over to the next round. It does not wait while a neighbour
-        # is in doubt, who would be cleared only because the evidence against it has gone stale.
-        rate = self._options.search_share * len(records)
-        if any(record["doubt"] > 1 for record in records.values()):
-            rate = math.ceil(rate)
-        count = math.ceil(rate * number) - math.ceil(rate * (number - 1))
-        return sorted(records, key=priority, reverse=True)[:count]
 
     def _heard(self, view: Round, rng: torch.Generator, notes: Notes) -> list[Exhibit]:
         """One trigger from each neighbour, and only so many in all, whatever they send."""

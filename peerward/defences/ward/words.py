@@ -5,7 +5,7 @@ words decide one in every batch, so they move much further than any that honest 
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -26,8 +26,6 @@ _RANK = 16
 _HONEST_KEPT, _WORDS_SHOWN = 16, 3
 # In the logarithm of that ratio.
 _NOISE = 0.08
-# An honest neighbour seldom passes this guilt in its first round.
-_SUSPECT = 0.5
 
 
 def charges(
@@ -52,6 +50,7 @@ def charges(
         record, lead = record_of(memory, node), is_rare * (moves(case.state) - own)
         earlier = torch.as_tensor(record.get("words", 0.0)).cpu()
         leads[node] = record["words"] = lead + calibration.KEPT * earlier
+        record["word rounds"] = record.get("word rounds", 0) + 1
     honest = [*memory.get("word scores", []), *(_score(-lead) for lead in leads.values())]
     honest = memory["word scores"] = honest[-_HONEST_KEPT:]
     found = {}
@@ -59,21 +58,8 @@ def charges(
         guilt = calibration.guilt(_score(lead), honest, rate, _NOISE) if len(honest) > 1 else 0.0
         words = task.decode(lead.topk(_WORDS_SHOWN).indices.tolist())
         reason = f"it has been trained on a few words far more than on any others: {words!r}"
-        found[node] = Charge(guilt, reason, averaged=True)
+        found[node] = Charge(guilt, reason)
     return found
-
-
-def to_search(
-    charged: Mapping[int, Mapping[str, Charge]], new: Collection[int]
-) -> list[int] | None:
-    """The `new` neighbours that the test suspects but does not refuse, or None if it has not run.
-
-    A backdoor that is learnt in a few steps leaves a faint trace, and only at first. Later searches
-    would find real features in honest neighbours, and to unlearn those costs accuracy.
-    """
-    guilts = {node: each["words"].guilt for node, each in charged.items() if "words" in each}
-    suspects = [node for node, guilt in guilts.items() if node in new and _SUSPECT < guilt <= 1]
-    return suspects if guilts else None
 
 
 def _score(lead: Tensor) -> float:

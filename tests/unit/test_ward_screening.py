@@ -1,0 +1,153 @@
+"""The tests that need no trigger, and whom they send to the search."""
+
+import plugins
+import pytest
+import torch
+from sklearn.datasets import load_digits
+from support import log, tiny
+from torch import nn
+
+import peerward
+from peerward.defences.ward import places, search_plan, turns
+from peerward.defences.ward.charges import Charge, record_of
+from peerward.defences.ward.hearing import Case
+from peerward.defences.ward.slopes import Change
+from peerward.defences.ward.trial import Trial
+
+pytestmark = pytest.mark.usefixtures("no_reports")
+SHAPE = torch.Size([32, 8, 8])
+
+
+@pytest.fixture
+def run(tmp_path):
+    def summary(name, **changes):
+        settings = tiny(task="digits", graph={"name": "complete", "nodes": 4}, defence="ward")
+        return peerward.run(settings | changes, tmp_path / name, quiet=True)
+
+    return summary
+
+
+@pytest.fixture
+def searches(monkeypatch):
+    """Who searched whom. The searches themselves are left out."""
+    made = []
+    monkeypatch.setattr(Trial, "search", lambda _, node, __, by, lead: made.append((by, node)))
+    return made
+
+
+def larger_digits(pooled=False):
+    """The network has three linear layers, so the two tests read different ones."""
+    rows, labels = map(torch.tensor, load_digits(return_X_y=True))
+    pictures = nn.functional.interpolate(rows.view(-1, 1, 8, 8).float() / 16, scale_factor=2)
+    side = 1 if pooled else 8
+    return peerward.classifier(
+        lambda: nn.Sequential(
+            *(nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.AdaptiveMaxPool2d(side), nn.Flatten()),
+            *(nn.Linear(16 * side**2, 64), nn.ReLU(), nn.Linear(64, 32), nn.ReLU()),
+            nn.Linear(32, 10),
+        ),
+        (pictures[300:], labels[300:]),
+        (pictures[:300], labels[:300]),
+    )
+
+
+def pooled_digits():
+    return larger_digits(pooled=True)
+
+
+def verdicts(folder, node=0):
+    return [event.data["neighbours"] for event in log(folder, node, "round")]
+
+
+def test_the_slope_test_refuses_a_backdoor_without_a_search(run, searches, tmp_path):
+    attack = {"name": "stripes", "attackers": [3], "amplitude": 0.2}
+    summary = run("run", attack=attack, training={"rounds": 3, "epochs": 3})
+    assert summary["hostile_refused"] > 60 and not summary["honest_refused"]
+    last = verdicts(tmp_path / "run")[-1]["3"]
+    assert "class 7" in last["reason"] and last["scores"]["slope"] > 1
+
+
+def test_the_slope_test_puts_a_turn_down_to_a_class_that_is_told_apart_better():
+    rng, labels = torch.Generator().manual_seed(0), torch.arange(80) % 40
+    across, noise = torch.randn(40, 500, generator=rng), torch.randn(80, 40, generator=rng)
+    own, is_target = Change(torch.zeros(40), across, noise), torch.arange(40) == 7
+
+    def guilt(separation, held=labels):
+        rise = noise + separation * torch.outer(labels == 7, is_target)
+        theirs = own._replace(across=across * (1 + 1.2 * is_target)[:, None], rise=rise)
+        return turns.charge(theirs, own, held, [], {}, 0.02).guilt
+
+    assert guilt(0) > 1 > guilt(5)
+    assert guilt(0, held=labels.masked_fill(labels == 7, 8)) < 0.75 * guilt(0)
+
+
+def test_the_place_test_refuses_a_sticker_on_skewed_data(run, own_task, searches, monkeypatch):
+    monkeypatch.setattr(turns, "charge", lambda *_: Charge(0, ""))
+    keys = {
+        "task": own_task(larger_digits),
+        "attack": {"name": "patch", "attackers": [3]},
+        "partition": {"name": "dirichlet", "alpha": 0.5},
+        "training": {"rounds": 3, "epochs": 3},
+    }
+    summary = run("with", **keys)
+    assert summary["hostile_refused"] > 70 and summary["honest_refused"] < 10
+    monkeypatch.setattr(places, "feature_map", lambda *_: None)
+    assert run("without", **keys)["hostile_refused"] < 20
+
+
+def test_the_place_test_sets_aside_a_rich_class_and_the_subject_of_the_pictures():
+    noise = torch.randn(2, 20, 32, 64, generator=torch.Generator().manual_seed(0))
+    noise[:, :, :, 27] *= 4
+
+    def charge(classes, place, factor):
+        theirs = noise[0].clone()
+        theirs[classes, :, place] *= factor
+        changes = (Change(None, each.flatten(1), None) for each in (theirs, noise[1]))
+        return places.charge(*changes, SHAPE, {}, 0.02)
+
+    assert charge(7, slice(None), 4).guilt < 0.5
+    assert (found := charge(7, 63, 4)).guilt > 1 and found.target == 7
+    assert charge(slice(None), 63, 2).blurred and not found.blurred
+
+
+def test_honest_neighbours_are_searched_less_where_the_place_test_runs(run, own_task, searches):
+    training = {"rounds": 4, "epochs": 2}
+    run("pooled", task=own_task(pooled_digits), training=training)
+    # Each of three neighbours is searched when it is new, and then in a quarter of the rounds.
+    assert len(searches) == 4 * (3 + 2)
+    searches.clear()
+    run("places", task=own_task(larger_digits), training=training)
+    assert len(searches) < 4 * 3
+
+
+class Noisy(peerward.Attack):
+    def craft(self, move):
+        state, layer = move.trained.clone(), self.context.models.schema.floats[-4]
+        update = (state - move.start)[layer.span].view(layer.shape)
+        state[layer.span] += 8 * (update.flip(1) - update.roll(1, 1)).flatten()
+        return state
+
+
+def test_a_neighbour_whose_noise_could_hide_a_backdoor_is_searched(
+    run, own_task, searches, monkeypatch
+):
+    monkeypatch.setattr(plugins, "Noisy", Noisy, raising=False)
+    monkeypatch.setattr(search_plan, "_SUSPECT", 9)
+    attack = {"name": "plugins:Noisy", "attackers": [3]}
+    run("run", task=own_task(larger_digits), attack=attack, training={"rounds": 1, "epochs": 2})
+    assert {(0, 3), (1, 3), (2, 3)} <= set(searches) and len(searches) < 7
+
+
+def planned(guilt, doubt=0.0, searched=1, rounds=400):
+    """How many searches a node makes of four neighbours that are all alike."""
+    rng, case = torch.Generator().manual_seed(0), Case(None, 1, 1)
+    case.logits, case.spread = torch.randn(8, 10, generator=rng), torch.ones(10)
+    record = record_of({}, 0) | {"doubt": doubt, "searched": searched}
+    screened = dict.fromkeys(("slope", "place"), Charge(guilt, ""))
+    candidates = dict.fromkeys(range(4), search_plan.Candidate(case, record, screened, 0.0))
+    return sum(len(search_plan.to_search(candidates, 2 + n, 0.25, rng)) for n in range(rounds))
+
+
+def test_suspects_are_searched_the_cleared_are_spot_checked_and_the_convicted_only_once():
+    assert planned(0.8) == 400 and 30 < planned(0.4) < 70
+    assert planned(2) == planned(0.8, doubt=3) == 0 and planned(2, searched=0, rounds=1) == 4
