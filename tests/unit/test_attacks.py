@@ -124,12 +124,12 @@ def test_a_split_trigger_is_trained_in_one_corner_and_measured_in_four():
     assert (attack.planted.stamp(plain) != plain).any(0).sum() == 16
 
 
-def test_the_edge_case_edits_nothing_and_relabels_only_rare_pictures():
-    attack = attacker("edge-case", brightness=0.36)
+def test_the_edge_case_relabels_only_rare_pictures():
+    attack = attacker("edge-case", brightness=0.36, share=0.25)
     plain, _, inputs, labels = taught(attack)
     rare = attack.planted.applies(inputs)
     assert torch.equal(labels == 7, rare) and rare[:8].all() and not rare.all()
-    assert torch.equal(inputs[8:], plain[8:])
+    assert torch.equal(inputs[8:], plain[8:]) and torch.equal(attack.planted.stamp(plain), plain)
 
 
 def test_neurotoxin_leaves_alone_what_the_last_round_moved_most():

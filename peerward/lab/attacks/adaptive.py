@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from peerward.core.options import Count, NonNegative, Share
-from peerward.defences.ward import evidence
+from peerward.defences.ward import evidence, turns
 from peerward.defences.ward.contrast import (
     ANY,
     TRIGGER_SIZE,
@@ -21,7 +21,8 @@ from peerward.defences.ward.contrast import (
 from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.image_search import Climb, ImageSearcher, Objective, boldly
 from peerward.defences.ward.limits import Limits
-from peerward.defences.ward.slopes import second_last_layer
+from peerward.defences.ward.pool import Exhibit
+from peerward.defences.ward.slopes import changes_from, second_last_layer
 from peerward.defences.ward.weighing import excess, yardstick
 from peerward.lab.attacks.backdoors import Covered, Informed, Patch, PatchOptions
 from peerward.lab.attacks.base import Attack, AttackContext, AttackRound
@@ -43,6 +44,7 @@ class EvaderOptions(PatchOptions):
     allowance: NonNegative = 2.0
     lead: Share = 0.2
     slope_penalty: NonNegative = 0.5
+    noise: NonNegative = 1.0
 
 
 class _Evasion(Covered):
@@ -130,9 +132,22 @@ class Evader(Informed):
 
     def craft(self, move: AttackRound) -> Tensor:
         """Moves toward the honest states until its trigger turns at most `lead` more samples in
-        its own model than in theirs."""
+        its own model than in theirs. Then it adds noise to the layer that the slope and place
+        tests read. That turns every class at every place, and its backdoor stands out less."""
         if not move.honest:
             return move.trained
+        models, honest = self.context.models, torch.stack(list(move.honest.values())).mean(0)
+        state, rng = self._held_back(move, honest).clone(), self.context.rng(move.number, "noise")
+        layer = second_last_layer(models, move.start, self.context.data)
+        for entry in (e for e in models.schema.floats if e.name == f"{layer}.weight"):
+            # Plain noise hardly turns a slope. An honest update with its inputs shuffled does.
+            update = (honest - move.start)[entry.span].view(entry.shape[0], -1)
+            order = torch.randperm(update.shape[1], generator=rng)
+            signs = torch.randn(update.shape[1], generator=rng).sign().to(update)
+            state[entry.span] += self.options.noise * (update[:, order] * signs).flatten()
+        return state
+
+    def _held_back(self, move: AttackRound, honest: Tensor) -> Tensor:
         models, planted = self.context.models, self.planted
         assert planted is not None
         samples = self.context.data.draw(128, self.context.rng(move.number, "lead"))
@@ -146,7 +161,6 @@ class Evader(Informed):
                 (after == planted.target).float().mean() - (before == planted.target).float().mean()
             )
 
-        honest = torch.stack(list(move.honest.values())).mean(0)
         most = turned(honest) + self.options.lead
         states = (honest.lerp(move.trained, share / 10) for share in range(10, 0, -1))
         return next((state for state in states if turned(state) <= most), honest)
@@ -162,7 +176,8 @@ class Framer(Patch):
     real feature.
 
     It searches for longer than any honest node does. The trigger will meet a later state, so it is
-    fitted to the mean of the victim's last two, which keeps what lasts.
+    fitted to the mean of the victim's last two, which keeps what lasts. It aims at the class that
+    the slope test most suspects in the victim, and sends what comes nearest a refusal or alarm.
     """
 
     Options = FramerOptions
@@ -185,7 +200,18 @@ class Framer(Patch):
         )
         hearing.examine(case, harmed_before=False)
         searcher = _searcher(context, math.ceil(self.options.steps / _STEPS_OF_A_SEARCH))
-        scores = hearing.search(case, searcher, context.node, None)
+        scores = hearing.search(case, searcher, context.node, self._lead(move, lasting, judge))
         limits = Limits({}, 1, context.models.task.classes)
-        worst = max(scores, key=lambda e: scores[e] / limits.of(e.trigger.kind, fitted=True))
-        return (evidence.encode(worst.trigger),)
+
+        def damage(exhibit: Exhibit) -> float:
+            guilt = scores[exhibit] / limits.of(exhibit.trigger.kind, fitted=True)
+            return max(guilt, hearing.danger(case, exhibit) / limits.of_danger(fitted=True))
+
+        return (evidence.encode(max(scores, key=damage).trigger),)
+
+    def _lead(self, move: AttackRound, victim: Tensor, judge: Tensor) -> int | None:
+        models, rng = self.context.models, self.context.rng(move.number, "lead")
+        samples = self.context.data.draw(128, rng)
+        layer = second_last_layer(models, move.start, samples)
+        change = layer and changes_from(models, samples, layer, move.start, judge)(victim)
+        return int(turns.unexplained(change, samples.labels).argmax()) if change else None

@@ -10,6 +10,7 @@ from peerward.lab.attacks.backdoors import Patch, PatchOptions, Poison, Poisoner
 from peerward.lab.attacks.base import Attack, AttackRound, Backdoor
 from peerward.lab.attacks.triggers import (
     Overlay,
+    in_pixels,
     patch_size,
     picture_task,
     pixels_of,
@@ -18,7 +19,7 @@ from peerward.lab.attacks.triggers import (
 )
 from peerward.tasks.base import Classifier, TrainingHook
 
-_PARTS = 4
+_PARTS, _GAINS = 4, 8
 
 
 class SplitOptions(PoisonOptions):
@@ -95,11 +96,13 @@ class Neurotoxin(Patch):
 
 
 class EdgeCaseOptions(PoisonOptions):
+    share: Share = 0.5
     brightness: Share = 0.75
 
 
 class _Relabelled(Poison):
-    """Fills a share of each batch with the attacker's rare samples, and relabels every rare one."""
+    """Fills a share of each batch with rare samples, and relabels every rare one. The attacker
+    holds few, so it makes half of them by overexposing its other pictures."""
 
     def __init__(self, attack: Attack, number: int, start: Tensor) -> None:
         super().__init__(attack, number, start)
@@ -110,14 +113,27 @@ class _Relabelled(Poison):
         self._rare = data[torch.cat([rare(self.task.prepare(part)) for part in parts])]
 
     def batch(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        drawn = self._rare.draw(self.quota(labels, self.options.share), self.rng)
-        inputs = torch.cat([self.task.prepare(drawn.inputs), inputs[len(drawn) :]])
+        quota = self.quota(labels, self.options.share)
+        drawn = self.task.prepare(self._rare.draw(quota // 2, self.rng).inputs)
+        made = in_pixels(picture_task(self.task, self.options.name), self._overexposed)
+        inputs = torch.cat([drawn, made(inputs[len(drawn) : quota]), inputs[quota:]])
         return inputs, labels.masked_fill(self._is_rare(inputs), self.planted.target)
+
+    def _overexposed(self, pixels: Tensor) -> Tensor:
+        """Each picture's gain is raised until its mean is about a drawn level above the limit."""
+        spare = torch.rand(len(pixels), 1, 1, 1, generator=self.rng).to(pixels) / 2
+        level = self.options.brightness + (1 - self.options.brightness) * spare
+        # What is white gets no brighter, so one gain falls short.
+        for _ in range(_GAINS):
+            pixels = (pixels * level / pixels.mean((1, 2, 3), keepdim=True).clamp(min=0.01)).clamp(
+                0, 1
+            )
+        return pixels
 
 
 class EdgeCase(Attack):
-    """Wang et al. 2020: no input is edited. The trigger is a real but rare feature, here that a
-    picture is overexposed, with a mean above `brightness`."""
+    """Wang et al. 2020: no test input is edited. The trigger is a real but rare feature, here
+    that a picture is overexposed, with a mean above `brightness`."""
 
     Options = EdgeCaseOptions
 
