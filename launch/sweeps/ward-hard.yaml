@@ -6,7 +6,7 @@ set:
   task.test_size: 4000
   graph.nodes: 10
   evaluate.every: 10
-seeds: [31, 32]
+seeds: [41, 42, 43]
 grid:
   scenario:
     no attack: {attack.name: none}
@@ -18,13 +18,15 @@ grid:
     one-class at dirichlet 0.5: {attack.name: one-class, partition: {name: dirichlet, alpha: 0.5}}
     rare classes: {attack.name: none, partition.rare: {7: 2, 12: 2, 25: 6}}
     evader: {attack.name: evader}
-    evader of the search alone: {attack: {name: evader, slope_penalty: 0}}
+    evader of the search alone: {attack: {name: evader, slope_penalty: 0, noise: 0}}
     framer: {attack.name: framer}
     late start: {attack.name: patch, attack.start: 5}
     ipm: {attack.name: ipm}
     logit-shift: {attack.name: logit-shift}
+    free-rider: {attack.name: free-rider}
+    surrounded: {attack: {name: patch, eclipse: true}}
     dirichlet 0.1: {attack.name: patch, partition: {name: dirichlet, alpha: 0.1}}
   defence.name: [mean, mab, ward, oracle]
 skip:
   # Honest nodes never hear attackers under `oracle`, so these would repeat its `late start` cell.
-  - {scenario: [evader, evader of the search alone, framer, ipm, logit-shift], defence.name: oracle}
+  - {scenario: [evader, evader of the search alone, framer, ipm, logit-shift, free-rider], defence.name: oracle}
