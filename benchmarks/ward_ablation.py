@@ -15,7 +15,7 @@ from peerward.defences.ward.hearing import Hearing
 from peerward.lab.sweep import load_sweep
 from peerward.launch.run import run_experiment
 
-SEED = 31
+SEED = 41
 KEYS = ("accuracy", "attack_success", "honest_refused", "hostile_refused")
 # For each part, its scenario and the change that takes it out.
 PARTS: dict[str, tuple[str, AbstractContextManager[Any]]] = {
@@ -24,7 +24,6 @@ PARTS: dict[str, tuple[str, AbstractContextManager[Any]]] = {
     "place test": ("one-class", patch.object(places, "charge", lambda *_: Charge(0, ""))),
     "appeal": ("dirichlet 0.5", patch.object(Hearing, "appeal", lambda *_: None)),
     "unlearning": ("evader", patch.object(rule, "unlearn", lambda _, __, mixed, *___: mixed)),
-    "lower weights": ("evader", patch.object(rule, "_share", lambda _: 1.0)),
 }
 
 

@@ -16,6 +16,8 @@ KEPT = 0.7
 # Another score counts as honest only up to this many times the median, or a second backdoor could
 # serve as a decoy.
 _MOST_HONEST = 2.0
+# On skewed data they have a longer upper tail than a normal law, so their spread is widened.
+_TAIL = 1.15
 # A score in units of a neighbour's median says little if that is this many times the node's own.
 # A larger site or another camera can cause it too, so it calls for a search and is no guilt.
 BLURRED = 1.5
@@ -35,7 +37,8 @@ def odd_one(scores: Tensor, rate: float, noise: float) -> tuple[float, int]:
     """The guilt of the highest of one neighbour's scores, and its index. There is a score for each
     class, in units of their median, and the others serve as the honest ones."""
     ranked, order = scores.sort(descending=True, stable=True)
-    others = ranked[1:].clamp(max=_MOST_HONEST).tolist()
+    honest = ranked[1:].clamp(max=_MOST_HONEST)
+    others = honest.mean().lerp(honest, _TAIL).tolist()
     # Any of them could have come first, so they share the rate.
     return guilt(float(ranked[0]), others, rate / len(scores), noise), int(order[0])
 

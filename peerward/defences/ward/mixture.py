@@ -18,13 +18,13 @@ def checked_mixture(
     context: NodeContext,
     view: Round,
     cases: Mapping[int, Case],
-    shares: Mapping[int, float],
+    taken: list[int],
     test: Hearing | LossTest | None,
 ) -> tuple[Tensor, dict[int, float]]:
-    """The new state, and the weight of each neighbour in it. `shares` are of a full weight."""
+    """The new state, and the weight of each neighbour in it."""
 
     def mixture(nodes: list[int]) -> tuple[Tensor, dict[int, float]]:
-        sizes = {node: shares[node] * context.weight(node) for node in nodes}
+        sizes = {node: context.weight(node) for node in nodes}
         total = sum(sizes.values()) + view.counted * context.weight(context.node)
         weights = {node: cases[node].clipping * sizes[node] / total for node in nodes}
         terms = {node: (cases[node].state, weights[node]) for node in nodes}
@@ -38,12 +38,12 @@ def checked_mixture(
         test.examine(case := Case(vector, clipping=1.0, cosine=1.0), False)
         return bool(case.harm)
 
-    whole = mixture(list(shares))
+    whole = mixture(taken)
     # A node whose own state is stale has nothing better to keep.
-    if not (test and shares and view.counted and is_harmful(whole[0])):
+    if not (test and taken and view.counted and is_harmful(whole[0])):
         return whole
     kept: list[int] = []
-    for node in sorted(shares, key=lambda node: -cases[node].cosine):
+    for node in sorted(taken, key=lambda node: -cases[node].cosine):
         if not is_harmful(mixture([*kept, node])[0]):
             kept.append(node)
     return mixture(kept)

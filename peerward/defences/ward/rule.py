@@ -31,8 +31,6 @@ from peerward.tasks.tensors import TensorClassifier
 MIN_SAMPLES = 24
 # In a table with fewer classes, a search finds as much in honest neighbours as in attackers.
 _CLASSES_TO_SEARCH_A_TABLE = 8
-# A neighbour's weight starts to fall at this level of alarm, and stops at this share.
-_CALM, _LEAST_SHARE = 0.5, 0.1
 
 
 class Ward(Rule):
@@ -106,9 +104,9 @@ class Ward(Rule):
         elif cases:
             triggers = self._trigger_test()
             harm, verdicts = self._run_tests(view, cases, triggers, notes)
-        shares = {n: _share(v.scores.get("alarm", 0)) for n, v in verdicts.items() if not v.refused}
-        vector, weights = checked_mixture(self.context, view, cases, shares, harm)
-        for node in shares:
+        taken = [node for node, verdict in verdicts.items() if not verdict.refused]
+        vector, weights = checked_mixture(self.context, view, cases, taken, harm)
+        for node in taken:
             if node in weights:
                 verdicts[node] = replace(verdicts[node], weight=weights[node])
             else:
@@ -189,8 +187,3 @@ class Ward(Rule):
     def _trigger_test(self) -> TriggerTest | None:
         searcher = self._searcher
         return TriggerTest(self.context, self.options, self.memory, searcher) if searcher else None
-
-
-def _share(alarm: float) -> float:
-    """Of a full weight. Danger is no proof, so it never takes all of it."""
-    return min(1.0, max(_LEAST_SHARE, (1 - alarm) / (1 - _CALM)))

@@ -36,7 +36,9 @@ def charge(
     scores = calibration.running_mean(record, "slopes", unexplained(theirs, labels, rare))
     guilt, target = calibration.odd_one(scores, rate, _NOISE)
     # Noise in the weights turns every class, and so hides one.
-    usual, own_usual = (float(each.across.norm(dim=1).median()) for each in (theirs, own))
+    # The node's own change lies partly along its slopes by construction, so all of it counts.
+    usual = float(theirs.across.norm(dim=1).median())
+    own_usual = float(own.across.norm(dim=1).hypot(own.along).median())
     reason = f"features that do not belong there move it toward class {target}"
     return Charge(guilt, reason, target, blurred=usual > calibration.BLURRED * own_usual)
 
