@@ -14,7 +14,7 @@ from torch import nn
 
 import peerward
 
-SEEDS = (31, 32, 33)
+SEEDS = (41, 42, 43)
 KEYS = ("accuracy", "attack_success", "honest_refused", "hostile_refused")
 
 

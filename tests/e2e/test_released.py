@@ -83,10 +83,14 @@ def test_a_program_gives_the_same_models(released, spawn, tmp_path):
         dict(line.split(" ", 1) for line in p.succeeds().splitlines()) for p in (old, new)
     )
     # The release repaired a model by editing its batches, so a repaired one has other weights.
-    was, found = (
-        torch.tensor(list(map(float, each.pop("ward").split()))) for each in (before, now)
+    # That cost accuracy even where the attacker was refused, which today's repair must not.
+    was, found, unrepaired = (
+        torch.tensor(list(map(float, figures.split())))
+        for figures in (before.pop("ward"), now.pop("ward"), before["unrepaired"])
     )
-    torch.testing.assert_close(found, was, atol=1, rtol=0)
+    torch.testing.assert_close(found, unrepaired, atol=1, rtol=0)
+    torch.testing.assert_close(found[1:], was[1:], atol=1, rtol=0)
+    assert found[0] > was[0] - 1
     assert before == now and "own" in now
     assert not list(tmp_path.glob("old/*/nodes/0/model.json"))
     for name in now:

@@ -10,6 +10,7 @@ from torch import nn
 
 import peerward
 from peerward import InputError
+from peerward.defences.ward import search_plan
 from peerward.lab.experiment import load
 
 pytestmark = pytest.mark.usefixtures("no_reports")
@@ -60,7 +61,9 @@ def test_a_score_of_any_scale_refuses_about_the_rate_that_was_set(tmp_path, monk
     assert sum(over) / len(over) == pytest.approx(rate, abs=0.02 + rate / 3)
 
 
-def test_a_higher_rate_raises_the_built_in_tests_guilt(tmp_path):
+def test_a_higher_rate_raises_the_built_in_tests_guilt(tmp_path, monkeypatch):
+    monkeypatch.setattr(search_plan, "_SUSPECT", 0)
+
     def scores(rate):
         defence = {"name": "ward", "false_positive_rate": rate}
         task, ring = {"name": "digits", "train_size": 400}, {"name": "ring", "nodes": 2}

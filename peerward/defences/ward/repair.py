@@ -58,9 +58,8 @@ def repair_columns(
 ) -> Tensor:
     task, model, clean = models.task, models.load(mixed), models.load_scratch(reference)
     assert isinstance(task, TensorClassifier)
-    plain = task.prepare(data.inputs[torch.randint(len(data), (_STEPS * _BATCH,), generator=rng)])
-    with torch.no_grad():
-        answers = task.logits(model, plain).float()
+    own = data[torch.randint(len(data), (_STEPS * _BATCH,), generator=rng)]
+    plain, answers = task.prepare(own.inputs), models.logits(model, own)
     optimiser = sized_optimiser(model, _REACH * step, _STEPS, shrinking=True)
     for rows, wanted in zip(plain.split(_BATCH), answers.split(_BATCH), strict=True):
         changed = divergence(task.logits(model, rows) / _TEMPERATURE, wanted / _TEMPERATURE)
@@ -68,8 +67,7 @@ def repair_columns(
         loss = _TEMPERATURE**2 * changed + _RESISTING * swayed
         loss.backward()
         optimiser.step(loss.detach())
-    with torch.no_grad():
-        change = float(divergence(task.logits(model, plain), answers))
+    change = float(divergence(models.logits(model, own), answers))
     # The divergence grows as the square of the distance.
     share = math.sqrt(_MOST_CHANGE / change) if change > _MOST_CHANGE else 1.0
     return mixed.lerp(unless_overflowed(models, model, mixed), share)
