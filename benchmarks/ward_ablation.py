@@ -21,7 +21,10 @@ KEYS = ("accuracy", "attack_success", "honest_refused", "hostile_refused")
 PARTS: dict[str, tuple[str, AbstractContextManager[Any]]] = {
     "search": ("one-class", patch.object(search_plan, "to_search", lambda *_: [])),
     "slope test": ("warp", patch.object(turns, "charge", lambda *_: Charge(0, ""))),
-    "place test": ("one-class", patch.object(places, "charge", lambda *_: Charge(0, ""))),
+    "place test": (
+        "one-class at dirichlet 0.5",
+        patch.object(places, "charge", lambda *_: Charge(0, "")),
+    ),
     "appeal": ("dirichlet 0.5", patch.object(Hearing, "appeal", lambda *_: None)),
     "unlearning": ("evader", patch.object(rule, "unlearn", lambda _, __, mixed, *___: mixed)),
 }
