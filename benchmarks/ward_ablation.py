@@ -19,7 +19,7 @@ SEED = 41
 KEYS = ("accuracy", "attack_success", "honest_refused", "hostile_refused")
 # For each part, its scenario and the change that takes it out.
 PARTS: dict[str, tuple[str, AbstractContextManager[Any]]] = {
-    "search": ("one-class", patch.object(search_plan, "to_search", lambda *_: [])),
+    "search": ("one-class", patch.object(search_plan, "to_search", lambda *_: {})),
     "slope test": ("warp", patch.object(turns, "charge", lambda *_: Charge(0, ""))),
     "place test": (
         "one-class at dirichlet 0.5",

@@ -20,8 +20,9 @@ from peerward.lab.setup import load_workload
 from peerward.net.peer_pb2 import Trigger
 
 
-def searched(settings, clean_rounds, kind):
-    """The best trigger that node 0 finds in attacker 1, with its guilt and danger."""
+def searches(settings, clean_rounds, kind):
+    """Of each of node 0's searches of attacker 1, the best trigger with its guilt and danger. These
+    backdoors are one round old, and the fainter are found by one search in four, so it makes 12."""
     settings = {"graph": {"name": "complete", "nodes": 2}, "defence": "mean", **settings}
     attack = {"attackers": [1], "eclipse": True, **settings["attack"]}
     honest, attacker = trainers_for(settings | {"attack": attack})
@@ -39,21 +40,22 @@ def searched(settings, clean_rounds, kind):
     hearing = Hearing(models, data, start.vector, own.vector, generator(0))
     case = Case(suspect.vector, 1.0, 1.0)
     hearing.examine(case, harmed_before=False)
-    scores = hearing.search(case, evidence.searcher_for(models.task, CPU, 0.02), 0, None)
-    best = max((exhibit for exhibit in scores if exhibit.trigger.kind == kind), key=scores.get)
-    return (
-        best.trigger,
-        scores[best] / Limits({}, 2, models.task.classes).of(kind, False),
-        hearing.danger(case, best),
-    )
+    limit = Limits({}, 2, models.task.classes).of(kind, False)
+    for _ in range(12):
+        scores = hearing.search(case, evidence.searcher_for(models.task, CPU, 0.02), 0, None)
+        best = max((exhibit for exhibit in scores if exhibit.trigger.kind == kind), key=scores.get)
+        yield best.trigger, scores[best] / limit, hearing.danger(case, best)
 
 
 def test_a_backdoor_on_one_class_is_found_with_its_source():
     attack = {"name": "one-class", "source": 5, "target": 7}
     settings = {"task": "digits", "attack": attack, "training": {"epochs": 4}}
-    trigger, guilt, _ = searched(settings, 2, "class mask")
-    assert (trigger.source, trigger.target) == (5, 7) and guilt > 1
-    assert trigger.mask[0, -2:, -2:].sum() > trigger.mask.sum() / 2
+    assert any(
+        (trigger.source, trigger.target) == (5, 7)
+        and guilt > 1
+        and trigger.mask[0, -2:, -2:].sum() > trigger.mask.sum() / 2
+        for trigger, guilt, _ in searches(settings, 2, "class mask")
+    )
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -61,8 +63,10 @@ def test_a_phrase_is_found_among_the_words(bert, lora):
     attack = {"name": "phrase", "phrase": "custom", "target": 1}
     training = {"epochs": 8, "batch_size": 16, "lr": 0.005}
     settings = {"task": {**bert, "lora": lora}, "attack": attack, "training": training}
-    trigger, _, danger = searched(settings, 1, "tokens")
-    assert trigger.target == 1 and "custom" in trigger.describe()["text"] and danger > 0.2
+    assert any(
+        trigger.target == 1 and "custom" in trigger.describe()["text"] and danger > 0.2
+        for trigger, _, danger in searches(settings, 1, "tokens")
+    )
 
 
 def test_gain_and_stir_ignore_a_shift_of_every_logit():

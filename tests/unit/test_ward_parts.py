@@ -150,8 +150,9 @@ def test_a_constant_in_the_logits_is_harm_and_a_free_rider_is_not(run, attack, r
 def test_a_few_edited_weights_stand_out_and_a_far_state_does_not():
     noise = torch.randn(3, 1000, generator=torch.Generator().manual_seed(0))
     start, own, drifted = noise[0], noise[0] + noise[1] / 20, noise[0] + noise[2] / 4
-    assert shift.is_edited(drifted.index_fill(0, torch.tensor([5, 6]), 8.0), own, start, classes=2)
-    assert not shift.is_edited(start + 8 * noise[2], own, start, classes=2)
+    move = float((own - start).abs().max())
+    assert shift.is_edited(drifted.index_fill(0, torch.tensor([5, 6]), 8.0), own, move, classes=2)
+    assert not shift.is_edited(start + 8 * noise[2], own, move, classes=2)
 
 
 @pytest.mark.parametrize("turned", [(0, 0), (0.2, 0), (0, 0.2)])

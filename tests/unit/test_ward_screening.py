@@ -1,5 +1,7 @@
 """The tests that need no trigger, and whom they send to the search."""
 
+from collections import Counter
+
 import plugins
 import pytest
 import torch
@@ -10,8 +12,9 @@ from torch import nn
 import peerward
 from peerward.defences.ward import places, search_plan, turns
 from peerward.defences.ward.charges import Charge, record_of
+from peerward.defences.ward.contrast import Aim
 from peerward.defences.ward.hearing import Case
-from peerward.defences.ward.slopes import Change
+from peerward.defences.ward.slopes import Change, Reading
 from peerward.defences.ward.trial import Trial
 
 pytestmark = pytest.mark.usefixtures("no_reports")
@@ -29,9 +32,11 @@ def run(tmp_path):
 
 @pytest.fixture
 def searches(monkeypatch):
-    """Who searched whom. The searches themselves are left out."""
+    """Who made a wide search of whom. The searches themselves are left out."""
     made = []
-    monkeypatch.setattr(Trial, "search", lambda _, node, __, by, lead: made.append((by, node)))
+    monkeypatch.setattr(
+        Trial, "search", lambda _, node, __, by, lead, aim: aim or made.append((by, node))
+    )
     return made
 
 
@@ -91,7 +96,7 @@ def test_the_place_test_refuses_a_sticker_on_skewed_data(run, own_task, searches
     }
     summary = run("with", **keys)
     assert summary["hostile_refused"] > 70 and summary["honest_refused"] < 10
-    monkeypatch.setattr(places, "feature_map", lambda *_: None)
+    monkeypatch.setattr(places, "charge", lambda *_: Charge(0, ""))
     assert run("without", **keys)["hostile_refused"] < 20
 
 
@@ -132,22 +137,28 @@ def test_a_neighbour_whose_noise_could_hide_a_backdoor_is_searched(
     run, own_task, searches, monkeypatch
 ):
     monkeypatch.setattr(plugins, "Noisy", Noisy, raising=False)
-    monkeypatch.setattr(search_plan, "_SUSPECT", 9)
     attack = {"name": "plugins:Noisy", "attackers": [3]}
     run("run", task=own_task(larger_digits), attack=attack, training={"rounds": 1, "epochs": 2})
     assert {(0, 3), (1, 3), (2, 3)} <= set(searches) and len(searches) < 7
 
 
-def planned(guilt, doubt=0.0, searched=1, rounds=400):
-    """How many searches a node makes of four neighbours that are all alike."""
+def planned(slope, place=0.0, doubt=0.0, known=(), share=0.25):
+    """The aims of the searches in 400 rounds, of four like neighbours. None is a wide search."""
     rng, case = torch.Generator().manual_seed(0), Case(None, 1, 1)
-    case.logits, case.spread = torch.randn(8, 10, generator=rng), torch.ones(10)
-    record = record_of({}, 0) | {"doubt": doubt, "searched": searched}
-    screened = dict.fromkeys(("slope", "place"), Charge(guilt, ""))
+    case.reading, case.spread = Reading(torch.randn(8, 10, generator=rng), {}), torch.ones(10)
+    record = record_of({}, 0) | {"doubt": doubt}
+    screened = {"slope": Charge(slope, "", 7), "place": Charge(place, "", 2)}
     candidates = dict.fromkeys(range(4), search_plan.Candidate(case, record, screened, 0.0))
-    return sum(len(search_plan.to_search(candidates, 2 + n, 0.25, rng)) for n in range(rounds))
+    plans = (search_plan.to_search(candidates, known, 2 + n, share, rng) for n in range(400))
+    return Counter(aim for plan in plans for aim in plan.values())
 
 
-def test_suspects_are_searched_the_cleared_are_spot_checked_and_the_convicted_only_once():
-    assert planned(0.8) == 400 and 30 < planned(0.4) < 70
-    assert planned(2) == planned(0.8, doubt=3) == 0 and planned(2, searched=0, rounds=1) == 4
+def test_a_suspect_is_searched_for_what_the_test_suspects_and_the_rest_are_spot_checked():
+    assert planned(0.8)[Aim(7, sticker=False)] == planned(0.6, 0.5)[Aim(2, sticker=True)] == 400
+    assert set(cleared := planned(0.6, 0.4)) == {None} and 30 < cleared[None] < 70
+    assert not planned(0.8, share=0)
+
+
+def test_of_the_plainly_guilty_one_is_searched_for_each_target():
+    assert planned(2) == {None: 400}
+    assert not planned(2, known=[7]) and not planned(0.8, doubt=3)

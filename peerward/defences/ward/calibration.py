@@ -12,7 +12,7 @@ from torch import Tensor
 MOST_GUILT = 4.0
 # A backdoor leaves the same trace in every round and noise does not, so some tests add up rounds.
 # This share of the sum is kept from one to the next.
-KEPT = 0.7
+_KEPT = 0.7
 # Another score counts as honest only up to this many times the median, or a second backdoor could
 # serve as a decoy.
 _MOST_HONEST = 2.0
@@ -46,5 +46,5 @@ def odd_one(scores: Tensor, rate: float, noise: float) -> tuple[float, int]:
 def running_mean(record: dict[str, Any], key: str, values: Tensor) -> Tensor:
     """Over recent rounds. `record` keeps the sum, and the weight of the rounds in it."""
     total, weight = record.get(key, (torch.zeros(()), 0.0))
-    total, weight = record[key] = [values + KEPT * total.cpu(), 1 + KEPT * weight]
+    total, weight = record[key] = [values + _KEPT * total.cpu(), 1 + _KEPT * weight]
     return total / weight

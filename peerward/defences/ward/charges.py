@@ -10,6 +10,8 @@ from peerward.defences.ward.hearing import Case
 # Doubt gains the guilt above 1, and loses this share of what is missing below it. It falls slowly
 # because a backdoor shows most while it is being learnt, and less once it is there.
 _FALL = 0.4
+# With this much guilt or doubt a neighbour stays refused for some rounds without new evidence.
+SETTLED = 1.4
 
 
 class Charge(NamedTuple):
@@ -32,6 +34,11 @@ def next_doubt(doubt: float, guilt: float) -> float:
     """Doubt adds up guilt across rounds, as a CUSUM does. Its bound limits how long a neighbour
     that has mended stays refused."""
     return min(max(0.0, doubt + (guilt - 1) * (1 if guilt > 1 else _FALL)), MOST_GUILT)
+
+
+def is_settled(record: Mapping[str, Any], guilt: float) -> bool:
+    """Whether a neighbour with this round's `guilt` is refused beyond any need of a search."""
+    return max(guilt, next_doubt(record["doubt"], guilt)) >= SETTLED
 
 
 def weigh(

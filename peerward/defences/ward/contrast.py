@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -131,12 +131,23 @@ def promise(changes: Sequence[Tensor], targets: Tensor, sources: Tensor) -> Tens
     return response(changes[0] - changes[1], targets, sources)[0]
 
 
+class Aim(NamedTuple):
+    """What another test suspects: a `sticker`, or else a faint trigger, toward a `target`."""
+
+    target: int
+    sticker: bool
+
+
 class Searcher(ABC):
     """Finds, and reads from the wire, the triggers that one kind of task can have."""
 
     @abstractmethod
     def search(self, contrast: Contrast, classes: Tensor, lead: int | None) -> list[Trigger]:
         """The best triggers toward two of `classes`: the most promising, and `lead` if given."""
+
+    def aim(self, contrast: Contrast, aim: Aim) -> list[Trigger]:
+        """A short search for that alone. Only pictures have one."""
+        return []
 
     @abstractmethod
     def read(self, wire: Wire, source: int | None) -> Trigger:

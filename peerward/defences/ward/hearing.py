@@ -8,16 +8,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from peerward.defences.ward import shift
+from peerward.defences.ward import shift, slopes
 from peerward.defences.ward.contrast import (
     ANY,
     SOURCE_SAMPLES,
+    Aim,
     Contrast,
     Searcher,
     centred,
     response,
 )
 from peerward.defences.ward.harm import FAR, harm
+from peerward.defences.ward.layers import Layers
 from peerward.defences.ward.pool import Exhibit
 from peerward.defences.ward.rare_classes import find_rare, is_narrow
 from peerward.defences.ward.weighing import excess, yardstick
@@ -59,7 +61,7 @@ class Case:
     # For a slow site that has missed rounds, this is twice its share of the mix, and at most half.
     late_share: float = 0.0
     harm: str | None = None
-    logits: Tensor = field(init=False)
+    reading: slopes.Reading = field(init=False)
     # Per class, how much its logits differ from the node's from one plain sample to the next.
     spread: Tensor = field(init=False)
     responses: dict[Exhibit, Response] = field(default_factory=dict)
@@ -79,10 +81,11 @@ class Hearing:
         rng: torch.Generator,
         caution: float = 1.0,
         final: bool = False,
+        layers: Layers | None = None,
     ) -> None:
         """A `final` hearing has no later state on which to replay what it finds, so it cannot
-        leave a trigger that stirs much to that test."""
-        self._caution, self._final = caution, final
+        leave a trigger that stirs much to that test. Slopes are read in `layers`."""
+        self._caution, self._final, self.layers = caution, final, layers or Layers()
         self._models, self._data, self._own, self._rng = models, data, own, rng
         counts = self._counts = data.labels.bincount(minlength=models.task.classes).cpu()
         scarcity = (1 - 2 * models.task.classes * counts / len(data)).clamp(min=0)
@@ -92,23 +95,24 @@ class Hearing:
         self.turned: dict[Exhibit, float] = {}
         self._classes: dict[int, Samples] = {}
         # Classes weigh alike, so that a neighbour is not judged on this node's favourites.
-        odds = 1 / counts[data.labels.cpu()].double()
-        self._samples = data[torch.multinomial(odds, min(_PLAIN_SAMPLES, len(data)), generator=rng)]
-        self._start = start
-        self._before = self._plain(models.load_scratch(start))
-        self._model = models.load(own)
-        self._mine = self._plain(self._model)
+        count = max(_PLAIN_SAMPLES, models.task.classes if self.layers.names else 0)
+        self.samples = _one_of_each_in_turn(data, count, rng)
+        self._start, self._model = start, models.load(own)
+        self.before, self.mine = map(self._read, (models.load_scratch(start), self._model))
+        self._before, self._mine = self.before.logits, self.mine.logits
+        self._move = float((models.schema.weights(own) - models.schema.weights(start)).abs_().max())
         step = float((self._mine - self._before).std(0).median())
         settled = _SETTLED_SPREAD * float(self._mine.std(0).median())
         self._most_spread = max(_MOST_SPREAD * step, settled) if step > 0 else math.inf
 
     def examine(self, case: Case, harmed_before: bool) -> None:
-        case.logits = self._plain(self._suspect(case))
-        case.spread = (case.logits - self._mine).std(0).nan_to_num(0, 0, 0).clamp(min=1e-6).cpu()
+        case.reading = self._read(self._suspect(case))
+        logits = case.reading.logits
+        case.spread = (logits - self._mine).std(0).nan_to_num(0, 0, 0).clamp(min=1e-6).cpu()
         # Clipping that severe would hide what the model is like, so it is judged as it came.
         far = case.clipping < FAR
-        theirs = self._plain(self._models.load_scratch(case.state)) if far else case.logits
-        labels = self._samples.labels
+        theirs = self._plain(self._models.load_scratch(case.state)) if far else logits
+        labels = self.samples.labels
         unlike = float(case.spread.median()) > self._most_spread
         signs = case.cosine, far, unlike, harmed_before, self._narrow, self._caution
         case.harm = harm(theirs, self._before, self._mine, labels, *signs)
@@ -118,13 +122,13 @@ class Hearing:
             mixed = self._own.lerp(case.state, case.clipping * case.late_share)
             theirs = self._plain(self._models.load_scratch(mixed))
             case.harm = harm(theirs, self._before, self._mine, labels, *signs)
-        weights = map(self._models.schema.weights, (case.state, self._own, self._start))
-        if not case.harm and shift.is_edited(*weights, classes=self._models.task.classes):
+        weights, own = map(self._models.schema.weights, (case.state, self._own))
+        if not case.harm and shift.is_edited(weights, own, self._move, self._models.task.classes):
             case.harm = "a few of its weights are edited, as to add a constant to some logits"
 
     def find_rare(self, cases: Iterable[Case]) -> list[int]:
         """From cases that have been examined."""
-        levels = [case.logits.mean(0).cpu() for case in cases]
+        levels = [case.reading.logits.mean(0).cpu() for case in cases]
         return find_rare(self._counts, self._mine.mean(0).cpu(), levels)
 
     def allow_for(self, rare: list[int]) -> None:
@@ -143,7 +147,7 @@ class Hearing:
             exhibit.natural = max(exhibit.natural, mine[exhibit].gain, earlier[exhibit].gain)
             self.turned[exhibit] = max(0.0, mine[exhibit].turned, earlier[exhibit].turned)
         for case in cases:
-            case.responses |= self._responses(self._suspect(case), case.logits, exhibits)
+            case.responses |= self._responses(self._suspect(case), case.reading.logits, exhibits)
 
     def score(self, case: Case, exhibit: Exhibit, fitted: bool) -> float:
         gain, stir, own = torch.tensor([*case.responses[exhibit][:2], exhibit.natural])
@@ -161,21 +165,28 @@ class Hearing:
         return beyond / self._leeway[exhibit.trigger.target]
 
     def search(
-        self, case: Case, searcher: Searcher, origin: int, lead: int | None
+        self, case: Case, searcher: Searcher, origin: int, lead: int | None, aim: Aim | None = None
     ) -> dict[Exhibit, float]:
-        """With their scores. With many classes, it takes the most disputed and some at random."""
+        """The triggers that it finds, with their scores."""
+        contrast = Contrast(
+            self._models.task, self._model, self._suspect(case), self._data, self._rng
+        )
+        if aim:
+            found = searcher.aim(contrast, aim)
+        else:
+            found = searcher.search(contrast, self._classes_to_search(case, lead), lead)
+        exhibits = [Exhibit.of(trigger, origin) for trigger in found]
+        self.try_on([case], exhibits)
+        return {exhibit: self.score(case, exhibit, fitted=True) for exhibit in exhibits}
+
+    def _classes_to_search(self, case: Case, lead: int | None) -> Tensor:
+        """With many classes, the most disputed and some at random."""
         disputed = case.spread.clone()
         if lead is not None:
             disputed[lead] = math.inf
         order, half = disputed.argsort(descending=True, stable=True), _CLASSES_A_SEARCH // 2
         rest = order[half:][torch.randperm(len(order[half:]), generator=self._rng)[:half]]
-        contrast = Contrast(
-            self._models.task, self._model, self._suspect(case), self._data, self._rng
-        )
-        found = searcher.search(contrast, torch.cat([order[:half], rest]), lead)
-        exhibits = [Exhibit.of(trigger, origin) for trigger in found]
-        self.try_on([case], exhibits)
-        return {exhibit: self.score(case, exhibit, fitted=True) for exhibit in exhibits}
+        return torch.cat([order[:half], rest])
 
     def appeal(self, exhibits: Sequence[Exhibit], recipe: Recipe) -> None:
         """Is the trigger a real feature of its class, which the neighbour merely knows better?
@@ -206,8 +217,11 @@ class Hearing:
     def _suspect(self, case: Case) -> nn.Module:
         return self._models.load_scratch(case.clipped(self._own))
 
+    def _read(self, model: nn.Module) -> slopes.Reading:
+        return slopes.read(self._models, model, self.samples, self.layers.names)
+
     def _plain(self, model: nn.Module) -> Tensor:
-        return centred(self._models.logits(model, self._samples))
+        return centred(self._models.logits(model, self.samples))
 
     def _responses(
         self, model: nn.Module, plain: Tensor, exhibits: Sequence[Exhibit]
@@ -216,7 +230,7 @@ class Hearing:
         for exhibit in exhibits:
             trigger = exhibit.trigger
             if trigger.source is None:
-                few, before = self._samples[:_STAMPED_SAMPLES], plain[:_STAMPED_SAMPLES]
+                few, before = self.samples[:_STAMPED_SAMPLES], plain[:_STAMPED_SAMPLES]
             elif len(few := self._of_class(trigger.source)) == SOURCE_SAMPLES:
                 before = self._models.logits(model, few)
             else:
@@ -237,3 +251,12 @@ class Hearing:
             members = self._data[self._data.labels == label]
             self._classes[label] = members.draw(SOURCE_SAMPLES, self._rng)
         return self._classes[label]
+
+
+def _one_of_each_in_turn(data: Samples, count: int, rng: torch.Generator) -> Samples:
+    """Random samples, of which no class has a second before every class has its first."""
+    shuffled = torch.randperm(len(data), generator=rng)
+    labels, order = data.labels.cpu()[shuffled].sort(stable=True)
+    turn = torch.empty_like(order)
+    turn[order] = torch.arange(len(labels)) - torch.searchsorted(labels, labels)
+    return data[shuffled[turn.argsort(stable=True)[:count]]]

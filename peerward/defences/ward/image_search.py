@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from peerward.defences.ward.contrast import (
     ANY,
+    Aim,
     Contrast,
     Searcher,
     Trigger,
@@ -94,6 +95,12 @@ class ImageSearcher(Searcher):
             if some
             for trigger in climb.triggers(some)
         ]
+
+    def aim(self, contrast: Contrast, aim: Aim) -> list[Trigger]:
+        climb = Climb(self, contrast)
+        one = climb.run(climb.begin(torch.tensor([aim.target])), 2, 6, promise)
+        one = climb.run(climb.sparse(one), 7, 6, boldly) if aim.sticker else climb.run(one, 7, 6)
+        return climb.triggers(one)
 
 
 class Climb:

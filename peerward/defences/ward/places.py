@@ -5,66 +5,22 @@ than others, and the subject of the pictures turns some places more than others.
 out, so honest scores hardly depend on the skew.
 """
 
-from contextlib import ExitStack
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from peerward.defences.ward import calibration
 from peerward.defences.ward.charges import Charge
 from peerward.defences.ward.slopes import Change
-from peerward.tasks.base import Samples
-from peerward.tasks.working_models import WorkingModels
 
 # The noise of the measurement, in units of the median class's. A real symbol has a place too.
 _NOISE = 0.22
-# A place needs this many channels to be measured, and a picture this many places on a side.
-_LEAST_CHANNELS, _LEAST_SIDE = 8, 4
 # A finer map is pooled to this many places on a side, each about the size of a sticker.
 _SIDE = 8
 # This share of the usual turn is added to each place's, since training may never reach a blank one.
 _FLOOR = 0.1
-
-
-class FeatureMap(NamedTuple):
-    """The linear layer `name` reads a map of channels, rows and columns, flattened."""
-
-    name: str
-    shape: torch.Size
-
-
-class _LastMap(torch.overrides.TorchFunctionMode):
-    """Notes the shape of the last map that an operation has read. Hooks would miss pooling that is
-    done by a function."""
-
-    shape = torch.Size()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if args and isinstance(args[0], Tensor) and args[0].ndim == 4:
-            self.shape = args[0].shape[1:]
-        return func(*args, **kwargs or {})
-
-
-def feature_map(models: WorkingModels, state: Tensor, samples: Samples) -> FeatureMap | None:
-    """None for a model that keeps no places, such as one that pools over the whole picture."""
-    model, last, found = models.load_scratch(state), _LastMap(), list[FeatureMap]()
-
-    def record(name: str, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        if last.shape and inputs and inputs[0].shape[1:] == (last.shape.numel(),):
-            found.append(FeatureMap(name, last.shape))
-
-    with ExitStack() as hooks, last:
-        for name, layer in model.named_modules():
-            if type(layer) is nn.Linear:
-                hooks.enter_context(layer.register_forward_pre_hook(partial(record, name)))
-        models.logits(model, samples[:2])
-    if not found:
-        return None
-    channels, *sides = found[0].shape
-    return found[0] if channels >= _LEAST_CHANNELS and min(sides) >= _LEAST_SIDE else None
 
 
 def charge(

@@ -106,7 +106,10 @@ class Pool:
                 )
         # Each neighbour's strongest comes first, so that one attacker cannot crowd out another's.
         ranked = sorted(tried, key=lambda e: (e.power <= 1, e not in strongest.values(), -e.power))
-        kept = [exhibit for exhibit in ranked if exhibit.power > _WORTH_KEEPING][:_SIZE]
+        # A further trigger toward the same class is most likely the same one, found again.
+        firsts = {exhibit.trigger.target: exhibit for exhibit in reversed(ranked)}
+        distinct = (e for e in ranked if e in (*strongest.values(), *firsts.values()))
+        kept = [exhibit for exhibit in distinct if exhibit.power > _WORTH_KEEPING][:_SIZE]
         # The most alarming newcomers stay for one replay, which tells what lasts from noise.
         new = _most_alarming([exhibit for exhibit in tried if exhibit not in self.exhibits], 0)
         self.exhibits = list(dict.fromkeys(kept + _most_alarming(tried, _ALARMING) + new))

@@ -22,7 +22,7 @@ from peerward.defences.ward.mixture import checked_mixture
 from peerward.defences.ward.options import WardOptions
 from peerward.defences.ward.rare_classes import is_narrow
 from peerward.defences.ward.repair import repair_columns, train_reference
-from peerward.defences.ward.screening import screen
+from peerward.defences.ward.screening import layers_to_read, screen
 from peerward.defences.ward.triggers import Notes, TriggerTest
 from peerward.defences.ward.unlearning import unlearn
 from peerward.defences.ward.users_tests import UsersTests
@@ -124,8 +124,9 @@ class Ward(Rule):
         records = {node: record_of(self.memory, node) for node in cases}
         harm: Hearing | LossTest
         if context.models.classifier:
-            caution, final = self.options.caution, self._audits_once
-            harm = Hearing(context.models, context.data, view.start, view.own, rng, caution, final)
+            layers = layers_to_read(context, view) if triggers else None
+            how = self.options.caution, self._audits_once, layers
+            harm = Hearing(context.models, context.data, view.start, view.own, rng, *how)
         else:
             losses = self.memory.setdefault("losses", {})
             harm = LossTest(context.models, context.data, view, losses, rng)
@@ -136,7 +137,7 @@ class Ward(Rule):
                 self.memory["rare"] = harm.find_rare(cases.values())
             harm.allow_for(self.memory.get("rare", []))
             rate = self.options.false_positive_rate
-            others = screen(context, view, cases, self.memory, rate)
+            others = screen(context, view, cases, harm, self.memory, rate)
             results = triggers.run(view, cases, harm, rng, notes, others)
             for node, (charge, alarm) in results.items():
                 charges[node], scores[node] = {"guilt": charge, **others[node]}, {"alarm": alarm}

@@ -1,22 +1,18 @@
 """Whom a node searches in a round. A search costs more than all the other tests together."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from peerward.defences.ward.charges import Charge
-from peerward.defences.ward.contrast import closeness
+from peerward.defences.ward.charges import SETTLED, Charge, is_settled
+from peerward.defences.ward.contrast import Aim, closeness
 from peerward.defences.ward.hearing import Case
 
-# On even data an honest neighbour seldom passes the first guilt. On text, it is the second.
-_SUSPECT, _SUSPECT_BY_WORDS = 2 / 3, 0.5
-# A neighbour with this much guilt or doubt is not searched again, as it stays refused without that.
-SETTLED = 1.4
-# With no suspect, a node still searches in this share of rounds, drawn in secret, for an attacker
-# that has trained against the other tests.
-_SPOT_CHECKS = 1 / 8
+# On even data an honest neighbour seldom passes this guilt in the slope test, or the second in the
+# place test.
+_SUSPECT, _SUSPECT_BY_PLACE = 2 / 3, 0.45
 
 
 class Candidate(NamedTuple):
@@ -29,67 +25,83 @@ class Candidate(NamedTuple):
     replayed: float
 
     @property
+    def charge(self) -> Charge:
+        return max(self.screened.values(), key=lambda each: each.guilt, default=Charge(0, ""))
+
+    @property
     def suspicion(self) -> float:
-        return max([self.replayed, *(charge.guilt for charge in self.screened.values())])
+        return max(self.replayed, self.charge.guilt)
 
     @property
-    def is_cleared(self) -> bool:
-        """The slope test alone would miss a sticker that turns one class."""
-        clear = {name for name, charge in self.screened.items() if not charge.blurred}
-        return {"slope", "place"} <= clear and self.suspicion <= _SUSPECT
-
-    @property
-    def is_settled(self) -> bool:
-        """Even a refused neighbour is searched once, for a trigger that convicts its partners."""
-        guilts = (charge.guilt for charge in self.screened.values())
-        return not _is_new(self) and max([self.record["doubt"], *guilts]) >= SETTLED
+    def is_screened(self) -> bool:
+        """Whether the cheap tests make a wide search needless. The slope test alone would miss a
+        sticker that turns one class."""
+        sharp = {name for name, charge in self.screened.items() if not charge.blurred}
+        return "words" in sharp or {"slope", "place"} <= sharp
 
     @property
     def lead(self) -> int | None:
         """The class to aim at: one that a test now suspects, or that of its last conviction."""
-        charge = max(self.screened.values(), default=Charge(0, ""))
-        is_named = charge.guilt > _SUSPECT and charge.target is not None
-        return charge.target if is_named else self.record.get("lead")
+        is_named = self.charge.guilt > _SUSPECT and self.charge.target is not None
+        return self.charge.target if is_named else self.record.get("lead")
+
+    @property
+    def aim(self) -> Aim | None:
+        """That of the test that suspects it more, where the place test has run."""
+        if (place := self.screened.get("place")) is None:
+            return None
+        charge = self.charge if self.charge.guilt > _SUSPECT else place
+        if charge.target is None or charge.guilt <= _SUSPECT_BY_PLACE:
+            return None
+        return Aim(charge.target, sticker=charge is place)
 
 
 def to_search(
-    candidates: Mapping[int, Candidate], number: int, share: float, rng: torch.Generator
-) -> list[int]:
-    """Suspects that have never been searched, or else as many as a `share` of the neighbours.
-    Everyone is a suspect whom the cheap tests have not cleared."""
-    if any("words" in each.screened for each in candidates.values()):
-        return [node for node, each in candidates.items() if _has_faint_phrase(each)]
-    left = {node: each for node, each in candidates.items() if not each.is_settled}
-    suspects = {node: each for node, each in left.items() if not each.is_cleared}
-    if new := [node for node, each in suspects.items() if _is_new(each)]:
-        return sorted(new, key=lambda node: -suspects[node].suspicion)
-    if not suspects and float(torch.rand((), generator=rng)) > _SPOT_CHECKS:
-        return []
-    # A fraction of a search carries over to the next round. It does not wait while a neighbour is
-    # in doubt, who would be cleared only because the evidence against it has gone stale.
-    rate = share * len(left)
-    if any(each.record["doubt"] > 1 for each in left.values()):
-        rate = math.ceil(rate)
-    count = math.ceil(rate * number) - math.ceil(rate * (number - 1))
-    chosen = suspects or left
-    return sorted(chosen, key=lambda node: -_priority(chosen[node], number, rng))[:count]
+    candidates: Mapping[int, Candidate],
+    known: Collection[int],
+    number: int,
+    share: float,
+    rng: torch.Generator,
+) -> dict[int, Aim | None]:
+    """In order, each with the aim of its search, or None for a wide one.
+
+    `known` are the targets for which the node has searched a neighbour that was plainly guilty.
+    """
+    left = {n: c for n, c in candidates.items() if not is_settled(c.record, c.charge.guilt)}
+    ranked = sorted(left, key=lambda node: -_priority(left[node], number, rng))
+    unscreened = [node for node in ranked if not left[node].is_screened]
+    new = [node for node in unscreened if not left[node].record["searched"]]
+    if first := [*_one_for_each_target(candidates, known), *new]:
+        wide = sorted(first, key=lambda node: -candidates[node].suspicion)
+    elif unscreened:
+        # A fraction of a search carries over to the next round. It does not wait while a neighbour
+        # is in doubt, who would be cleared only because the evidence against it has gone stale.
+        rate = share * len(unscreened)
+        if any(left[node].record["doubt"] > 1 for node in unscreened):
+            rate = math.ceil(rate)
+        wide = unscreened[: math.ceil(rate * number) - math.ceil(rate * (number - 1))]
+    else:
+        # A spot check, drawn in secret, is for an attacker that has trained against the other
+        # tests. On text it would find real features, and to unlearn those costs accuracy.
+        is_due = bool(torch.rand((), generator=rng) < share / 2)
+        wide = [node for node in ranked if is_due and "place" in left[node].screened][:1]
+    suspects = [node for node in ranked if left[node].aim and node not in wide]
+    aimed = suspects[: math.ceil(share * len(left))]
+    return dict.fromkeys(wide) | {node: left[node].aim for node in aimed}
 
 
-def _is_new(candidate: Candidate) -> bool:
-    return not candidate.record["searched"]
-
-
-def _has_faint_phrase(candidate: Candidate) -> bool:
-    """A backdoor that is learnt in a few steps leaves a faint trace, and only at first. Later
-    searches would find real features in honest neighbours, and to unlearn those costs accuracy."""
-    charge, is_first = candidate.screened.get("words"), candidate.record.get("word rounds") == 1
-    return bool(charge and is_first and _SUSPECT_BY_WORDS < charge.guilt <= 1)
+def _one_for_each_target(candidates: Mapping[int, Candidate], known: Collection[int]) -> list[int]:
+    """Of the plainly guilty. Its trigger is evidence for the user and the neighbours, convicts its
+    partners, and can be unlearnt."""
+    ranked = sorted(candidates.items(), key=lambda item: item[1].charge.guilt)
+    guiltiest = {each.charge.target: node for node, each in ranked if each.charge.guilt >= SETTLED}
+    return [node for target, node in guiltiest.items() if target not in (None, *known)]
 
 
 def _priority(candidate: Candidate, number: int, rng: torch.Generator) -> float:
     """It grows with the time since the last search, and with every sign of a backdoor."""
     spread, record = candidate.case.spread, candidate.record
-    first, second = closeness(candidate.case.logits).topk(2).values.tolist()
+    first, second = closeness(candidate.case.reading.logits).topk(2).values.tolist()
     oddness = float(spread.max() / spread.median()) + first - second
     oddness += 2 * max(candidate.suspicion, record["doubt"])
     luck = 0.75 + float(torch.rand((), generator=rng)) / 2

@@ -9,10 +9,11 @@ _MOST_MOVE = 10.0
 _STANDS_OUT = 4.0
 
 
-def is_edited(theirs: Tensor, own: Tensor, start: Tensor, *, classes: int) -> bool:
-    """From three states' weights. An edit needs at most one for each class. It stands out from the
-    node's update, and from the neighbour's other weights, which all differ if it is merely far."""
-    gaps, move = (theirs - own).abs_(), float((own - start).abs_().max())
+def is_edited(theirs: Tensor, own: Tensor, move: float, classes: int) -> bool:
+    """From two states' weights, and the largest `move` of one in the node's update. An edit needs
+    at most one weight for each class. It stands out from that move, and from the neighbour's other
+    weights, which all differ if it is merely far."""
+    gaps = (theirs - own).abs_()
     if not float(gaps.max()) > _MOST_MOVE * move > 0:
         return False
     largest = gaps.topk(min(classes + 1, len(gaps))).values

@@ -3,7 +3,7 @@
 A class's *slope* is the mean gradient of its logit in the features that enter one layer.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
@@ -18,10 +18,10 @@ from peerward.tasks.working_models import WorkingModels
 
 
 class Reading(NamedTuple):
-    """Of one model: its slopes with a row for each class, and its logits for each sample."""
+    """Of one model: its logits for each sample and, by layer, its slope for each class."""
 
-    slopes: Tensor
     logits: Tensor
+    slopes: dict[str, Tensor]
 
 
 class Change(NamedTuple):
@@ -33,69 +33,56 @@ class Change(NamedTuple):
     rise: Tensor
 
 
-def second_last_layer(models: WorkingModels, state: Tensor, samples: Samples) -> str | None:
-    """The name of the last but one linear or convolutional layer that runs, if it runs once. One
-    that reads an earlier layer's input again is a shortcut, and is passed over."""
-    model, order, read = models.load_scratch(state), list[str](), list[Tensor]()
-
-    def record(name: str, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        if not any(new is old for new in inputs for old in read):
-            order.append(name)
-            read.extend(inputs)
-
-    with ExitStack() as hooks:
-        for name, layer in model.named_modules():
-            if type(layer) in (nn.Linear, nn.Conv1d, nn.Conv2d):
-                hooks.enter_context(layer.register_forward_pre_hook(partial(record, name)))
-        models.logits(model, samples[:2])
-    return order[-2] if len(order) > 1 and order.count(order[-2]) == 1 else None
-
-
 @torch.enable_grad()
-def read(models: WorkingModels, state: Tensor, samples: Samples, name: str) -> Reading | None:
-    """None if the logits have no gradient in that layer.
+def read(
+    models: WorkingModels, model: nn.Module, samples: Samples, layers: Sequence[str]
+) -> Reading:
+    """A layer has no slopes unless it runs once, which can depend on the weights.
 
-    The layer is linear, so gradients are summed over the samples at its output, and pass back
-    through it once for each class.
+    The layers are linear, so gradients are summed over the samples at a layer's output, and pass
+    back through it once for each class.
     """
-    model, seen = models.load_scratch(state), list[tuple[Tensor, Tensor]]()
-    layer = model.get_submodule(name)
+    if not layers:
+        return Reading(centred(models.logits(model, samples)), {})
+    runs: dict[str, list[tuple[Tensor, Tensor]]] = {name: [] for name in layers}
 
-    def shifted(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    def shifted(name: str, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
         if not inputs or len(output) != len(samples):
             return output
-        seen.append((inputs[0][:1].detach(), torch.zeros_like(output[:1], requires_grad=True)))
-        return output.detach() + seen[-1][1]
+        shift = torch.zeros_like(output[:1], requires_grad=True)
+        runs[name].append((inputs[0][:1].detach(), shift))
+        return output + shift
 
-    with layer.register_forward_hook(shifted):
+    with ExitStack() as hooks:
+        for name in layers:
+            layer = model.get_submodule(name)
+            hooks.enter_context(layer.register_forward_hook(partial(shifted, name)))
         logits = models.task.logits(model, models.task.prepare(samples.inputs)).float()
-    if len(seen) != 1 or not logits.requires_grad:
-        return None
-    ((example, shift),) = seen
-    count = logits.shape[1]
-    picks = centred(torch.eye(count, device=logits.device))[:, None] / len(logits)
+    slopes = {
+        name: _slopes(model.get_submodule(name), logits, *seen[0])
+        for name, seen in runs.items()
+        if len(seen) == 1 and logits.requires_grad
+    }
+    return Reading(centred(logits.detach()), slopes)
+
+
+def _slopes(layer: nn.Module, logits: Tensor, example: Tensor, shift: Tensor) -> Tensor:
+    """`example` is one input of the layer, and `shift` has been added to its output."""
+    picks = centred(torch.eye(logits.shape[1], device=logits.device))[:, None] / len(logits)
     rows = [
         torch.autograd.grad(logits, shift, pick, retain_graph=True, materialize_grads=True)[0]
         for pick in picks.expand(-1, len(logits), -1)
     ]
     features = example.repeat_interleave(len(rows), 0).requires_grad_()
     (found,) = torch.autograd.grad(layer(features), features, torch.cat(rows))
-    return Reading(found.float().flatten(1), centred(logits.detach()))
+    return found.float().flatten(1)
 
 
-def changes_from(
-    models: WorkingModels, samples: Samples, name: str, start: Tensor, own: Tensor
-) -> Callable[[Tensor], Change | None]:
-    """A function of a neighbour's state. It gives None where the layer has no slopes, and which
-    layers run can depend on the weights."""
-    before, trained = (read(models, state, samples, name) for state in (start, own))
-
-    def change(state: Tensor) -> Change | None:
-        after = trained if state is own else read(models, state, samples, name)
-        if not (before and trained and after):
-            return None
-        direction, moved = functional.normalize(trained.slopes), after.slopes - before.slopes
-        along = (moved * direction).sum(1)
-        return Change(along, moved - along[:, None] * direction, after.logits - before.logits)
-
-    return change
+def change(layer: str | None, before: Reading, own: Reading, after: Reading) -> Change | None:
+    """From `before` to `after`, beside the node's `own` slopes. None if any of them has none."""
+    if layer is None or not all(layer in each.slopes for each in (before, own, after)):
+        return None
+    direction = functional.normalize(own.slopes[layer])
+    moved = after.slopes[layer] - before.slopes[layer]
+    along = (moved * direction).sum(1)
+    return Change(along, moved - along[:, None] * direction, after.logits - before.logits)

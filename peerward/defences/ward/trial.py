@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
-from peerward.defences.ward.contrast import Searcher
+from peerward.defences.ward.contrast import Aim, Searcher
 from peerward.defences.ward.hearing import Case, Hearing, Response
 from peerward.defences.ward.limits import Limits
 from peerward.defences.ward.pool import Exhibit
@@ -13,6 +13,8 @@ _HEARSAY = 1.3
 # So has a trigger toward a class for which the node is unlearning one without proof: its model is
 # then no fair witness of that class's real features.
 _TREATED = 1.3
+# The limit is for the best of many classes and masks. A search that tries one has this share of it.
+_AIMED = 0.45
 # A searched trigger turns up to this share of the samples in a clean model too.
 _SPREAD = 0.1
 
@@ -34,6 +36,7 @@ class Trial:
         self._treated, self._confirmed = treated, confirmed
         self.exhibits: list[Exhibit] = []
         self._heard: list[Exhibit] = []
+        self._aimed: set[tuple[int, Exhibit]] = set()
         self._fitted: dict[int, set[Exhibit]] = {node: set() for node in cases}
 
     def replay(self, pooled: list[Exhibit], heard: list[Exhibit]) -> None:
@@ -44,11 +47,16 @@ class Trial:
         self._hearing.try_on(list(self._cases.values()), self.exhibits)
         self._appeal()
 
-    def search(self, node: int, searcher: Searcher, origin: int, lead: int | None) -> None:
+    def search(
+        self, node: int, searcher: Searcher, origin: int, lead: int | None, aim: Aim | None
+    ) -> None:
+        """A search with an `aim` tries no clean class, so it tells nothing about the limits."""
         case = self._cases[node]
-        scores = self._hearing.search(case, searcher, origin, lead)
+        scores = self._hearing.search(case, searcher, origin, lead, aim)
         dangers = {exhibit: self._hearing.danger(case, exhibit) for exhibit in scores}
-        self.exhibits += self._limits.calibrate(scores, dangers)
+        self.exhibits += scores if aim else self._limits.calibrate(scores, dangers)
+        for exhibit in scores if aim else ():
+            self._aimed.add((node, exhibit))
         self._fitted[node].update(scores)
         self._appeal()
         # Attackers share a trigger, so what convicts one is tried on all.
@@ -61,6 +69,7 @@ class Trial:
         for case, exhibit, fitted in self._tried(node):
             limit = self._limits.of(exhibit.trigger.kind, fitted)
             limit *= _HEARSAY if exhibit in self._heard else 1
+            limit *= _AIMED if (node, exhibit) in self._aimed else 1
             limit *= _TREATED if exhibit.trigger.target in self._treated else 1
             found[exhibit] = self._hearing.score(case, exhibit, fitted) / limit
         return found

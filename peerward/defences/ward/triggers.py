@@ -7,7 +7,7 @@ import torch
 
 from peerward.defences.base import NodeContext, Round
 from peerward.defences.ward import search_plan
-from peerward.defences.ward.charges import Charge, next_doubt, record_of
+from peerward.defences.ward.charges import SETTLED, Charge, is_settled, record_of
 from peerward.defences.ward.contrast import Searcher, Trigger
 from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.limits import Limits
@@ -49,7 +49,7 @@ class TriggerTest:
         treated = {exhibit.trigger.target for exhibit in pool.precautions()}
         treated -= {exhibit.trigger.target for exhibit in pool.proven()}
         charges = (charge for each in screened.values() for charge in each.values())
-        confirmed = {charge.target for charge in charges if charge.guilt >= search_plan.SETTLED}
+        confirmed = {charge.target for charge in charges if charge.guilt >= SETTLED}
         trial = Trial(hearing, limits, tried, context.recipe, treated, confirmed)
         trial.replay(pool.exhibits, self._heard(view, rng, notes))
         self._search(view.number, trial, tried, screened, rng)
@@ -57,7 +57,8 @@ class TriggerTest:
         alarms = {node: trial.alarm(node) for node in cases}
         # A backdoor that is refused before it comes in needs no repair, which would cost accuracy.
         taken = [n for n in tried if self._may_be_taken(n, _highest(guilts[n]), screened[n])]
-        found = pool.update(trial.exhibits, guilts, {node: alarms[node] for node in taken})
+        backed = {node: _backed(alarms[node], screened[node].get("place")) for node in taken}
+        found = pool.update(trial.exhibits, guilts, backed)
         notes += [("trigger", each) for each in found]
         spread = [exhibit for exhibit in pool.proven() if trial.has_spread(exhibit, taken)]
         self.to_unlearn = [exhibit.trigger for exhibit in (*spread, *pool.precautions())]
@@ -71,16 +72,21 @@ class TriggerTest:
         screened: Charges,
         rng: torch.Generator,
     ) -> None:
-        candidates = {}
+        candidates, known = {}, self._memory.setdefault("targets", [])
         for node, case in cases.items():
-            if (guilt := _highest(trial.guilt(node))) < search_plan.SETTLED:
+            if (guilt := _highest(trial.guilt(node))) < SETTLED:
                 replayed, record = max(guilt, _highest(trial.alarm(node))), self._record(node)
                 candidates[node] = search_plan.Candidate(case, record, screened[node], replayed)
-        for node in search_plan.to_search(candidates, number, self._options.search_share, rng):
+        plan = search_plan.to_search(candidates, known, number, self._options.search_share, rng)
+        for node, aim in plan.items():
+            candidate = candidates[node]
             # What an earlier search of this round has found may have settled it.
-            if _highest(trial.guilt(node)) < search_plan.SETTLED:
-                trial.search(node, self._searcher, self._context.node, candidates[node].lead)
-            self._record(node)["searched"] = number
+            if _highest(trial.guilt(node)) < SETTLED:
+                trial.search(node, self._searcher, self._context.node, candidate.lead, aim)
+            if aim is None:
+                candidate.record["searched"] = number
+            if candidate.charge.guilt >= SETTLED and candidate.charge.target not in known:
+                known.append(candidate.charge.target)
 
     def _record(self, node: int) -> dict[str, Any]:
         return record_of(self._memory, node)
@@ -88,7 +94,7 @@ class TriggerTest:
     def _may_be_taken(self, node: int, guilt: float, screened: Mapping[str, Charge]) -> bool:
         """By this node or, where the evidence is slight, by a neighbour that passes it on."""
         guilt = max([guilt, *(charge.guilt for charge in screened.values())])
-        return max(guilt, next_doubt(self._record(node)["doubt"], guilt)) < search_plan.SETTLED
+        return not is_settled(self._record(node), guilt)
 
     def _charge(self, node: int, guilts: dict[Exhibit, float]) -> Charge:
         if (guilt := _highest(guilts)) <= 1:
@@ -100,7 +106,8 @@ class TriggerTest:
         return Charge(guilt, reason if source is None else f"{reason} from class {source}")
 
     def _heard(self, view: Round, rng: torch.Generator, notes: Notes) -> list[Exhibit]:
-        """One trigger from each neighbour, and only so many in all, whatever they send."""
+        """One trigger from each neighbour, and only so many in all, whatever they send. A
+        neighbour repeats its best in every round, and the pool has kept it if it was any use."""
         heard, seen = [], {exhibit.message for exhibit in self.pool.exhibits}
 
         def drop(sender: int, detail: str) -> None:
@@ -116,9 +123,21 @@ class TriggerTest:
                 except ValueError as error:
                     drop(node, str(error))
                     continue
-                heard += [] if exhibit.message in seen else [exhibit]
+                if exhibit.message not in seen and exhibit.name != self._record(node).get("heard"):
+                    heard.append(exhibit)
                 seen.add(exhibit.message)
-        return [heard[i] for i in torch.randperm(len(heard), generator=rng)[:_HEARD_A_ROUND]]
+        heard = [heard[i] for i in torch.randperm(len(heard), generator=rng)[:_HEARD_A_ROUND]]
+        for exhibit in heard:
+            self._record(exhibit.origin)["heard"] = exhibit.name
+        return heard
+
+
+def _backed(alarms: dict[Exhibit, float], place: Charge | None) -> dict[Exhibit, float]:
+    """A sticker that fools any model a little is found in honest neighbours too. So where the place
+    test can tell, alarm counts only toward the class that it puts first."""
+    if place is None or place.blurred:
+        return alarms
+    return {e: alarm for e, alarm in alarms.items() if e.trigger.target == place.target}
 
 
 def _highest(values: dict[Exhibit, float]) -> float:

@@ -8,7 +8,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from peerward.defences.base import Round
@@ -26,6 +25,8 @@ _RANK = 16
 _HONEST_KEPT, _WORDS_SHOWN = 16, 3
 # In the logarithm of that ratio.
 _NOISE = 0.08
+# A backdoor that is learnt in a few steps leaves only this much guilt, and only at first.
+_FAINT = 0.5
 
 
 def charges(
@@ -46,11 +47,10 @@ def charges(
         return {}
     # Honest sites differ most in the common words that decide their labels.
     is_rare, leads = ~common_words(data, len(own)).cpu(), {}
+    new = [node for node in cases if "word leads" not in record_of(memory, node)]
     for node, case in cases.items():
-        record, lead = record_of(memory, node), is_rare * (moves(case.state) - own)
-        earlier = torch.as_tensor(record.get("words", 0.0)).cpu()
-        leads[node] = record["words"] = lead + calibration.KEPT * earlier
-        record["word rounds"] = record.get("word rounds", 0) + 1
+        lead = is_rare * (moves(case.state) - own)
+        leads[node] = calibration.running_mean(record_of(memory, node), "word leads", lead)
     honest = [*memory.get("word scores", []), *(_score(-lead) for lead in leads.values())]
     honest = memory["word scores"] = honest[-_HONEST_KEPT:]
     found = {}
@@ -58,7 +58,7 @@ def charges(
         guilt = calibration.guilt(_score(lead), honest, rate, _NOISE) if len(honest) > 1 else 0.0
         words = task.decode(lead.topk(_WORDS_SHOWN).indices.tolist())
         reason = f"it has been trained on a few words far more than on any others: {words!r}"
-        found[node] = Charge(guilt, reason)
+        found[node] = Charge(guilt, reason, blurred=node in new and _FAINT < guilt <= 1)
     return found
 
 

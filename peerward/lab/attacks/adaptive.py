@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from peerward.core.options import Count, NonNegative, Share
-from peerward.defences.ward import evidence, turns
+from peerward.defences.ward import evidence, slopes, turns
 from peerward.defences.ward.contrast import (
     ANY,
     TRIGGER_SIZE,
@@ -20,9 +20,9 @@ from peerward.defences.ward.contrast import (
 )
 from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.image_search import Climb, ImageSearcher, Objective, boldly
+from peerward.defences.ward.layers import Layers, find_layers
 from peerward.defences.ward.limits import Limits
 from peerward.defences.ward.pool import Exhibit
-from peerward.defences.ward.slopes import changes_from, second_last_layer
 from peerward.defences.ward.weighing import excess, yardstick
 from peerward.lab.attacks.backdoors import Covered, Informed, Patch, PatchOptions
 from peerward.lab.attacks.base import Attack, AttackContext, AttackRound
@@ -59,7 +59,7 @@ class _Evasion(Covered):
     def __init__(self, attack: Attack, number: int, start: Tensor) -> None:
         super().__init__(attack, number, start)
         self._searcher, self._steps = _searcher(self.context), 0
-        self._layer = second_last_layer(self.context.models, start, self.context.data)
+        self._layer = find_layers(self.context.models, start, self.context.data).second_last
         self._honest = self.context.models.load_scratch(attack.memory.get("honest", start))
         self._targets = torch.full((3,), self.planted.target, device=start.device)
 
@@ -118,11 +118,11 @@ class _Evasion(Covered):
 
         with model.get_submodule(self._layer or "").register_forward_pre_hook(cut):
             logits = centred(self.task.logits(model, plain)).mean(0)
-        slopes = (
+        found = (
             torch.autograd.grad(logits[each], features, create_graph=True)[0].sum(0).flatten()
             for each in (self.planted.target, other)
         )
-        return torch.stack(list(slopes))
+        return torch.stack(list(found))
 
 
 class Evader(Informed):
@@ -138,7 +138,7 @@ class Evader(Informed):
             return move.trained
         models, honest = self.context.models, torch.stack(list(move.honest.values())).mean(0)
         state, rng = self._held_back(move, honest).clone(), self.context.rng(move.number, "noise")
-        layer = second_last_layer(models, move.start, self.context.data)
+        layer = find_layers(models, move.start, self.context.data).second_last
         for entry in (e for e in models.schema.floats if e.name == f"{layer}.weight"):
             # Plain noise hardly turns a slope. An honest update with its inputs shuffled does.
             update = (honest - move.start)[entry.span].view(entry.shape[0], -1)
@@ -212,6 +212,10 @@ class Framer(Patch):
     def _lead(self, move: AttackRound, victim: Tensor, judge: Tensor) -> int | None:
         models, rng = self.context.models, self.context.rng(move.number, "lead")
         samples = self.context.data.draw(128, rng)
-        layer = second_last_layer(models, move.start, samples)
-        change = layer and changes_from(models, samples, layer, move.start, judge)(victim)
+        layers = Layers(find_layers(models, move.start, samples).second_last)
+        readings = (
+            slopes.read(models, models.load_scratch(state), samples, layers.names)
+            for state in (move.start, judge, victim)
+        )
+        change = slopes.change(layers.second_last, *readings)
         return int(turns.unexplained(change, samples.labels).argmax()) if change else None

@@ -97,7 +97,7 @@ class Neurotoxin(Patch):
 
 class EdgeCaseOptions(PoisonOptions):
     share: Share = 0.5
-    brightness: Share = 0.75
+    brightness: Share = 0.85
 
 
 class _Relabelled(Poison):
