@@ -37,11 +37,11 @@ def searches(settings, clean_rounds, kind):
     own = trained(honest, clean_rounds + 1)
     suspect = trained(attacker, clean_rounds + 1, attacker.peer.attack)
     models, data = honest.peer.spec.models, honest.data
-    hearing = Hearing(models, data, start.vector, own.vector, generator(0))
-    case = Case(suspect.vector, 1.0, 1.0)
-    hearing.examine(case, harmed_before=False)
     limit = Limits({}, 2, models.task.classes).of(kind, False)
-    for _ in range(12):
+    for seed in range(12):
+        hearing = Hearing(models, data, start.vector, own.vector, generator(seed))
+        case = Case(suspect.vector, 1.0, 1.0)
+        hearing.examine(case, harmed_before=False)
         scores = hearing.search(case, evidence.searcher_for(models.task, CPU, 0.02), 0, None)
         best = max((exhibit for exhibit in scores if exhibit.trigger.kind == kind), key=scores.get)
         yield best.trigger, scores[best] / limit, hearing.danger(case, best)
