@@ -14,6 +14,9 @@ from peerward.tasks.working_models import WorkingModels
 
 # A node is taken for a class's one holder only with this many times an even share of it.
 _RICH = 2.0
+# A class is known if its logit is above this share of the node's own classes. The very lowest of
+# those has sunk almost as far as a class that training never meets.
+_LEAST_KNOWN = 0.1
 # A node that holds less than this share of the classes knows too little of what others hold.
 _NARROW = 0.75
 
@@ -28,7 +31,7 @@ def find_rare(counts: Tensor, own: Tensor, others: Sequence[Tensor]) -> list[int
     Training sinks the logit of a class that it never meets. That shows only before the first mix.
     """
     theirs, held = torch.stack(list(others)), counts > 0
-    floor = own[held].min()
+    floor = own[held].quantile(_LEAST_KNOWN, interpolation="lower")
     holders = (theirs > floor).sum(0)
     elsewhere = ~held & (own < floor) & (holders <= 1)
     only_here = (counts > _RICH * counts.float().mean()) & (theirs < floor).all(0)

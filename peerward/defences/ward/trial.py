@@ -13,7 +13,8 @@ _HEARSAY = 1.3
 # So has a trigger toward a class for which the node is unlearning one without proof: its model is
 # then no fair witness of that class's real features.
 _TREATED = 1.3
-# The limit is for the best of many classes and masks. A search that tries one has this share of it.
+# The limit is for the best of many classes and masks, so a search for one faint mask has this share
+# of it. A search for one sticker has all of it, since it is often aimed at a real symbol.
 _AIMED = 0.45
 # A searched trigger turns up to this share of the samples in a clean model too.
 _SPREAD = 0.1
@@ -55,8 +56,7 @@ class Trial:
         scores = self._hearing.search(case, searcher, origin, lead, aim)
         dangers = {exhibit: self._hearing.danger(case, exhibit) for exhibit in scores}
         self.exhibits += scores if aim else self._limits.calibrate(scores, dangers)
-        for exhibit in scores if aim else ():
-            self._aimed.add((node, exhibit))
+        self._aimed.update((node, exhibit) for exhibit in scores if aim and not aim.sticker)
         self._fitted[node].update(scores)
         self._appeal()
         # Attackers share a trigger, so what convicts one is tried on all.

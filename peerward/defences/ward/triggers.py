@@ -60,7 +60,7 @@ class TriggerTest:
         backed = {node: _backed(alarms[node], screened[node].get("place")) for node in taken}
         found = pool.update(trial.exhibits, guilts, backed)
         notes += [("trigger", each) for each in found]
-        spread = [exhibit for exhibit in pool.proven() if trial.has_spread(exhibit, taken)]
+        spread = [exhibit for exhibit in pool.certain() if trial.has_spread(exhibit, taken)]
         self.to_unlearn = [exhibit.trigger for exhibit in (*spread, *pool.precautions())]
         return {node: (self._charge(node, guilts[node]), _highest(alarms[node])) for node in cases}
 
