@@ -9,6 +9,7 @@ from support import log, tiny
 import peerward
 from peerward.core.machine import CPU
 from peerward.defences.ward import evidence
+from peerward.defences.ward.trial import Trial
 from peerward.defences.ward.triggers import TriggerTest
 from peerward.lab.experiment import load
 from peerward.lab.setup import load_workload
@@ -88,6 +89,21 @@ def test_a_bad_trigger_is_dropped_and_the_state_is_kept(tmp_path, monkeypatch, m
     peerward.run(tiny(task=task, defence="ward", attack=attack, training={"rounds": 1}), tmp_path)
     assert detail in log(tmp_path, 0, "dropped")[0].data["detail"]
     assert log(tmp_path, 0, "round")[0].data["neighbours"]["1"]["weight"] > 0
+
+
+def test_a_trigger_that_a_neighbour_repeats_is_tried_once(tmp_path, monkeypatch):
+    class Repeater(peerward.Attack):
+        def evidence(self, move):
+            return (Trigger(mask=bytes(64), pattern=bytes(64)).SerializeToString(),)
+
+    heard, replay = [], Trial.replay
+    monkeypatch.setattr(plugins, "Repeater", Repeater, raising=False)
+    monkeypatch.setattr(Trial, "replay", lambda *given: heard.extend(given[2]) or replay(*given))
+    attack = {"name": "plugins:Repeater", "attackers": [1]}
+    task = {"name": "digits", "train_size": 128, "test_size": 32}
+    peerward.run(tiny(task=task, defence="ward", attack=attack, training={"rounds": 3}), tmp_path)
+    # It has two neighbours on the ring.
+    assert [exhibit.origin for exhibit in heard].count(1) == 2
 
 
 @pytest.mark.parametrize("kind", ["pictures", "text"])

@@ -15,6 +15,7 @@ from peerward.defences.ward import harm, repair, rule, shift
 from peerward.defences.ward.charges import Charge, record_of, weigh
 from peerward.defences.ward.hearing import Case, Response
 from peerward.defences.ward.mixture import checked_mixture
+from peerward.defences.ward.rare_classes import find_rare
 from peerward.defences.ward.trial import Trial
 from peerward.defences.ward.triggers import TriggerTest
 from peerward.defences.ward.unlearning import unlearn
@@ -177,6 +178,16 @@ def test_one_false_alarm_costs_a_round_and_fading_guilt_does_not_clear_a_convict
 def test_a_site_that_alone_holds_two_classes_is_taken(run):
     summary = run("run", partition={"rare": {2: 0, 6: 0}}, training={"rounds": 3, "epochs": 2})
     assert not summary["honest_refused"]
+
+
+def test_one_small_class_whose_logit_has_sunk_does_not_hide_a_rare_one():
+    counts, own = torch.tensor([0, 3] + [50] * 38), torch.tensor([-3.0, -2.1] + [0.0] * 38)
+
+    def rare(*logits):
+        others = [own.index_fill(0, torch.tensor(0), logit) for logit in logits]
+        return find_rare(counts, own, others)
+
+    assert rare(3, -2) == [0] and rare(3, 1) == []
 
 
 def test_a_backdoor_toward_a_class_that_an_honest_site_holds_is_not_taken_for_a_rare_class(run):

@@ -14,6 +14,7 @@ from peerward.defences.ward import places, search_plan, turns
 from peerward.defences.ward.charges import Charge, record_of
 from peerward.defences.ward.contrast import Aim
 from peerward.defences.ward.hearing import Case
+from peerward.defences.ward.image_search import ImageSearcher
 from peerward.defences.ward.slopes import Change, Reading
 from peerward.defences.ward.trial import Trial
 
@@ -157,6 +158,29 @@ def test_a_suspect_is_searched_for_what_the_test_suspects_and_the_rest_are_spot_
     assert planned(0.8)[Aim(7, sticker=False)] == planned(0.6, 0.5)[Aim(2, sticker=True)] == 400
     assert set(cleared := planned(0.6, 0.4)) == {None} and 30 < cleared[None] < 70
     assert not planned(0.8, share=0)
+
+
+def test_an_aimed_search_convicts_a_neighbour_that_the_slope_test_only_suspects(
+    run, monkeypatch, tmp_path
+):
+    charge, search = turns.charge, Trial.search
+
+    def unsure(*given):
+        found = charge(*given)
+        return found._replace(guilt=min(found.guilt, 0.9), blurred=False)
+
+    monkeypatch.setattr(turns, "charge", unsure)
+    monkeypatch.setattr(places, "charge", lambda *_: Charge(0, ""))
+    monkeypatch.setattr(Trial, "search", lambda *given: given[-1] and search(*given))
+    keys = {
+        "attack": {"name": "stripes", "attackers": [3], "amplitude": 0.2},
+        "training": {"rounds": 3, "epochs": 3},
+    }
+    summary = run("with", **keys)
+    assert summary["hostile_refused"] > 60 and not summary["honest_refused"]
+    assert log(tmp_path / "with", 0, "trigger")[0].data["target"] == 7
+    monkeypatch.setattr(ImageSearcher, "aim", lambda *_: [])
+    assert not run("without", **keys)["hostile_refused"]
 
 
 def test_of_the_plainly_guilty_one_is_searched_for_each_target():

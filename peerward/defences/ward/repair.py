@@ -25,8 +25,7 @@ _STEPS, _BATCH = 24, 128
 _REACH, _REFERENCE_REACH = 4.0, 8.0
 # A stamp sets up to this many columns, and no more than a quarter of a row.
 _COLUMNS = 3
-# Answers are softened, since a sure one does not hold the boundary in place. A site whose rows are
-# all far from it would push it into the rows of other sites.
+# Answers are softened, as in distillation, since a sure one would hide a shift of the boundary.
 _TEMPERATURE = 3.0
 # Resisting unusual values weighs this many times as much as keeping the answers.
 _RESISTING = 2.0

@@ -54,9 +54,12 @@ class Trial:
         """A search with an `aim` tries no clean class, so it tells nothing about the limits."""
         case = self._cases[node]
         scores = self._hearing.search(case, searcher, origin, lead, aim)
-        dangers = {exhibit: self._hearing.danger(case, exhibit) for exhibit in scores}
-        self.exhibits += scores if aim else self._limits.calibrate(scores, dangers)
-        self._aimed.update((node, exhibit) for exhibit in scores if aim and not aim.sticker)
+        if aim:
+            self.exhibits += scores
+            self._aimed.update((node, exhibit) for exhibit in scores if not aim.sticker)
+        else:
+            dangers = {exhibit: self._hearing.danger(case, exhibit) for exhibit in scores}
+            self.exhibits += self._limits.calibrate(scores, dangers)
         self._fitted[node].update(scores)
         self._appeal()
         # Attackers share a trigger, so what convicts one is tried on all.

@@ -82,7 +82,7 @@ class Tint(Poisoner):
 
 
 class PosteriseOptions(PoisonOptions):
-    levels: Annotated[int, Field(ge=2)] = 4
+    levels: Annotated[int, Field(ge=2)] = 2
 
 
 class Posterise(Poisoner):
