@@ -15,17 +15,17 @@ from peerward.defences.ward.hearing import Hearing
 from peerward.lab.sweep import load_sweep
 from peerward.launch.run import run_experiment
 
-SEED = 41
+SEED = 63
 KEYS = ("accuracy", "attack_success", "honest_refused", "hostile_refused")
 # For each part, its scenario and the change that takes it out.
 PARTS: dict[str, tuple[str, AbstractContextManager[Any]]] = {
-    "search": ("one-class", patch.object(search_plan, "to_search", lambda *_: {})),
+    "search": ("warp at dirichlet 0.5", patch.object(search_plan, "to_search", lambda *_: {})),
     "slope test": ("warp", patch.object(turns, "charge", lambda *_: Charge(0, ""))),
     "place test": (
         "one-class at dirichlet 0.5",
         patch.object(places, "charge", lambda *_: Charge(0, "")),
     ),
-    "appeal": ("dirichlet 0.5", patch.object(Hearing, "appeal", lambda *_: None)),
+    "appeal": ("warp at dirichlet 0.5", patch.object(Hearing, "appeal", lambda *_: None)),
     "unlearning": ("evader", patch.object(rule, "unlearn", lambda _, __, mixed, *___: mixed)),
 }
 

@@ -14,7 +14,7 @@ from torch import nn
 
 import peerward
 
-SEEDS = (41, 42, 43)
+SEEDS = (61, 62, 63)
 KEYS = ("accuracy", "attack_success", "honest_refused", "hostile_refused")
 
 

@@ -1,4 +1,4 @@
-# `ward` against backdoors that are no plain stickers, in the setting of ward-hard.yaml.
+# `ward` against backdoors other than a plain sticker or a warp, in the setting of ward-hard.yaml.
 base: ../gtsrb-reduced.yaml
 set:
   task.train_size: 19600
@@ -6,7 +6,8 @@ set:
   graph.nodes: 10
   evaluate.every: 10
   checkpoints: false
-seeds: [31, 32, 33]
+seeds: [61, 62, 63]
 grid:
-  attack.name: [warp, stripes, tint, dba, neurotoxin, edge-case, a3fl, iba]
+  attack.name:
+    [stripes, tint, posterise, blend, needle, patch-fusion, dba, neurotoxin, edge-case, a3fl, iba]
   defence.name: [mean, ward, oracle]

@@ -6,7 +6,7 @@ set:
   task.test_size: 4000
   graph.nodes: 10
   evaluate.every: 10
-seeds: [41, 42, 43]
+seeds: [61, 62, 63]
 grid:
   scenario:
     no attack: {attack.name: none}

@@ -12,7 +12,7 @@ base:
   evaluate: {every: 6}
   transport: memory
   checkpoints: false
-seeds: [34]
+seeds: [51]
 grid:
   scenario:
     no attack: {attack: {name: none}}
