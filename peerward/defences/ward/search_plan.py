@@ -47,7 +47,7 @@ class Candidate(NamedTuple):
 
     @property
     def aim(self) -> Aim | None:
-        """That of the test that suspects it more, where the place test has run."""
+        """That of the higher charge if it passes `_SUSPECT`, or else the place test's."""
         if (place := self.screened.get("place")) is None:
             return None
         charge = self.charge if self.charge.guilt > _SUSPECT else place
