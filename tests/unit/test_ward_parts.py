@@ -209,5 +209,7 @@ def test_unlearning_spares_a_model_whose_update_was_long_for_being_noisy(run, mo
 
     repairs = []
     monkeypatch.setattr(rule, "unlearn", after_a_long_update)
+    # The attacker is refused at once, which would leave nothing to unlearn.
+    monkeypatch.setattr(Trial, "has_spread", lambda *_: True)
     summary = run("run", attack={"name": "patch", "attackers": [3]}, training={"rounds": 2})
     assert repairs and summary["accuracy"] > 70
