@@ -74,7 +74,9 @@ def test_a_site_joins_and_another_leaves_with_no_restart_of_the_rest(consortium)
 
     group.sign([1, 2, 3], to=[3])
     group.await_hearing(1, {2, 3})
-    until(lambda: "node 0 is no member in roster 3" in group.scripts[0].text, 40)
+    # It is shut out only once both of its neighbours have answered so.
+    answer = "(unwelcome): it answered 'unlisted: node 0 is no member in roster 3'"
+    until(lambda: all(f"node {n} {answer}" in group.scripts[0].text for n in (1, 2)), 40)
     group.stop()
     assert "is shut out by all its neighbours" in group.scripts[0].error()
     for node in (1, 2, 3):
