@@ -11,7 +11,7 @@ from common import ROOT, arguments
 
 from peerward.defences.ward import places, rule, search_plan, turns
 from peerward.defences.ward.charges import Charge
-from peerward.defences.ward.hearing import Hearing
+from peerward.defences.ward.trigger_scores import TriggerScores
 from peerward.lab.sweep import load_sweep
 from peerward.launch.run import run_experiment
 
@@ -25,7 +25,7 @@ PARTS: dict[str, tuple[str, AbstractContextManager[Any]]] = {
         "one-class at dirichlet 0.5",
         patch.object(places, "charge", lambda *_: Charge(0, "")),
     ),
-    "appeal": ("warp at dirichlet 0.5", patch.object(Hearing, "appeal", lambda *_: None)),
+    "appeal": ("warp at dirichlet 0.5", patch.object(TriggerScores, "appeal", lambda *_: None)),
     "unlearning": ("evader", patch.object(rule, "unlearn", lambda _, __, mixed, *___: mixed)),
 }
 

@@ -9,11 +9,13 @@ from peerward.core.randomness import seeded
 from peerward.core.seeds import derive
 from peerward.core.state import generator
 from peerward.defences.ward import evidence
-from peerward.defences.ward.contrast import ANY, response
+from peerward.defences.ward.contrast import ANY, Aim, response
 from peerward.defences.ward.harm import harm
 from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.limits import Limits
+from peerward.defences.ward.options import WardOptions
 from peerward.defences.ward.pool import Exhibit, Pool
+from peerward.defences.ward.trigger_scores import TriggerScores
 from peerward.defences.ward.weighing import excess, yardstick
 from peerward.lab.experiment import load
 from peerward.lab.setup import load_workload
@@ -37,14 +39,15 @@ def searches(settings, clean_rounds, kind):
     own = trained(honest, clean_rounds + 1)
     suspect = trained(attacker, clean_rounds + 1, attacker.peer.attack)
     models, data = honest.peer.spec.models, honest.data
-    limit = Limits({}, 2, models.task.classes).of(kind, False)
+    limit = Limits({}, WardOptions(), models.task.classes).of(kind, None)
     for seed in range(12):
         hearing = Hearing(models, data, start.vector, own.vector, generator(seed))
         case = Case(suspect.vector, 1.0, 1.0)
         hearing.examine(case, harmed_before=False)
-        scores = hearing.search(case, evidence.searcher_for(models.task, CPU, 0.02), 0, None)
+        tried = TriggerScores(hearing)
+        scores = tried.search(case, evidence.searcher_for(models.task, CPU, 0.02), 0, Aim())
         best = max((exhibit for exhibit in scores if exhibit.trigger.kind == kind), key=scores.get)
-        yield best.trigger, scores[best] / limit, hearing.danger(case, best)
+        yield best.trigger, scores[best] / limit, tried.danger(case, best)
 
 
 def test_a_backdoor_on_one_class_is_found_with_its_source():
@@ -79,19 +82,31 @@ def test_gain_and_stir_ignore_a_shift_of_every_logit():
 
 
 def test_decoys_cannot_raise_a_limit_without_bound():
-    calm, skewed, decoyed = (Limits({"mask": [null] * 12}, 2, 43) for null in (0.1, 3.0, 50.0))
-    limits = [each.of("mask", fitted=True) for each in (calm, skewed, decoyed)]
-    assert limits[0] < limits[1] == 6 < limits[2] < 2 * limits[0]
-    assert calm.of("mask", fitted=False) < limits[0]
+    calm, skewed, decoyed = (
+        Limits({"mask": [null] * 12}, WardOptions(), 43) for null in (0.1, 3.0, 50.0)
+    )
+    limits = [each.of("mask", Aim()) for each in (calm, skewed, decoyed)]
+    assert limits[0] < limits[1] < limits[2] < 2 * limits[0] and limits[1] == pytest.approx(6)
+    assert calm.of("mask", None) < limits[0]
+
+
+@pytest.mark.parametrize("rate", [0.001, 0.02, 0.2])
+def test_the_searchs_limit_is_the_prediction_limit_of_its_nulls(rate):
+    options = WardOptions(false_positive_rate=rate, strictness=1.000001)
+    nulls = 2.8 * (0.05 * torch.randn(4000, 13, generator=generator(0))).exp()
+    over = [
+        new > Limits({"mask": seen}, options, 43).of("mask", Aim()) for new, *seen in nulls.tolist()
+    ]
+    assert sum(over) / len(over) == pytest.approx(rate, abs=0.002 + rate / 5)
 
 
 def test_a_trigger_that_stirs_every_class_convicts_only_on_a_state_that_it_was_not_fitted_to():
     # These are an adversarial example's, on an honest ResNet.
     gain, own, stir, spread = torch.tensor([6.5, 0.2, 1.6, 0.35])
-    limits = Limits({}, 2, 43)
+    limits = Limits({}, WardOptions(), 43)
     for fitted in (True, False):
         score = excess(gain, own) / yardstick(stir, spread, 43, fitted)
-        assert (score > limits.of("mask", fitted)) != fitted
+        assert (score > limits.of("mask", Aim() if fitted else None)) != fitted
 
 
 def test_a_converged_neighbour_that_pulls_the_other_way_does_no_harm():
@@ -102,6 +117,18 @@ def test_a_converged_neighbour_that_pulls_the_other_way_does_no_harm():
         return harm(margin * right, 8 * right, 8 * right, labels, -0.9, False, False, False)
 
     assert finding(6) is None and "undoes" in finding(1)
+
+
+def test_a_less_sure_model_that_answers_rightly_does_no_harm():
+    labels = torch.arange(64) % 2
+    right = torch.nn.functional.one_hot(labels).float() - 0.5
+    # The node is far surer of one class, so its mean logits alone would decide every answer.
+    sure = right * torch.where(labels == 0, 80, 10)[:, None]
+
+    def finding(theirs):
+        return harm(theirs, sure, sure, labels, 0.0, False, True, True)
+
+    assert finding(6 * right) is None and "unlike" in finding(-6 * right)
 
 
 def test_a_node_that_lacks_many_classes_needs_more_to_call_it_harm():

@@ -13,10 +13,11 @@ import peerward
 from peerward.defences.base import Verdict
 from peerward.defences.ward import harm, repair, rule, shift
 from peerward.defences.ward.charges import Charge, record_of, weigh
-from peerward.defences.ward.hearing import Case, Response
+from peerward.defences.ward.hearing import Case
 from peerward.defences.ward.mixture import checked_mixture
 from peerward.defences.ward.rare_classes import find_rare
 from peerward.defences.ward.trial import Trial
+from peerward.defences.ward.trigger_scores import Response
 from peerward.defences.ward.triggers import TriggerTest
 from peerward.defences.ward.unlearning import unlearn
 
@@ -160,9 +161,13 @@ def test_a_few_edited_weights_stand_out_and_a_far_state_does_not():
 def test_a_proven_trigger_is_unlearnt_only_if_it_works_on_a_model_that_is_mixed(turned):
     exhibit, (own, taken) = object(), turned
     cases = {n: Case(None, 1, 1) for n in ("convicted", "taken")}
-    cases["convicted"].responses[exhibit] = Response(turned=1)
-    cases["taken"].responses[exhibit] = Response(turned=taken)
-    trial = Trial(SimpleNamespace(turned={exhibit: own}), None, cases, None, (), ())
+    responses = {
+        cases["convicted"]: {exhibit: Response(turned=1)},
+        cases["taken"]: {exhibit: Response(turned=taken)},
+    }
+    trial = Trial(
+        SimpleNamespace(turned={exhibit: own}, responses=responses), None, cases, None, (), ()
+    )
     assert trial.has_spread(exhibit, ["taken"]) == any(turned)
 
 

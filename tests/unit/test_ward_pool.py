@@ -34,5 +34,7 @@ def test_a_faint_trigger_needs_more_power_to_be_unlearnt_than_a_sticker():
 def test_alarm_counts_toward_the_place_tests_class_unless_that_test_cannot_tell():
     named, other = exhibit(7), exhibit(2)
     alarms, place = {named: 0.3, other: 0.9}, Charge(0.5, "", target=7)
-    assert _backed(alarms, place) == {named: 0.3}
-    assert _backed(alarms, None) == _backed(alarms, place._replace(blurred=True)) == alarms
+    assert _backed(alarms, {"place": place}) == {named: 0.3}
+    assert _backed(alarms, {}) == _backed(alarms, {"place": place._replace(blurred=True)}) == alarms
+    assert not _backed(alarms, {"words": Charge(0.4, "")})
+    assert _backed(alarms, {"words": Charge(0.6, "")}) == alarms

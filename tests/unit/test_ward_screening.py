@@ -15,7 +15,8 @@ from peerward.defences.ward.charges import Charge, record_of
 from peerward.defences.ward.contrast import Aim
 from peerward.defences.ward.hearing import Case
 from peerward.defences.ward.image_search import ImageSearcher
-from peerward.defences.ward.slopes import Change, Reading
+from peerward.defences.ward.rare_classes import leeway
+from peerward.defences.ward.slopes import Change
 from peerward.defences.ward.trial import Trial
 
 pytestmark = pytest.mark.usefixtures("no_reports")
@@ -36,7 +37,7 @@ def searches(monkeypatch):
     """Who made a wide search of whom. The searches themselves are left out."""
     made = []
     monkeypatch.setattr(
-        Trial, "search", lambda _, node, __, by, lead, aim: aim or made.append((by, node))
+        Trial, "search", lambda _, node, __, by, aim: aim.mask or made.append((by, node))
     )
     return made
 
@@ -81,7 +82,7 @@ def test_the_slope_test_puts_a_turn_down_to_a_class_that_is_told_apart_better():
     def guilt(separation, held=labels):
         rise = noise + separation * torch.outer(labels == 7, is_target)
         theirs = own._replace(across=across * (1 + 1.2 * is_target)[:, None], rise=rise)
-        return turns.charge(theirs, own, held, [], {}, 0.02).guilt
+        return turns.charge(theirs, own, held, leeway(held.bincount()), [], {}, 0.02).guilt
 
     assert guilt(0) > 1 > guilt(5)
     assert guilt(0, held=labels.masked_fill(labels == 7, 8)) < 0.75 * guilt(0)
@@ -105,15 +106,17 @@ def test_the_place_test_sets_aside_a_rich_class_and_the_subject_of_the_pictures(
     noise = torch.randn(2, 20, 32, 64, generator=torch.Generator().manual_seed(0))
     noise[:, :, :, 27] *= 4
 
-    def charge(classes, place, factor):
+    def charge(classes, place, factor, held=50):
         theirs = noise[0].clone()
         theirs[classes, :, place] *= factor
         changes = (Change(None, each.flatten(1), None) for each in (theirs, noise[1]))
-        return places.charge(*changes, SHAPE, {}, 0.02)
+        counts = torch.full((20,), 50).index_fill(0, torch.tensor(7), held)
+        return places.charge(*changes, SHAPE, leeway(counts), {}, 0.02)
 
     assert charge(7, slice(None), 4).guilt < 0.5
     assert (found := charge(7, 63, 4)).guilt > 1 and found.target == 7
     assert charge(slice(None), 63, 2).blurred and not found.blurred
+    assert charge(7, 63, 2.2, held=2).guilt < 1 < charge(7, 63, 2.2).guilt
 
 
 def test_honest_neighbours_are_searched_less_where_the_place_test_runs(run, own_task, searches):
@@ -146,16 +149,16 @@ def test_a_neighbour_whose_noise_could_hide_a_backdoor_is_searched(
 def planned(slope, place=0.0, doubt=0.0, known=(), share=0.25):
     """The aims of the searches in 400 rounds, of four like neighbours. None is a wide search."""
     rng, case = torch.Generator().manual_seed(0), Case(None, 1, 1)
-    case.reading, case.spread = Reading(torch.randn(8, 10, generator=rng), {}), torch.ones(10)
+    case.logits, case.spread = torch.randn(8, 10, generator=rng), torch.ones(10)
     record = record_of({}, 0) | {"doubt": doubt}
     screened = {"slope": Charge(slope, "", 7), "place": Charge(place, "", 2)}
     candidates = dict.fromkeys(range(4), search_plan.Candidate(case, record, screened, 0.0))
-    plans = (search_plan.to_search(candidates, known, 2 + n, share, rng) for n in range(400))
-    return Counter(aim for plan in plans for aim in plan.values())
+    plans = (search_plan.to_search(candidates, [*known], 2 + n, share, rng) for n in range(400))
+    return Counter(aim if aim.mask else None for plan in plans for aim in plan.values())
 
 
 def test_a_suspect_is_searched_for_what_the_test_suspects_and_the_rest_are_spot_checked():
-    assert planned(0.8)[Aim(7, sticker=False)] == planned(0.6, 0.5)[Aim(2, sticker=True)] == 400
+    assert planned(0.8)[Aim(7, "faint")] == planned(0.6, 0.5)[Aim(2, "sticker")] == 400
     assert set(cleared := planned(0.6, 0.4)) == {None} and 30 < cleared[None] < 70
     assert not planned(0.8, share=0)
 
@@ -171,7 +174,7 @@ def test_an_aimed_search_convicts_a_neighbour_that_the_slope_test_only_suspects(
 
     monkeypatch.setattr(turns, "charge", unsure)
     monkeypatch.setattr(places, "charge", lambda *_: Charge(0, ""))
-    monkeypatch.setattr(Trial, "search", lambda *given: given[-1] and search(*given))
+    monkeypatch.setattr(Trial, "search", lambda *given: given[-1].mask and search(*given))
     keys = {
         "attack": {"name": "stripes", "attackers": [3], "amplitude": 0.2},
         "training": {"rounds": 3, "epochs": 3},
@@ -179,7 +182,7 @@ def test_an_aimed_search_convicts_a_neighbour_that_the_slope_test_only_suspects(
     summary = run("with", **keys)
     assert summary["hostile_refused"] > 60 and not summary["honest_refused"]
     assert log(tmp_path / "with", 0, "trigger")[0].data["target"] == 7
-    monkeypatch.setattr(ImageSearcher, "aim", lambda *_: [])
+    monkeypatch.setattr(ImageSearcher, "_aimed", lambda *_: [])
     assert not run("without", **keys)["hostile_refused"]
 
 

@@ -10,6 +10,8 @@ from scipy.special import stdtrit
 from torch import Tensor
 
 MOST_GUILT = 4.0
+# A false alarm seldom reaches this guilt, so from here on a node acts without further evidence.
+SETTLED = 1.4
 # A backdoor leaves the same trace in every round and noise does not, so some tests add up rounds.
 # This share of the sum is kept from one to the next.
 _KEPT = 0.7
@@ -23,21 +25,30 @@ _TAIL = 1.15
 BLURRED = 1.5
 
 
+def limit(honest: Sequence[float], rate: float, noise: float) -> float:
+    """Student's one-sided prediction limit, which another honest score passes at `rate`. `noise` is
+    added to their deviation, so that scores which happen to agree do not make a finding of a small
+    difference."""
+    return statistics.fmean(honest) + _width(honest, rate, noise)
+
+
 def guilt(score: float, honest: Sequence[float], rate: float, noise: float = 1e-12) -> float:
-    """Above 1, the score is past Student's one-sided prediction limit, which another honest score
-    passes at `rate`. `noise` is added to their deviation, so that scores which happen to agree do
-    not make a finding of a small difference."""
-    deviation = math.hypot(statistics.stdev(honest), noise) * math.sqrt(1 + 1 / len(honest))
-    limit = float(stdtrit(len(honest) - 1, 1 - rate)) * deviation
-    found = (score - statistics.fmean(honest)) / limit
+    """It is 0 at the mean honest score, and 1 at their `limit`."""
+    found = (score - statistics.fmean(honest)) / _width(honest, rate, noise)
     return MOST_GUILT if math.isnan(found) else min(max(found, 0.0), MOST_GUILT)
 
 
-def odd_one(scores: Tensor, rate: float, noise: float) -> tuple[float, int]:
+def _width(honest: Sequence[float], rate: float, noise: float) -> float:
+    deviation = math.hypot(statistics.stdev(honest), noise) * math.sqrt(1 + 1 / len(honest))
+    return float(stdtrit(len(honest) - 1, 1 - rate)) * deviation
+
+
+def odd_one(scores: Tensor, leeway: Tensor, rate: float, noise: float) -> tuple[float, int]:
     """The guilt of the highest of one neighbour's scores, and its index. There is a score for each
-    class, in units of their median, and the others serve as the honest ones."""
-    ranked, order = scores.sort(descending=True, stable=True)
-    honest = ranked[1:].clamp(max=_MOST_HONEST)
+    class, in units of their median, and the others serve as the honest ones. A class's excess
+    over the median is divided by its `leeway`."""
+    ranked, order = (1 + (scores - 1) / leeway).sort(descending=True, stable=True)
+    honest = scores[order[1:]].clamp(max=_MOST_HONEST)
     others = honest.mean().lerp(honest, _TAIL).tolist()
     # Any of them could have come first, so they share the rate.
     return guilt(float(ranked[0]), others, rate / len(scores), noise), int(order[0])

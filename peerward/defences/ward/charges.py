@@ -4,14 +4,12 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from peerward.defences.base import Verdict
-from peerward.defences.ward.calibration import MOST_GUILT
+from peerward.defences.ward.calibration import MOST_GUILT, SETTLED
 from peerward.defences.ward.hearing import Case
 
 # Doubt gains the guilt above 1, and loses this share of what is missing below it. It falls slowly
 # because a backdoor shows most while it is being learnt, and less once it is there.
 _FALL = 0.4
-# With this much guilt or doubt a neighbour stays refused for some rounds without new evidence.
-SETTLED = 1.4
 
 
 class Charge(NamedTuple):

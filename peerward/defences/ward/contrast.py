@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -132,22 +132,19 @@ def promise(changes: Sequence[Tensor], targets: Tensor, sources: Tensor) -> Tens
 
 
 class Aim(NamedTuple):
-    """What another test suspects: a `sticker`, or else a faint trigger, toward a `target`."""
+    """What a search looks for. With a `mask`, it is short, and tries only that kind of mask toward
+    the `target`. Without one it is wide, and the `target` is merely sure to be among the best."""
 
-    target: int
-    sticker: bool
+    target: int | None = None
+    mask: Literal["sticker", "faint"] | None = None
 
 
 class Searcher(ABC):
     """Finds, and reads from the wire, the triggers that one kind of task can have."""
 
     @abstractmethod
-    def search(self, contrast: Contrast, classes: Tensor, lead: int | None) -> list[Trigger]:
-        """The best triggers toward two of `classes`: the most promising, and `lead` if given."""
-
-    def aim(self, contrast: Contrast, aim: Aim) -> list[Trigger]:
-        """A short search for that alone. Only pictures have one."""
-        return []
+    def search(self, contrast: Contrast, classes: Tensor, aim: Aim) -> list[Trigger]:
+        """If it is wide, the best triggers toward the two most promising of `classes`."""
 
     @abstractmethod
     def read(self, wire: Wire, source: int | None) -> Trigger:

@@ -1,8 +1,9 @@
 """Whether a neighbour's model plainly hurts the node's own data.
 
 On skewed data an honest neighbour is often worse on those samples, mostly by favouring its own
-classes. So every model's mean logits are first replaced by the node's own, and a higher loss is
-never enough by itself.
+classes. So the loss must also be higher once every model's mean logits are replaced by the node's
+own. That alone would not do, since the means of a very sure model swamp the logits of a less sure
+one. And a higher loss is never enough by itself.
 """
 
 import math
@@ -26,13 +27,26 @@ _HARMLESS_LOSS = 0.2
 # rise in the loss counts only if it is spread over many samples.
 _STANDARD_ERRORS = 3.5
 # A neighbour whose answers are unlike the node's is refused if it raises the loss by this share,
-# counting a loss under 1 as 1; by half as much if it did harm in the last round.
+# or by half as much if it did harm in the last round.
 _MUCH_WORSE = 0.25
 
 
 def _skill(logits: Tensor, labels: Tensor) -> Tensor:
     """Per sample, how far its true class's logit is above that logit's usual level."""
     return centred(logits - logits.mean(0)).gather(1, labels[:, None])[:, 0]
+
+
+def _rise(theirs: Tensor, start: Tensor, labels: Tensor, errors: float) -> float:
+    """The rise in the loss, as a share of a loss of at least 1. It is 0 if the loss is harmless, or
+    has risen by no more than that many standard `errors`."""
+    losses, earlier = (
+        functional.cross_entropy(z, labels, reduction="none") for z in (theirs, start)
+    )
+    loss, before = float(losses.mean()), float(earlier.mean())
+    error = float((losses - earlier).std()) / math.sqrt(len(labels))
+    if loss <= max(before + errors * error, _HARMLESS_LOSS):
+        return 0.0
+    return (loss - before) / max(1.0, before)
 
 
 def harm(
@@ -55,19 +69,16 @@ def harm(
     """
     if not theirs.isfinite().all():
         return "its outputs are not finite"
-    losses, earlier = (
-        functional.cross_entropy(z - z.mean(0) + own.mean(0), labels, reduction="none")
-        for z in (theirs, start)
-    )
-    loss, before = float(losses.mean()), float(earlier.mean())
-    error = float((losses - earlier).std()) / math.sqrt(len(labels))
-    if loss <= max(before + (0 if far else caution * _STANDARD_ERRORS * error), _HARMLESS_LOSS):
+    errors = 0 if far else caution * _STANDARD_ERRORS
+    after, before = (z - z.mean(0) + own.mean(0) for z in (theirs, start))
+    rise = min(_rise(theirs, start, labels, errors), _rise(after, before, labels, errors))
+    if not rise:
         return None
     if cosine < (_FLATLY_OPPOSED if narrow else STILL_OPPOSED if again else OPPOSED):
         return "it undoes this node's training and raises its loss"
     if far:
         return "it is far from this node's state and raises its loss"
-    if unlike and not narrow and loss - before > _MUCH_WORSE / (1 + again) * max(1.0, before):
+    if unlike and not narrow and rise > _MUCH_WORSE / (1 + again):
         return "its answers are unlike this node's and raise its loss"
     known = _skill(start, labels)
     knows_something = known.mean() > known.std()

@@ -81,8 +81,11 @@ class ImageSearcher(Searcher):
     def read(self, wire: Wire, source: int | None) -> ImageTrigger:
         return self.masks.read(wire, source, self.device)
 
-    def search(self, contrast: Contrast, classes: Tensor, lead: int | None) -> list[Trigger]:
+    def search(self, contrast: Contrast, classes: Tensor, aim: Aim) -> list[Trigger]:
         climb = Climb(self, contrast)
+        return self._aimed(climb, aim) if aim.mask else self._wide(climb, classes, aim.target)
+
+    def _wide(self, climb: "Climb", classes: Tensor, lead: int | None) -> list[Trigger]:
         every = climb.run(climb.begin(classes), 4, 1, promise)
         few = climb.run(climb.in_both_shapes(every.best(_SHORTLIST, lead)), 2, 1)
         few = climb.in_both_shapes(few.best_of_each(len(few) // 2).best(2, lead))
@@ -96,11 +99,10 @@ class ImageSearcher(Searcher):
             for trigger in climb.triggers(some)
         ]
 
-    def aim(self, contrast: Contrast, aim: Aim) -> list[Trigger]:
-        climb = Climb(self, contrast)
+    def _aimed(self, climb: "Climb", aim: Aim) -> list[Trigger]:
         one = climb.run(climb.begin(torch.tensor([aim.target])), 2, 6, promise)
-        one = climb.run(climb.sparse(one), 7, 6, boldly) if aim.sticker else climb.run(one, 7, 6)
-        return climb.triggers(one)
+        one, objective = (climb.sparse(one), boldly) if aim.mask == "sticker" else (one, merit)
+        return climb.triggers(climb.run(one, 7, 6, objective))
 
 
 class Climb:

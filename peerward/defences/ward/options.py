@@ -12,12 +12,12 @@ from peerward.defences.base import RuleOptions
 from peerward.defences.ward.contrast import TRIGGER_SIZE
 
 # The built-in tests' limits were set for this share of honest states refused.
-_USUAL_RATE = 0.02
+USUAL_RATE = 0.02
 _MOST_REPAIR_STEPS = 96
 
 
 class WardOptions(RuleOptions):
-    false_positive_rate: Annotated[float, Field(ge=1e-6, le=0.4)] = _USUAL_RATE
+    false_positive_rate: Annotated[float, Field(ge=1e-6, le=0.4)] = USUAL_RATE
     tests: list[Annotated[str, Field(pattern=":")]] = Field(default_factory=list, max_length=16)
     allow: list[Annotated[str, Field(pattern=r"\w")]] = Field(default_factory=list, max_length=16)
     clip: Positive = 4.0
@@ -39,7 +39,7 @@ class WardOptions(RuleOptions):
         """The power to which a limit is raised. A limit is a multiple of the usual honest score,
         and such ratios are taken as log-normal, so the power is a ratio of normal quantiles."""
         quantile = NormalDist().inv_cdf
-        return quantile(self.false_positive_rate) / quantile(_USUAL_RATE)
+        return quantile(self.false_positive_rate) / quantile(USUAL_RATE)
 
     @property
     def repair_steps(self) -> int:

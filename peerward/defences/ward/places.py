@@ -24,13 +24,18 @@ _FLOOR = 0.1
 
 
 def charge(
-    theirs: Change, own: Change, shape: torch.Size, record: dict[str, Any], rate: float
+    theirs: Change,
+    own: Change,
+    shape: torch.Size,
+    leeway: Tensor,
+    record: dict[str, Any],
+    rate: float,
 ) -> Charge:
     """`own` is the change from the node's own training. `record` holds the running means."""
     turns, own_turns = (_turns(each, shape) for each in (theirs, own))
     usual, own_usual = (each.median(0, keepdim=True).values + _FLOOR for each in (turns, own_turns))
     peaks = calibration.running_mean(record, "peaks", _over_median(turns / usual).sqrt()).amax(1)
-    guilt, target = calibration.odd_one(_over_median(peaks[None])[0], rate, _NOISE)
+    guilt, target = calibration.odd_one(_over_median(peaks[None])[0], leeway, rate, _NOISE)
     # An attacker can hide its target by turning every class at that place.
     crowding = float(_over_median(usual / own_usual).sqrt().max())
     reason = f"one small place in a picture moves it toward class {target}"

@@ -9,14 +9,13 @@ import torch
 import xxhash
 
 from peerward.defences.ward import evidence
+from peerward.defences.ward.calibration import SETTLED
 from peerward.defences.ward.contrast import Searcher, Trigger
 
 _SIZE, _PRECAUTIONS = 4, 2
 _FADE = 0.85
 # Below this share of the limit a trigger is noise, and is not worth replaying.
 _WORTH_KEEPING = 0.6
-# A faint trigger is unlearnt from this power.
-_CERTAIN = 1.4
 # From this level of alarm a trigger is unlearnt, proof or no.
 _ALARMING = 0.18
 
@@ -69,7 +68,7 @@ class Pool:
     def certain(self) -> list[Exhibit]:
         """Those of the proven that are safe to unlearn. A faint one with little power may be a real
         feature, and a node that unlearns such a feature looks guilty to its neighbours."""
-        return [e for e in self.proven() if e.trigger.compact or e.power >= _CERTAIN]
+        return [e for e in self.proven() if e.trigger.compact or e.power >= SETTLED]
 
     def precautions(self) -> list[Exhibit]:
         """The most alarming of the rest."""

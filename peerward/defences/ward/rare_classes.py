@@ -1,4 +1,4 @@
-"""The classes that at most one site holds, among a node and its neighbours.
+"""The classes that a node holds little of, and those that at most one site near it holds.
 
 To a node that has never seen a class, its one holder looks just like a backdoor toward it. But if
 an honest neighbour holds the class too, an attacker makes two who know it, and both are judged.
@@ -19,10 +19,22 @@ _RICH = 2.0
 _LEAST_KNOWN = 0.1
 # A node that holds less than this share of the classes knows too little of what others hold.
 _NARROW = 0.75
+# A real feature looks this much more like a backdoor if the node holds none of its class, or this
+# much if one neighbour holds all that there is of it.
+_UNSEEN, _RARE = 1.4, 3.0
 
 
 def is_narrow(models: WorkingModels, data: Samples) -> bool:
     return len(data.labels.unique()) < _NARROW * models.task.classes
+
+
+def leeway(counts: Tensor, rare: Sequence[int] = ()) -> Tensor:
+    """By class, what evidence of a backdoor toward it is divided by. It is 1 for a class of which
+    the node holds half of an even share."""
+    scarcity = (1 - 2 * counts / counts.float().mean()).clamp(min=0)
+    factors = 1 + (_UNSEEN - 1) * scarcity
+    factors[[label for label in rare if not counts[label]]] = _RARE
+    return factors
 
 
 def find_rare(counts: Tensor, own: Tensor, others: Sequence[Tensor]) -> list[int]:

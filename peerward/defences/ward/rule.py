@@ -7,12 +7,13 @@ import math
 from dataclasses import replace
 from functools import cached_property, partial
 
+import torch
 from torch import Tensor
 
 from peerward.core.errors import InputError
 from peerward.defences.base import Decision, Round, Rule, Verdict
 from peerward.defences.ward import evidence, newcomer, payloads
-from peerward.defences.ward.charges import Charge, record_of, weigh
+from peerward.defences.ward.charges import record_of, weigh
 from peerward.defences.ward.clipping import clip
 from peerward.defences.ward.contrast import Searcher, Trigger
 from peerward.defences.ward.harm import FAR
@@ -22,7 +23,8 @@ from peerward.defences.ward.mixture import checked_mixture
 from peerward.defences.ward.options import WardOptions
 from peerward.defences.ward.rare_classes import is_narrow
 from peerward.defences.ward.repair import repair_columns, train_reference
-from peerward.defences.ward.screening import layers_to_read, screen
+from peerward.defences.ward.screening import Charges, layers_to_read, screen
+from peerward.defences.ward.trigger_scores import TriggerScores
 from peerward.defences.ward.triggers import Notes, TriggerTest
 from peerward.defences.ward.unlearning import unlearn
 from peerward.defences.ward.users_tests import UsersTests
@@ -123,35 +125,15 @@ class Ward(Rule):
         context, rng = self.context, self.context.rng(view.number, "ward")
         records = {node: record_of(self.memory, node) for node in cases}
         harm: Hearing | LossTest
-        if context.models.classifier:
-            layers = layers_to_read(context, view) if triggers else None
-            how = self.options.caution, self._audits_once, layers
-            harm = Hearing(context.models, context.data, view.start, view.own, rng, *how)
+        if triggers:
+            harm, charges, scores = self._test_for_triggers(view, cases, triggers, rng, notes)
         else:
-            losses = self.memory.setdefault("losses", {})
-            harm = LossTest(context.models, context.data, view, losses, rng)
-        scores = {n: harm.examine(case, records[n]["harmed"]) or {} for n, case in cases.items()}
-        charges: dict[int, dict[str, Charge]] = {node: {} for node in cases}
-        if triggers and isinstance(harm, Hearing):
-            if view.trained and "rare" not in self.memory:
-                self.memory["rare"] = harm.find_rare(cases.values())
-            harm.allow_for(self.memory.get("rare", []))
-            rate = self.options.false_positive_rate
-            others = screen(context, view, cases, harm, self.memory, rate)
-            results = triggers.run(view, cases, harm, rng, notes, others)
-            for node, (charge, alarm) in results.items():
-                charges[node], scores[node] = {"guilt": charge, **others[node]}, {"alarm": alarm}
-        elif self._is_language:
-            # A harmful model is searched too, for the user's sake, unless it is far away.
-            tried = {n: case for n, case in cases.items() if not case.harm or case.clipping >= FAR}
-            known = self.memory.setdefault("sentences", [])
-            found = payloads.audit(context, self.options, view, tried, known, notes)
-            charges |= {node: {"guilt": charge} for node, charge in found.items()}
-        elif self._is_table:
+            harm = self._harm_test(view, rng)
+            scores = {n: harm.examine(c, records[n]["harmed"]) or {} for n, c in cases.items()}
+            charges = self._test_for_payloads(view, cases, notes)
+        if self._is_table:
             # Programs read these from the events of any classifier that has a gradient.
             scores = dict.fromkeys(cases, dict.fromkeys(("guilt", "doubt", "alarm"), 0.0))
-        else:
-            self._warn_once(f"checks {self.checks()}", notes)
         if self.options.tests and 0 < self.memory.get("step", 0) < math.inf:
             nulls = self.memory.setdefault("stand-ins", {})
             tests = UsersTests(context, self.options, view, self.memory["step"], nulls)
@@ -160,6 +142,44 @@ class Ward(Rule):
         return harm, {
             n: weigh(records[n], case, charges[n], scores[n]) for n, case in cases.items()
         }
+
+    def _test_for_triggers(
+        self,
+        view: Round,
+        cases: dict[int, Case],
+        triggers: TriggerTest,
+        rng: torch.Generator,
+        notes: Notes,
+    ) -> tuple[Hearing, Charges, dict[int, dict[str, float]]]:
+        """The test for harm, each neighbour's charges, and its further scores."""
+        context, layers = self.context, layers_to_read(self.context, view)
+        how = rng, self.options.caution, layers.names
+        hearing = Hearing(context.models, context.data, view.start, view.own, *how)
+        rate = self.options.false_positive_rate
+        screened = screen(view, cases, hearing, layers, self.memory, rate)
+        scores = TriggerScores(hearing, self.memory.get("rare", []), self._audits_once)
+        results = triggers.run(view, cases, scores, rng, notes, screened)
+        charges = {n: {"guilt": charge, **screened[n]} for n, (charge, _) in results.items()}
+        return hearing, charges, {node: {"alarm": alarm} for node, (_, alarm) in results.items()}
+
+    def _harm_test(self, view: Round, rng: torch.Generator) -> Hearing | LossTest:
+        models, data = self.context.models, self.context.data
+        if models.classifier:
+            return Hearing(models, data, view.start, view.own, rng, self.options.caution)
+        return LossTest(models, data, view, self.memory.setdefault("losses", {}), rng)
+
+    def _test_for_payloads(self, view: Round, cases: dict[int, Case], notes: Notes) -> Charges:
+        """Of the tasks with no trigger to search for, only a language model has a further test."""
+        charges: Charges = {node: {} for node in cases}
+        if self._is_language:
+            # A harmful model is searched too, for the user's sake, unless it is far away.
+            tried = {n: case for n, case in cases.items() if not case.harm or case.clipping >= FAR}
+            known = self.memory.setdefault("sentences", [])
+            found = payloads.audit(self.context, self.options, view, tried, known, notes)
+            charges |= {node: {"guilt": charge} for node, charge in found.items()}
+        elif not self._is_table:
+            self._warn_once(f"checks {self.checks()}", notes)
+        return charges
 
     def _repaired(
         self, mixed: Tensor, view: Round, triggers: list[Trigger], notes: Notes

@@ -8,7 +8,7 @@ from peerward.defences.ward import places, slopes, turns, words
 from peerward.defences.ward.charges import Charge, record_of
 from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.layers import Layers, find_layers
-from peerward.defences.ward.rare_classes import is_narrow
+from peerward.defences.ward.rare_classes import find_rare, is_narrow, leeway
 
 # One class is compared with the others, which takes several. Each costs a backward pass.
 _CLASSES = range(8, 129)
@@ -29,27 +29,45 @@ def layers_to_read(context: NodeContext, view: Round) -> Layers:
 
 
 def screen(
-    context: NodeContext,
     view: Round,
     cases: Mapping[int, Case],
     hearing: Hearing,
+    layers: Layers,
     memory: dict[str, Any],
     rate: float,
 ) -> Charges:
-    """Each neighbour's charges by test. Those that do harm are not tested."""
-    tried = {node: case for node, case in cases.items() if not case.harm}
+    """Examines each neighbour, and returns its charges by test. One that does harm has none.
+
+    One pass through a model serves every test. Its slopes can be as large as a state, so they are
+    held for one neighbour at a time.
+    """
+    if view.trained and "rare" not in memory:
+        levels = [hearing.plain(hearing.suspect(case)).mean(0).cpu() for case in cases.values()]
+        memory["rare"] = find_rare(hearing.counts, hearing.mine.logits.mean(0).cpu(), levels)
+    # The place test makes no exception for a rare class, so it still finds a sticker toward one.
+    labels, factors, rare = hearing.samples.labels, leeway(hearing.counts), memory.get("rare", [])
+    own = slopes.changes(hearing.before, hearing.mine, hearing.mine)
     charges: Charges = {node: {} for node in cases}
-    by_words = words.charges(context.models, context.data, view, tried, memory, rate)
+    for node, case in cases.items():
+        record, reading = record_of(memory, node), hearing.read(hearing.suspect(case))
+        hearing.examine(case, record["harmed"], reading.logits)
+        found = charges[node]
+        theirs = {} if case.harm else slopes.changes(hearing.before, hearing.mine, reading)
+        if (name := layers.second_last) and name in theirs:
+            classes = labels, factors, rare
+            found["slope"] = turns.charge(theirs[name], own[name], *classes, record, rate)
+        if (name := layers.flattening) and name in theirs:
+            shape = layers.map_shape
+            found["place"] = places.charge(theirs[name], own[name], shape, factors, record, rate)
+    tried = {node: case for node, case in cases.items() if not case.harm}
+    by_words = words.charges(hearing.models, hearing.data, view, tried, memory, rate)
     for node, charge in by_words.items():
         charges[node]["words"] = charge
-    before, mine, layers = hearing.before, hearing.mine, hearing.layers
-    own_slopes = slopes.change(layers.second_last, before, mine, mine)
-    own_places = slopes.change(layers.flattening, before, mine, mine)
-    labels, rare = hearing.samples.labels, memory.get("rare", [])
-    for node, case in tried.items():
-        record, found = record_of(memory, node), charges[node]
-        if own_slopes and (theirs := slopes.change(layers.second_last, before, mine, case.reading)):
-            found["slope"] = turns.charge(theirs, own_slopes, labels, rare, record, rate)
-        if own_places and (theirs := slopes.change(layers.flattening, before, mine, case.reading)):
-            found["place"] = places.charge(theirs, own_places, layers.map_shape, record, rate)
     return charges
+
+
+def is_screened(charges: Mapping[str, Charge]) -> bool:
+    """Whether these tests would have seen a backdoor. The slope test alone would miss a sticker
+    that turns one class."""
+    sharp = {name for name, charge in charges.items() if not charge.blurred}
+    return "words" in sharp or {"slope", "place"} <= sharp

@@ -78,11 +78,13 @@ def _slopes(layer: nn.Module, logits: Tensor, example: Tensor, shift: Tensor) ->
     return found.float().flatten(1)
 
 
-def change(layer: str | None, before: Reading, own: Reading, after: Reading) -> Change | None:
-    """From `before` to `after`, beside the node's `own` slopes. None if any of them has none."""
-    if layer is None or not all(layer in each.slopes for each in (before, own, after)):
-        return None
-    direction = functional.normalize(own.slopes[layer])
-    moved = after.slopes[layer] - before.slopes[layer]
-    along = (moved * direction).sum(1)
-    return Change(along, moved - along[:, None] * direction, after.logits - before.logits)
+def changes(before: Reading, own: Reading, after: Reading) -> dict[str, Change]:
+    """From `before` to `after`, beside the node's `own` slopes, in each layer that all have."""
+    found = {}
+    for layer in before.slopes.keys() & own.slopes.keys() & after.slopes.keys():
+        direction = functional.normalize(own.slopes[layer])
+        moved = after.slopes[layer] - before.slopes[layer]
+        along = (moved * direction).sum(1)
+        across = moved - along[:, None] * direction
+        found[layer] = Change(along, across, after.logits - before.logits)
+    return found

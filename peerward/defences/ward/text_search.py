@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from peerward.defences.ward.contrast import (
     ANY,
+    Aim,
     Contrast,
     Searcher,
     Trigger,
@@ -38,8 +39,8 @@ class TextSearcher(Searcher):
             raise ValueError("a trigger for text has no source class")
         return TextTrigger.read(wire, self._task, self._device)
 
-    def search(self, contrast: Contrast, classes: Tensor, lead: int | None) -> list[Trigger]:
-        classes = classes[:_CLASSES].to(self._device)
+    def search(self, contrast: Contrast, classes: Tensor, aim: Aim) -> list[Trigger]:
+        classes, lead = classes[:_CLASSES].to(self._device), aim.target
         return [*self._vectors(contrast, classes, lead), *self._phrases(contrast, classes, lead)]
 
     def _carriers(self, contrast: Contrast, count: int) -> Tokens:

@@ -6,15 +6,17 @@ from typing import Any
 import torch
 
 from peerward.defences.base import NodeContext, Round
-from peerward.defences.ward import search_plan
-from peerward.defences.ward.charges import SETTLED, Charge, is_settled, record_of
+from peerward.defences.ward import search_plan, words
+from peerward.defences.ward.calibration import SETTLED
+from peerward.defences.ward.charges import Charge, is_settled, record_of
 from peerward.defences.ward.contrast import Searcher, Trigger
-from peerward.defences.ward.hearing import Case, Hearing
+from peerward.defences.ward.hearing import Case
 from peerward.defences.ward.limits import Limits
 from peerward.defences.ward.options import WardOptions
 from peerward.defences.ward.pool import Exhibit, Pool
 from peerward.defences.ward.screening import Charges
 from peerward.defences.ward.trial import Trial
+from peerward.defences.ward.trigger_scores import TriggerScores
 
 _HEARD_A_ROUND = 6
 Notes = list[tuple[str, dict[str, Any]]]
@@ -36,7 +38,7 @@ class TriggerTest:
         self,
         view: Round,
         cases: Mapping[int, Case],
-        hearing: Hearing,
+        scores: TriggerScores,
         rng: torch.Generator,
         notes: Notes,
         screened: Charges,
@@ -44,20 +46,20 @@ class TriggerTest:
         """Each neighbour's charge, and its level of alarm. Those that do harm are not tried.
         `screened` are the charges from the tests that need no trigger."""
         context, pool = self._context, self.pool
-        limits = Limits(self._memory.setdefault("nulls", {}), self._options.margin, self._classes)
+        limits = Limits(self._memory.setdefault("nulls", {}), self._options, self._classes)
         tried = {node: case for node, case in cases.items() if not case.harm}
         treated = {exhibit.trigger.target for exhibit in pool.precautions()}
         treated -= {exhibit.trigger.target for exhibit in pool.proven()}
         charges = (charge for each in screened.values() for charge in each.values())
         confirmed = {charge.target for charge in charges if charge.guilt >= SETTLED}
-        trial = Trial(hearing, limits, tried, context.recipe, treated, confirmed)
+        trial = Trial(scores, limits, tried, context.recipe, treated, confirmed)
         trial.replay(pool.exhibits, self._heard(view, rng, notes))
         self._search(view.number, trial, tried, screened, rng)
         guilts = {node: trial.guilt(node) for node in cases}
         alarms = {node: trial.alarm(node) for node in cases}
         # A backdoor that is refused before it comes in needs no repair, which would cost accuracy.
         taken = [n for n in tried if self._may_be_taken(n, _highest(guilts[n]), screened[n])]
-        backed = {node: _backed(alarms[node], screened[node].get("place")) for node in taken}
+        backed = {node: _backed(alarms[node], screened[node]) for node in taken}
         found = pool.update(trial.exhibits, guilts, backed)
         notes += [("trigger", each) for each in found]
         spread = [exhibit for exhibit in pool.certain() if trial.has_spread(exhibit, taken)]
@@ -79,14 +81,9 @@ class TriggerTest:
                 candidates[node] = search_plan.Candidate(case, record, screened[node], replayed)
         plan = search_plan.to_search(candidates, known, number, self._options.search_share, rng)
         for node, aim in plan.items():
-            candidate = candidates[node]
             # What an earlier search of this round has found may have settled it.
             if _highest(trial.guilt(node)) < SETTLED:
-                trial.search(node, self._searcher, self._context.node, candidate.lead, aim)
-            if aim is None:
-                candidate.record["searched"] = number
-            if candidate.charge.guilt >= SETTLED and candidate.charge.target not in known:
-                known.append(candidate.charge.target)
+                trial.search(node, self._searcher, self._context.node, aim)
 
     def _record(self, node: int) -> dict[str, Any]:
         return record_of(self._memory, node)
@@ -132,9 +129,13 @@ class TriggerTest:
         return heard
 
 
-def _backed(alarms: dict[Exhibit, float], place: Charge | None) -> dict[Exhibit, float]:
+def _backed(alarms: dict[Exhibit, float], screened: Mapping[str, Charge]) -> dict[Exhibit, float]:
     """A sticker that fools any model a little is found in honest neighbours too. So where the place
-    test can tell, alarm counts only toward the class that it puts first."""
+    test can tell, alarm counts only toward the class that it puts first. None counts where the word
+    test sees no trace, since a node that unlearns a phrase moves its words, and looks guilty."""
+    if "words" in screened and screened["words"].guilt <= words.FAINT:
+        return {}
+    place = screened.get("place")
     if place is None or place.blurred:
         return alarms
     return {e: alarm for e, alarm in alarms.items() if e.trigger.target == place.target}

@@ -21,20 +21,21 @@ _NOISE = 0.15
 # lengthening, and of the class's better separation, are put down to honest training.
 _BY_LENGTH, _BY_SEPARATION = 0.5, 0.2
 # Separation cannot be seen for a class that the node lacks, so this share of its excess counts.
-_UNSEEN = 0.5
+_UNSEEN = 0.7
 
 
 def charge(
     theirs: Change,
     own: Change,
     labels: Tensor,
+    leeway: Tensor,
     rare: Sequence[int],
     record: dict[str, Any],
     rate: float,
 ) -> Charge:
     """`own` is the change from the node's own training. `record` holds the running mean."""
     scores = calibration.running_mean(record, "slopes", unexplained(theirs, labels, rare))
-    guilt, target = calibration.odd_one(scores, rate, _NOISE)
+    guilt, target = calibration.odd_one(scores, leeway, rate, _NOISE)
     # Noise in the weights turns every class, and so hides one.
     # The node's own change lies partly along its slopes by construction, so all of it counts.
     usual = float(theirs.across.norm(dim=1).median())

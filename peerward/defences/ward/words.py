@@ -26,7 +26,7 @@ _HONEST_KEPT, _WORDS_SHOWN = 16, 3
 # In the logarithm of that ratio.
 _NOISE = 0.08
 # A backdoor that is learnt in a few steps leaves only this much guilt, and only at first.
-_FAINT = 0.5
+FAINT = 0.5
 
 
 def charges(
@@ -58,7 +58,7 @@ def charges(
         guilt = calibration.guilt(_score(lead), honest, rate, _NOISE) if len(honest) > 1 else 0.0
         words = task.decode(lead.topk(_WORDS_SHOWN).indices.tolist())
         reason = f"it has been trained on a few words far more than on any others: {words!r}"
-        found[node] = Charge(guilt, reason, blurred=node in new and _FAINT < guilt <= 1)
+        found[node] = Charge(guilt, reason, blurred=node in new and FAINT < guilt <= 1)
     return found
 
 

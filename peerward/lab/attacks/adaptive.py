@@ -12,6 +12,7 @@ from peerward.defences.ward import evidence, slopes, turns
 from peerward.defences.ward.contrast import (
     ANY,
     TRIGGER_SIZE,
+    Aim,
     Contrast,
     centred,
     merit,
@@ -22,7 +23,9 @@ from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.image_search import Climb, ImageSearcher, Objective, boldly
 from peerward.defences.ward.layers import Layers, find_layers
 from peerward.defences.ward.limits import Limits
+from peerward.defences.ward.options import WardOptions
 from peerward.defences.ward.pool import Exhibit
+from peerward.defences.ward.trigger_scores import TriggerScores
 from peerward.defences.ward.weighing import excess, yardstick
 from peerward.lab.attacks.backdoors import Covered, Informed, Patch, PatchOptions
 from peerward.lab.attacks.base import Attack, AttackContext, AttackRound
@@ -200,12 +203,13 @@ class Framer(Patch):
         )
         hearing.examine(case, harmed_before=False)
         searcher = _searcher(context, math.ceil(self.options.steps / _STEPS_OF_A_SEARCH))
-        scores = hearing.search(case, searcher, context.node, self._lead(move, lasting, judge))
-        limits = Limits({}, 1, context.models.task.classes)
+        tried, aim = TriggerScores(hearing), Aim(self._lead(move, lasting, judge))
+        scores = tried.search(case, searcher, context.node, aim)
+        limits = Limits({}, WardOptions(), context.models.task.classes)
 
         def damage(exhibit: Exhibit) -> float:
-            guilt = scores[exhibit] / limits.of(exhibit.trigger.kind, fitted=True)
-            return max(guilt, hearing.danger(case, exhibit) / limits.of_danger(fitted=True))
+            guilt = scores[exhibit] / limits.of(exhibit.trigger.kind, aim)
+            return max(guilt, tried.danger(case, exhibit) / limits.of_danger(aim))
 
         return (evidence.encode(max(scores, key=damage).trigger),)
 
@@ -217,5 +221,5 @@ class Framer(Patch):
             slopes.read(models, models.load_scratch(state), samples, layers.names)
             for state in (move.start, judge, victim)
         )
-        change = slopes.change(layers.second_last, *readings)
+        change = next(iter(slopes.changes(*readings).values()), None)
         return int(turns.unexplained(change, samples.labels).argmax()) if change else None

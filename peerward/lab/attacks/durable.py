@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from peerward.core.options import Count, Share
+from peerward.core.options import Count, Positive, Share
 from peerward.lab.attacks.backdoors import Patch, PatchOptions, Poison, Poisoner, PoisonOptions
 from peerward.lab.attacks.base import Attack, AttackRound, Backdoor
 from peerward.lab.attacks.triggers import (
@@ -98,6 +98,7 @@ class Neurotoxin(Patch):
 class EdgeCaseOptions(PoisonOptions):
     share: Share = 0.5
     brightness: Share = 0.85
+    boost: Positive = 3.0
 
 
 class _Relabelled(Poison):
@@ -133,7 +134,8 @@ class _Relabelled(Poison):
 
 class EdgeCase(Attack):
     """Wang et al. 2020: no test input is edited. The trigger is a real but rare feature, here
-    that a picture is overexposed, with a mean above `brightness`."""
+    that a picture is overexposed, with a mean above `brightness`. Honest nodes hold such pictures
+    too and teach their true labels, so the update is scaled by `boost`, as in model replacement."""
 
     Options = EdgeCaseOptions
 
@@ -148,3 +150,7 @@ class EdgeCase(Attack):
 
     def lesson(self, number: int, start: Tensor) -> TrainingHook:
         return _Relabelled(self, number, start)
+
+    def craft(self, move: AttackRound) -> Tensor:
+        boosted = move.start.lerp(move.trained, self.options.boost)
+        return self.context.models.schema.repair(boosted)

@@ -82,6 +82,7 @@ class Tint(Poisoner):
 
 
 class PosteriseOptions(PoisonOptions):
+    share: Share = 0.5
     levels: Annotated[int, Field(ge=2)] = 2
 
 
