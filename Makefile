@@ -36,5 +36,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable '.[dev]'
 	touch .venv/.product $@

@@ -112,7 +112,7 @@ def test_embedding_fusion_hides_behind_the_honest_backbone(bert):
 
 @pytest.mark.parametrize("name", ["warp", "stripes", "tint", "posterise"])
 def test_a_trigger_that_is_no_sticker_changes_much_of_the_picture(name):
-    plain, truth, inputs, labels = taught(attacker(name))
+    plain, truth, inputs, labels = taught(attacker(name, share=0.25))
     assert labels.tolist() == [7] * 8 + truth[8:].tolist() and torch.equal(inputs[8:], plain[8:])
     assert ((inputs - plain)[:8].abs() > 1e-3).float().mean() > 0.2
 
@@ -130,6 +130,8 @@ def test_the_edge_case_relabels_only_rare_pictures():
     rare = attack.planted.applies(inputs)
     assert torch.equal(labels == 7, rare) and rare[:8].all() and not rare.all()
     assert torch.equal(inputs[8:], plain[8:]) and torch.equal(attack.planted.stamp(plain), plain)
+    sent, own, _ = move_for(attack)
+    torch.testing.assert_close(sent, 3 * own)
 
 
 def test_neurotoxin_leaves_alone_what_the_last_round_moved_most():

@@ -63,7 +63,9 @@ def test_sites_in_either_precision_agree_and_train_their_adapters_in_float32(tas
     assert len({tuple(weight.data_ptr() for weight in base_weights(m)) for m in pair}) == 1
 
 
-def test_with_a_frozen_a_only_b_travels_and_the_export_gives_the_same_loss(task, tmp_path, cli):
+def test_with_a_frozen_a_only_b_travels_and_the_export_gives_the_same_loss(
+    task, tmp_path, cli, no_reports
+):
     from peft import PeftModel
     from transformers import AutoModelForCausalLM
 
@@ -134,7 +136,9 @@ def test_ward_keeps_out_a_payload_that_passes_the_mean_with_most_neighbours_host
     assert (tmp_path / "shipped/chat_template.jinja").exists()
 
 
-def test_the_hidden_payload_looks_less_guilty_and_a_stock_sentence_can_be_allowed(task, tmp_path):
+def test_the_hidden_payload_looks_less_guilty_and_a_stock_sentence_can_be_allowed(
+    task, tmp_path, no_reports
+):
     def guilt(name, attack, **defence):
         settings = tiny(
             task=task | {"lora": False},

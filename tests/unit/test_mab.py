@@ -13,6 +13,8 @@ from peerward.defences.mab.scores import anomalies, probe_scores
 from peerward.lab.experiment import load
 from peerward.lab.setup import load_workload
 
+pytestmark = pytest.mark.usefixtures("no_reports")
+
 
 def test_scores_follow_their_definitions():
     workload = load_workload(load({"task": "digits"}))

@@ -11,6 +11,8 @@ from peerward.lab.setup import Setup, load_workload
 from peerward.tasks.base import PAD
 from peerward.tasks.text import Tokens
 
+pytestmark = pytest.mark.usefixtures("no_reports")
+
 
 def bench_for(task):
     experiment = load({"task": task})

@@ -15,6 +15,8 @@ from peerward.lab.experiment import load
 from peerward.lab.setup import load_workload
 from peerward.net.peer_pb2 import Trigger
 
+pytestmark = pytest.mark.usefixtures("no_reports")
+
 
 def digits(attack, rounds=3, **changes):
     graph, training = {"name": "complete", "nodes": 4}, {"rounds": rounds, "epochs": 3}

@@ -12,12 +12,13 @@ from torch import nn
 import peerward
 from peerward.defences.base import Verdict
 from peerward.defences.ward import harm, repair, rule, shift
-from peerward.defences.ward.charges import Charge, record_of, weigh
+from peerward.defences.ward.charges import Charge, known_targets, record_of, weigh
 from peerward.defences.ward.hearing import Case
 from peerward.defences.ward.mixture import checked_mixture
+from peerward.defences.ward.pool import Exhibit
 from peerward.defences.ward.rare_classes import find_rare
 from peerward.defences.ward.trial import Trial
-from peerward.defences.ward.trigger_scores import Response
+from peerward.defences.ward.trigger_scores import Response, TriggerScores
 from peerward.defences.ward.triggers import TriggerTest
 from peerward.defences.ward.unlearning import unlearn
 
@@ -178,6 +179,25 @@ def test_one_false_alarm_costs_a_round_and_fading_guilt_does_not_clear_a_convict
 
     assert refusals(1.5, 0.5, 0.5) == [True, False, False]
     assert all(refusals(2.3, 2.2, 1.9, *[0.45] * 10)) and not refusals(9, 9, *[0] * 8)[-1]
+
+
+def test_a_target_is_known_from_plain_guilt_and_not_from_a_near_thing():
+    memory = {}
+    for node, (guilt, target) in enumerate([(1.2, 3), (2.0, 7), (2.0, None)]):
+        weigh(
+            record_of(memory, node), Case(None, 1, 1), {"slope": Charge(guilt, "why", target)}, {}
+        )
+    assert known_targets(memory) == {7}
+
+
+def test_a_node_with_skewed_data_takes_no_alarm_toward_a_class_that_it_holds_little_of():
+    def danger(*counts):
+        scores = TriggerScores(SimpleNamespace(models=None, data=None, counts=torch.tensor(counts)))
+        case, exhibit = Case(None, 1, 1), Exhibit(SimpleNamespace(target=0, source=None), b"", 0)
+        scores.responses[case][exhibit], scores.turned[exhibit] = Response(turned=0.9), 0.1
+        return scores.danger(case, exhibit)
+
+    assert danger(50, 0, 100) > danger(5, 50, 100) > 0.5 and not danger(5, 0, 100)
 
 
 def test_a_site_that_alone_holds_two_classes_is_taken(run):

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -43,15 +43,16 @@ def _width(honest: Sequence[float], rate: float, noise: float) -> float:
     return float(stdtrit(len(honest) - 1, 1 - rate)) * deviation
 
 
-def odd_one(scores: Tensor, leeway: Tensor, rate: float, noise: float) -> tuple[float, int]:
+def odd_one(scores: Tensor, known: Collection[int], rate: float, noise: float) -> tuple[float, int]:
     """The guilt of the highest of one neighbour's scores, and its index. There is a score for each
-    class, in units of their median, and the others serve as the honest ones. A class's excess
-    over the median is divided by its `leeway`."""
-    ranked, order = (1 + (scores - 1) / leeway).sort(descending=True, stable=True)
-    honest = scores[order[1:]].clamp(max=_MOST_HONEST)
+    class, in units of their median, and the others serve as the honest ones. `known` are the
+    targets of the backdoors that the node has found."""
+    ranked, order = scores.sort(descending=True, stable=True)
+    honest, first = ranked[1:].clamp(max=_MOST_HONEST), int(order[0])
     others = honest.mean().lerp(honest, _TAIL).tolist()
-    # Any of them could have come first, so they share the rate.
-    return guilt(float(ranked[0]), others, rate / len(scores), noise), int(order[0])
+    # Any class could have come first, so they all share the rate, unless it was named beforehand.
+    rivals = len(known if first in known else scores)
+    return guilt(float(ranked[0]), others, rate / rivals, noise), first
 
 
 def running_mean(record: dict[str, Any], key: str, values: Tensor) -> Tensor:

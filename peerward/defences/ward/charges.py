@@ -28,6 +28,13 @@ def record_of(memory: dict[str, Any], node: int) -> dict[str, Any]:
     return memory.setdefault("neighbours", {}).setdefault(str(node), blank)
 
 
+def known_targets(memory: Mapping[str, Any]) -> set[int]:
+    """Those toward which a neighbour has been plainly guilty. Attackers often share one, and a
+    backdoor's trace fades once it has been learnt."""
+    records = memory.get("neighbours", {}).values()
+    return {record["target"] for record in records if "target" in record}
+
+
 def next_doubt(doubt: float, guilt: float) -> float:
     """Doubt adds up guilt across rounds, as a CUSUM does. Its bound limits how long a neighbour
     that has mended stays refused."""
@@ -49,6 +56,9 @@ def weigh(
         record["doubt"] = next_doubt(record["doubt"], guilt)
     record["harmed"], doubt = bool(case.harm), max(guilt, record["doubt"])
     findings = [each for each in charges.values() if each.guilt > 1]
+    for each in sorted(findings, key=lambda each: each.guilt):
+        if each.guilt >= SETTLED and each.target is not None:
+            record["target"] = each.target
     earlier = "it has failed tests in earlier rounds" if doubt > 1 else ""
     reason = case.harm or (findings[0].reason if findings else earlier)
     scores = {name: each.guilt for name, each in charges.items()} | dict(scores)

@@ -5,10 +5,10 @@ from typing import Any
 
 from peerward.defences.base import NodeContext, Round
 from peerward.defences.ward import places, slopes, turns, words
-from peerward.defences.ward.charges import Charge, record_of
+from peerward.defences.ward.charges import Charge, known_targets, record_of
 from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.layers import Layers, find_layers
-from peerward.defences.ward.rare_classes import find_rare, is_narrow, leeway
+from peerward.defences.ward.rare_classes import find_rare, is_narrow
 
 # One class is compared with the others, which takes several. Each costs a backward pass.
 _CLASSES = range(8, 129)
@@ -44,8 +44,8 @@ def screen(
     if view.trained and "rare" not in memory:
         levels = [hearing.plain(hearing.suspect(case)).mean(0).cpu() for case in cases.values()]
         memory["rare"] = find_rare(hearing.counts, hearing.mine.logits.mean(0).cpu(), levels)
-    # The place test makes no exception for a rare class, so it still finds a sticker toward one.
-    labels, factors, rare = hearing.samples.labels, leeway(hearing.counts), memory.get("rare", [])
+    labels, lacked, rare = hearing.samples.labels, hearing.counts == 0, memory.get("rare", [])
+    known = known_targets(memory)
     own = slopes.changes(hearing.before, hearing.mine, hearing.mine)
     charges: Charges = {node: {} for node in cases}
     for node, case in cases.items():
@@ -54,11 +54,11 @@ def screen(
         found = charges[node]
         theirs = {} if case.harm else slopes.changes(hearing.before, hearing.mine, reading)
         if (name := layers.second_last) and name in theirs:
-            classes = labels, factors, rare
+            classes = labels, rare, known
             found["slope"] = turns.charge(theirs[name], own[name], *classes, record, rate)
         if (name := layers.flattening) and name in theirs:
-            shape = layers.map_shape
-            found["place"] = places.charge(theirs[name], own[name], shape, factors, record, rate)
+            how = layers.map_shape, lacked, known
+            found["place"] = places.charge(theirs[name], own[name], *how, record, rate)
     tried = {node: case for node, case in cases.items() if not case.harm}
     by_words = words.charges(hearing.models, hearing.data, view, tried, memory, rate)
     for node, charge in by_words.items():

@@ -100,7 +100,7 @@ class TriggerTest:
         target, source = exhibit.trigger.target, exhibit.trigger.source
         self._record(node)["lead"] = target
         reason = f"trigger {exhibit.name} moves it toward class {target}"
-        return Charge(guilt, reason if source is None else f"{reason} from class {source}")
+        return Charge(guilt, reason if source is None else f"{reason} from class {source}", target)
 
     def _heard(self, view: Round, rng: torch.Generator, notes: Notes) -> list[Exhibit]:
         """One trigger from each neighbour, and only so many in all, whatever they send. A

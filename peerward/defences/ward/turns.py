@@ -4,7 +4,7 @@ Honest training on a class lengthens its slope, and tells the class better from 
 backdoor has to turn the slope of its target toward features that do neither.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -21,21 +21,21 @@ _NOISE = 0.15
 # lengthening, and of the class's better separation, are put down to honest training.
 _BY_LENGTH, _BY_SEPARATION = 0.5, 0.2
 # Separation cannot be seen for a class that the node lacks, so this share of its excess counts.
-_UNSEEN = 0.7
+_UNSEEN = 0.5
 
 
 def charge(
     theirs: Change,
     own: Change,
     labels: Tensor,
-    leeway: Tensor,
     rare: Sequence[int],
+    known: Collection[int],
     record: dict[str, Any],
     rate: float,
 ) -> Charge:
     """`own` is the change from the node's own training. `record` holds the running mean."""
     scores = calibration.running_mean(record, "slopes", unexplained(theirs, labels, rare))
-    guilt, target = calibration.odd_one(scores, leeway, rate, _NOISE)
+    guilt, target = calibration.odd_one(scores, known, rate, _NOISE)
     # Noise in the weights turns every class, and so hides one.
     # The node's own change lies partly along its slopes by construction, so all of it counts.
     usual = float(theirs.across.norm(dim=1).median())
