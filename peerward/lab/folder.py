@@ -8,6 +8,7 @@ from peerward.core.errors import InputError, listed
 from peerward.core.files import make_folder, require_empty, write_json, write_text
 from peerward.core.settings import dump_yaml
 from peerward.lab.experiment import Experiment, load
+from peerward.privacy.ledger import LEDGER
 from peerward.runs.record import Record
 from peerward.runs.stored import CONFIG, DATA, PLAN, SUMMARY, read_json
 
@@ -36,6 +37,16 @@ def check(out: Path, experiment: Experiment, resume: bool) -> None:
                 )
     elif out.is_file() or any(entry.suffix != ".partial" for entry in out.glob("*")):
         raise InputError(f"Cannot resume {out}: it is not a run folder, as it has no {CONFIG}.")
+
+
+def check_budget(out: Path, experiment: Experiment) -> None:
+    """Without checkpoints a run starts over, and what it has spent of its budget stays spent."""
+    ledgers = () if experiment.checkpoints else out.glob(f"nodes/*/{LEDGER}")
+    if any(read_json(ledger).get("epsilon") for ledger in ledgers):
+        raise InputError(
+            f"Cannot resume {out}: it keeps no checkpoints, and has too little of its privacy "
+            "budget left to start over. Move that folder away, which starts a new budget."
+        )
 
 
 def binding(experiment: Experiment) -> dict[str, Any]:

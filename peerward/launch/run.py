@@ -42,6 +42,7 @@ def run_experiment(
     began = time.monotonic()
     keep_freed_memory()
     folder.check(out, experiment, resume)
+    folder.check_budget(out, experiment)
     plan = make_plan(experiment)
     plan.require_met()
     folder.check_graph(out, plan.neighbours)

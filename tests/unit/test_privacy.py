@@ -96,6 +96,15 @@ def test_a_run_draws_the_noise_and_the_rows_that_its_ledger_says(tmp_path, monke
     assert not any("loss" in event.data for event in log(tmp_path, 0, "round"))
 
 
+def test_a_run_that_would_start_over_on_a_spent_budget_is_refused(tmp_path, no_reports):
+    settings = private(checkpoints=False, training={"rounds": 1, "epochs": 1})
+    peerward.run(settings, tmp_path, quiet=True)
+    before = models(tmp_path)
+    with pytest.raises(InputError, match="keeps no checkpoints"):
+        peerward.run(settings, tmp_path, resume=True, quiet=True)
+    assert models(tmp_path) == before
+
+
 def test_a_private_run_is_not_repeatable(tmp_path, no_reports):
     for name in "ab":
         peerward.run(private(training={"rounds": 1, "epochs": 1}), tmp_path / name, quiet=True)
