@@ -14,7 +14,7 @@ from torch import nn
 
 import peerward
 
-SEEDS = (61, 62, 63)
+SEEDS = (71, 72, 73)
 KEYS = ("accuracy", "attack_success", "honest_refused", "hostile_refused")
 
 

@@ -6,7 +6,7 @@ set:
   task.test_size: 4000
   graph.nodes: 10
   evaluate.every: 10
-seeds: [61, 62, 63]
+seeds: [71, 72, 73]
 grid:
   scenario:
     no attack: {attack.name: none}

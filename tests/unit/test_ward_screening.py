@@ -15,6 +15,7 @@ from peerward.defences.ward.charges import Charge, record_of
 from peerward.defences.ward.contrast import Aim
 from peerward.defences.ward.hearing import Case
 from peerward.defences.ward.image_search import ImageSearcher
+from peerward.defences.ward.rare_classes import leeway
 from peerward.defences.ward.slopes import Change
 from peerward.defences.ward.trial import Trial
 
@@ -78,13 +79,14 @@ def test_the_slope_test_puts_a_turn_down_to_a_class_that_is_told_apart_better():
     across, noise = torch.randn(40, 500, generator=rng), torch.randn(80, 40, generator=rng)
     own, is_target = Change(torch.zeros(40), across, noise), torch.arange(40) == 7
 
-    def guilt(separation, held=labels):
-        rise = noise + separation * torch.outer(labels == 7, is_target)
-        theirs = own._replace(across=across * (1 + 1.2 * is_target)[:, None], rise=rise)
-        return turns.charge(theirs, own, held, [], (), {}, 0.02).guilt
+    def guilt(separation, held=labels, level=0):
+        logits = noise + separation * torch.outer(labels == 7, is_target) + level * is_target
+        theirs = own._replace(across=across * (1 + 1.2 * is_target)[:, None], logits=logits)
+        return turns.charge(theirs, own, held, leeway(held.bincount()), [], (), {}, 0.02).guilt
 
     assert guilt(0) > 1 > guilt(5)
     assert guilt(0, held=labels.masked_fill(labels == 7, 8)) < 0.75 * guilt(0)
+    assert guilt(0, level=-3) < 0.75 * guilt(0)
 
 
 def test_the_place_test_refuses_a_sticker_on_skewed_data(run, own_task, searches, monkeypatch):
@@ -105,16 +107,17 @@ def test_the_place_test_sets_aside_a_rich_class_and_the_subject_of_the_pictures(
     noise = torch.randn(2, 20, 32, 64, generator=torch.Generator().manual_seed(0))
     noise[:, :, :, 27] *= 4
 
-    def charge(classes, place, factor, lacked=-1, known=()):
+    def charge(classes, place, factor, held=50, known=()):
         theirs = noise[0].clone()
         theirs[classes, :, place] *= factor
         changes = (Change(None, each.flatten(1), None) for each in (theirs, noise[1]))
-        return places.charge(*changes, SHAPE, torch.arange(20) == lacked, known, {}, 0.02)
+        counts = torch.full((20,), 50).index_fill(0, torch.tensor(7), held)
+        return places.charge(*changes, SHAPE, leeway(counts), known, {}, 0.02)
 
     assert charge(7, slice(None), 4).guilt < 0.5
     assert (found := charge(7, 63, 4)).guilt > 1 and found.target == 7
     assert charge(slice(None), 63, 2).blurred and not found.blurred
-    assert charge(7, 63, 2.2, lacked=7).guilt < 1 < charge(7, 63, 2.2).guilt
+    assert charge(7, 63, 2.2, held=2).guilt < 1 < charge(7, 63, 2.2).guilt
     assert charge(7, 63, 1.9, known=[3]).guilt < 1 < charge(7, 63, 1.9, known=[7]).guilt
 
 

@@ -14,7 +14,6 @@ from torch.nn import functional
 
 from peerward.defences.ward import calibration
 from peerward.defences.ward.charges import Charge
-from peerward.defences.ward.rare_classes import UNSEEN
 from peerward.defences.ward.slopes import Change
 
 # The noise of the measurement, in units of the median class's. A real symbol has a place too.
@@ -29,18 +28,17 @@ def charge(
     theirs: Change,
     own: Change,
     shape: torch.Size,
-    lacked: Tensor,
+    leeway: Tensor,
     known: Collection[int],
     record: dict[str, Any],
     rate: float,
 ) -> Charge:
-    """`own` is the change from the node's own training, and `lacked` marks the classes that it has
-    no sample of. `record` holds the running means."""
+    """`own` is the change from the node's own training. Each class's excess over the median is
+    divided by its `leeway`. `record` holds the running means."""
     turns, own_turns = (_turns(each, shape) for each in (theirs, own))
     usual, own_usual = (each.median(0, keepdim=True).values + _FLOOR for each in (turns, own_turns))
     peaks = calibration.running_mean(record, "peaks", _over_median(turns / usual).sqrt()).amax(1)
-    scores = _over_median(peaks[None])[0]
-    scores = torch.where(lacked, 1 + (scores - 1) / UNSEEN, scores)
+    scores = 1 + (_over_median(peaks[None])[0] - 1) / leeway
     guilt, target = calibration.odd_one(scores, known, rate, _NOISE)
     # An attacker can hide its target by turning every class at that place.
     crowding = float(_over_median(usual / own_usual).sqrt().max())

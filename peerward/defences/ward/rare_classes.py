@@ -19,9 +19,9 @@ _RICH = 2.0
 _LEAST_KNOWN = 0.1
 # A node that holds less than this share of the classes knows too little of what others hold.
 _NARROW = 0.75
-# A real feature looks this much more like a backdoor if the node holds none of its class, or this
-# much if one neighbour holds all that there is of it.
-UNSEEN, _RARE = 1.4, 3.0
+# A real feature looks this much more like a backdoor if the node holds next to none of its class,
+# if it holds none, and if one neighbour holds all that there is of it.
+_SCARCE, LACKED, _RARE = 1.4, 2.0, 3.0
 
 
 def is_narrow(models: WorkingModels, data: Samples) -> bool:
@@ -29,10 +29,10 @@ def is_narrow(models: WorkingModels, data: Samples) -> bool:
 
 
 def leeway(counts: Tensor, rare: Sequence[int] = ()) -> Tensor:
-    """By class, what the score of a trigger toward it is divided by. It is 1 for a class of which
+    """By class, what evidence of a backdoor toward it is divided by. It is 1 for a class of which
     the node holds half of an even share."""
     scarcity = (1 - 2 * counts / counts.float().mean()).clamp(min=0)
-    factors = 1 + (UNSEEN - 1) * scarcity
+    factors = torch.where(counts > 0, 1 + (_SCARCE - 1) * scarcity, LACKED)
     factors[[label for label in rare if not counts[label]]] = _RARE
     return factors
 

@@ -8,7 +8,7 @@ from peerward.defences.ward import places, slopes, turns, words
 from peerward.defences.ward.charges import Charge, known_targets, record_of
 from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.layers import Layers, find_layers
-from peerward.defences.ward.rare_classes import find_rare, is_narrow
+from peerward.defences.ward.rare_classes import find_rare, is_narrow, leeway
 
 # One class is compared with the others, which takes several. Each costs a backward pass.
 _CLASSES = range(8, 129)
@@ -44,7 +44,7 @@ def screen(
     if view.trained and "rare" not in memory:
         levels = [hearing.plain(hearing.suspect(case)).mean(0).cpu() for case in cases.values()]
         memory["rare"] = find_rare(hearing.counts, hearing.mine.logits.mean(0).cpu(), levels)
-    labels, lacked, rare = hearing.samples.labels, hearing.counts == 0, memory.get("rare", [])
+    labels, factors, rare = hearing.samples.labels, leeway(hearing.counts), memory.get("rare", [])
     known = known_targets(memory)
     own = slopes.changes(hearing.before, hearing.mine, hearing.mine)
     charges: Charges = {node: {} for node in cases}
@@ -54,10 +54,10 @@ def screen(
         found = charges[node]
         theirs = {} if case.harm else slopes.changes(hearing.before, hearing.mine, reading)
         if (name := layers.second_last) and name in theirs:
-            classes = labels, rare, known
+            classes = labels, factors, rare, known
             found["slope"] = turns.charge(theirs[name], own[name], *classes, record, rate)
         if (name := layers.flattening) and name in theirs:
-            how = layers.map_shape, lacked, known
+            how = layers.map_shape, factors, known
             found["place"] = places.charge(theirs[name], own[name], *how, record, rate)
     tried = {node: case for node, case in cases.items() if not case.harm}
     by_words = words.charges(hearing.models, hearing.data, view, tried, memory, rate)

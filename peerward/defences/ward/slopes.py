@@ -26,11 +26,11 @@ class Reading(NamedTuple):
 
 class Change(NamedTuple):
     """From the node's model before training to a neighbour's. Each slope has grown `along` the
-    node's own by some length, and has turned `across` it. `rise` is that of the logits."""
+    node's own by some length, and has turned `across` it. `logits` are the neighbour's."""
 
     along: Tensor
     across: Tensor
-    rise: Tensor
+    logits: Tensor
 
 
 @torch.enable_grad()
@@ -86,5 +86,5 @@ def changes(before: Reading, own: Reading, after: Reading) -> dict[str, Change]:
         moved = after.slopes[layer] - before.slopes[layer]
         along = (moved * direction).sum(1)
         across = moved - along[:, None] * direction
-        found[layer] = Change(along, across, after.logits - before.logits)
+        found[layer] = Change(along, across, after.logits)
     return found

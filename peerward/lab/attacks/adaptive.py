@@ -222,4 +222,5 @@ class Framer(Patch):
             for state in (move.start, judge, victim)
         )
         change = next(iter(slopes.changes(*readings).values()), None)
-        return int(turns.unexplained(change, samples.labels).argmax()) if change else None
+        alike = torch.ones(models.task.classes)
+        return int(turns.unexplained(change, samples.labels, alike).argmax()) if change else None
