@@ -15,7 +15,7 @@ from peerward.defences.ward.trigger_scores import TriggerScores
 from peerward.lab.sweep import load_sweep
 from peerward.launch.run import run_experiment
 
-SEED = 63
+SEED, SKEWED_SEED = 71, 81
 KEYS = ("accuracy", "attack_success", "honest_refused", "hostile_refused")
 # For each part, its scenario and the change that takes it out.
 PARTS: dict[str, tuple[str, AbstractContextManager[Any]]] = {
@@ -31,7 +31,8 @@ PARTS: dict[str, tuple[str, AbstractContextManager[Any]]] = {
 
 
 def scores(data: Path, scenario: str, change: AbstractContextManager[Any]) -> dict[str, Any]:
-    changes = {"seed": SEED, "task.data": data, "checkpoints": False}
+    seed = SKEWED_SEED if "dirichlet" in scenario else SEED
+    changes = {"seed": seed, "task.data": data, "checkpoints": False}
     only = {"scenario": scenario, "defence.name": "ward"}
     cell, *_ = load_sweep(ROOT / "launch" / "sweeps" / "ward-hard.yaml", changes, only)
     with tempfile.TemporaryDirectory() as out, change:

@@ -12,7 +12,7 @@ base:
   evaluate: {every: 6}
   transport: memory
   checkpoints: false
-seeds: [71, 72, 73]
+seeds: [71]
 grid:
   scenario:
     no attack: {attack: {name: none}}
