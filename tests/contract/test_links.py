@@ -16,6 +16,7 @@ from peerward.net.codec import Codec
 from peerward.net.liveness import State
 from peerward.net.mailbox import Mailbox
 from peerward.net.messages import Message, NetworkOptions
+from peerward.net.refusal import Refused
 from peerward.net.rpc.transport import GrpcTransport
 
 
@@ -67,6 +68,25 @@ def test_min_rate_decides_whether_a_slow_link_is_cut_off(linked):
     assert swap(1) == [{}, {}]
     # By now a handshake that no call had followed would have been reported.
     assert not nodes[0].mailbox.refusals() and not nodes[1].mailbox.refusals()
+
+
+def test_a_site_is_shut_out_until_a_call_of_its_own_is_answered(linked, monkeypatch):
+    """Neighbours go on greeting a revoked site, since it may come back with a new certificate."""
+    _, _, (site, neighbour) = linked(100)
+
+    def turn_away(*_):
+        raise Refused("revoked", "roster 2 revokes its certificate")
+
+    async def exclusion_after_a_greeting():
+        site.learn(neighbour.greeting(0))
+        return site.exclusion()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(neighbour._server, "_permit", turn_away)
+        assert site.collect([1]).missing
+        until(site.exclusion, 20)
+        assert "revoked" in site._wait(exclusion_after_a_greeting())
+    until(lambda: site.exclusion() is None, 20)
 
 
 def test_a_site_that_dials_out_pulls_again_once_its_neighbour_is_back():

@@ -46,7 +46,8 @@ class Link:
         self.reachable = True
         self.roster = 0
         self.features: frozenset[str] = frozenset()
-        # This is the neighbour's last answer, if it was that a roster shuts this node out.
+        # This is the neighbour's last answer, if it was that a roster shuts this node out. Its own
+        # calls do not count, since it goes on greeting a revoked site in case that has a new key.
         self.exclusion: str | None = None
         self._own, self._mailbox = own, own.mailbox
         self._left: int | None = None
@@ -88,7 +89,7 @@ class Link:
             self._left, self.reachable = greeting.boot, False
             self._mailbox.lost(self.node)
             return
-        self.features, self.exclusion = frozenset(greeting.features), None
+        self.features = frozenset(greeting.features)
         self.outbox.met(self.features, restarted=self.boot not in (None, greeting.boot))
         (self._must_pull.set if greeting.pull else self._must_pull.clear)()
         self.boot, self.reachable, self.roster = greeting.boot, True, greeting.roster
@@ -158,6 +159,7 @@ class Link:
                 self._swap_rosters("roster" in greeting.features, ours_is_newer)
             if isinstance(self.route, Dialled):  # Otherwise the server has acted on it already.
                 self._own.learn(greeting)
+            self.exclusion = None
             return True
         except Refused as refusal:
             self._mailbox.refuse(self.node, refusal)
