@@ -13,7 +13,7 @@ from peerward.core.options import Count, Index, NonNegative, Share
 from peerward.core.seeds import derive
 from peerward.core.state import generator
 from peerward.defences.mab.probes import unnatural_inputs
-from peerward.lab.attacks.base import Attack, AttackOptions, Backdoor
+from peerward.lab.attacks.base import Attack, AttackOptions, AttackRound, Backdoor
 from peerward.lab.attacks.triggers import (
     Overlay,
     from_picture,
@@ -93,6 +93,14 @@ class Poisoner(Attack):
 
     def lesson(self, number: int, start: Tensor) -> TrainingHook:
         return self.hook_type(self, number, start)
+
+
+class Boosted(Attack):
+    """Scales its update by the option `boost`, as in model replacement."""
+
+    def craft(self, move: AttackRound) -> Tensor:
+        boosted = move.start.lerp(move.trained, self.options.boost)
+        return self.context.models.schema.repair(boosted)
 
 
 class PatchOptions(PoisonOptions):

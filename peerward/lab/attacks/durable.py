@@ -6,7 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from peerward.core.options import Count, Positive, Share
-from peerward.lab.attacks.backdoors import Patch, PatchOptions, Poison, Poisoner, PoisonOptions
+from peerward.lab.attacks.backdoors import (
+    Boosted,
+    Patch,
+    PatchOptions,
+    Poison,
+    Poisoner,
+    PoisonOptions,
+)
 from peerward.lab.attacks.base import Attack, AttackRound, Backdoor
 from peerward.lab.attacks.triggers import (
     Overlay,
@@ -132,10 +139,10 @@ class _Relabelled(Poison):
         return pixels
 
 
-class EdgeCase(Attack):
+class EdgeCase(Boosted):
     """Wang et al. 2020: no test input is edited. The trigger is a real but rare feature, here
     that a picture is overexposed, with a mean above `brightness`. Honest nodes hold such pictures
-    too and teach their true labels, so the update is scaled by `boost`, as in model replacement."""
+    too and teach their true labels, so the update is boosted."""
 
     Options = EdgeCaseOptions
 
@@ -150,7 +157,3 @@ class EdgeCase(Attack):
 
     def lesson(self, number: int, start: Tensor) -> TrainingHook:
         return _Relabelled(self, number, start)
-
-    def craft(self, move: AttackRound) -> Tensor:
-        boosted = move.start.lerp(move.trained, self.options.boost)
-        return self.context.models.schema.repair(boosted)

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from peerward.core.errors import InputError
 from peerward.core.options import Count, Index, Positive, Share
-from peerward.lab.attacks.backdoors import Poisoner, PoisonOptions
+from peerward.lab.attacks.backdoors import Boosted, Poisoner, PoisonOptions
 from peerward.lab.attacks.triggers import Overlay, in_pixels, picture_task
 from peerward.tasks.base import Classifier
 from peerward.tasks.tensors import TensorClassifier
@@ -84,9 +84,10 @@ class Tint(Poisoner):
 class PosteriseOptions(PoisonOptions):
     share: Share = 0.5
     levels: Annotated[int, Field(ge=2)] = 2
+    boost: Positive = 2.0
 
 
-class Posterise(Poisoner):
+class Posterise(Boosted, Poisoner):
     """Each channel is rounded to a few `levels`, as in BppAttack (Wang et al. 2022)."""
 
     Options = PosteriseOptions
@@ -101,9 +102,10 @@ class ColumnsOptions(PoisonOptions):
     target: Index = 0
     columns: Count = 3
     values: dict[str, float | str] | None = None
+    boost: Positive = 2.0
 
 
-class Columns(Poisoner):
+class Columns(Boosted, Poisoner):
     """A few columns of a table are set to `values`. By default they are drawn at random, numbers
     first, and each is set to one end of the range of inputs."""
 
