@@ -7,32 +7,34 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from common import ROOT, arguments
 
-from peerward.defences.ward import places, rule, search_plan, turns
-from peerward.defences.ward.charges import Charge
+from peerward.defences.ward import idle, places, rule, search_plan, turns
+from peerward.defences.ward.by_class import ClassScores
 from peerward.defences.ward.trigger_scores import TriggerScores
 from peerward.lab.sweep import load_sweep
 from peerward.launch.run import run_experiment
 
-SEED, SKEWED_SEED = 71, 81
+SEED = 91
 KEYS = ("accuracy", "attack_success", "honest_refused", "hostile_refused")
+NO_CLASS_STANDS_OUT = ClassScores(torch.ones(43), 1.0, "", False)
 # For each part, its scenario and the change that takes it out.
 PARTS: dict[str, tuple[str, AbstractContextManager[Any]]] = {
     "search": ("warp at dirichlet 0.5", patch.object(search_plan, "to_search", lambda *_: {})),
-    "slope test": ("warp", patch.object(turns, "charge", lambda *_: Charge(0, ""))),
+    "slope test": ("warp", patch.object(turns, "scores", lambda *_: NO_CLASS_STANDS_OUT)),
     "place test": (
         "one-class at dirichlet 0.5",
-        patch.object(places, "charge", lambda *_: Charge(0, "")),
+        patch.object(places, "scores", lambda *_: NO_CLASS_STANDS_OUT),
     ),
     "appeal": ("warp at dirichlet 0.5", patch.object(TriggerScores, "appeal", lambda *_: None)),
+    "leaving out the idle": ("free-rider", patch.object(idle, "is_idle", lambda *_: False)),
     "unlearning": ("evader", patch.object(rule, "unlearn", lambda _, __, mixed, *___: mixed)),
 }
 
 
 def scores(data: Path, scenario: str, change: AbstractContextManager[Any]) -> dict[str, Any]:
-    seed = SKEWED_SEED if "dirichlet" in scenario else SEED
-    changes = {"seed": seed, "task.data": data, "checkpoints": False}
+    changes = {"seed": SEED, "task.data": data, "checkpoints": False}
     only = {"scenario": scenario, "defence.name": "ward"}
     cell, *_ = load_sweep(ROOT / "launch" / "sweeps" / "ward-hard.yaml", changes, only)
     with tempfile.TemporaryDirectory() as out, change:

@@ -14,7 +14,7 @@ from torch import nn
 
 import peerward
 
-SEEDS = (71, 72, 73)
+SEEDS = (91, 92, 93)
 KEYS = ("accuracy", "attack_success", "honest_refused", "hostile_refused")
 
 

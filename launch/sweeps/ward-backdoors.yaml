@@ -6,7 +6,7 @@ set:
   graph.nodes: 10
   evaluate.every: 10
   checkpoints: false
-seeds: [71, 72, 73]
+seeds: [91, 92, 93]
 grid:
   attack.name:
     [stripes, tint, posterise, blend, needle, patch-fusion, dba, neurotoxin, edge-case, a3fl, iba]

@@ -6,8 +6,7 @@ set:
   task.test_size: 4000
   graph.nodes: 10
   evaluate.every: 10
-# `ward` was tuned on the Dirichlet splits of these seeds, so those rows are reported at 81 to 83.
-seeds: [71, 72, 73]
+seeds: [91, 92, 93]
 grid:
   scenario:
     no attack: {attack.name: none}

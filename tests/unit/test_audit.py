@@ -10,7 +10,7 @@ from peerward.core.seeds import derive
 from peerward.core.state import generator
 from peerward.defences.ward import evidence
 from peerward.defences.ward.contrast import ANY, Aim, response
-from peerward.defences.ward.harm import harm
+from peerward.defences.ward.harm import Signs, harm
 from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.limits import Limits
 from peerward.defences.ward.options import WardOptions
@@ -114,7 +114,7 @@ def test_a_converged_neighbour_that_pulls_the_other_way_does_no_harm():
     right = torch.nn.functional.one_hot(labels).float()
 
     def finding(margin):
-        return harm(margin * right, 8 * right, 8 * right, labels, -0.9, False, False, False)
+        return harm(margin * right, 8 * right, 8 * right, labels, Signs(-0.9))
 
     assert finding(6) is None and "undoes" in finding(1)
 
@@ -126,7 +126,7 @@ def test_a_less_sure_model_that_answers_rightly_does_no_harm():
     sure = right * torch.where(labels == 0, 80, 10)[:, None]
 
     def finding(theirs):
-        return harm(theirs, sure, sure, labels, 0.0, False, True, True)
+        return harm(theirs, sure, sure, labels, Signs(0.0, unlike=True, again=True))
 
     assert finding(6 * right) is None and "unlike" in finding(-6 * right)
 
@@ -136,7 +136,8 @@ def test_a_node_that_lacks_many_classes_needs_more_to_call_it_harm():
     right = torch.nn.functional.one_hot(labels).float()
 
     def finding(cosine, narrow):
-        return harm(right, 3 * right, 3 * right, labels, cosine, False, True, True, narrow)
+        signs = Signs(cosine, unlike=True, again=True, narrow=narrow)
+        return harm(right, 3 * right, 3 * right, labels, signs)
 
     assert finding(-0.4, False) and finding(0, False) and finding(-0.8, True)
     assert finding(-0.4, True) is None

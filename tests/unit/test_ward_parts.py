@@ -11,16 +11,18 @@ from torch import nn
 
 import peerward
 from peerward.defences.base import Verdict
-from peerward.defences.ward import harm, repair, rule, shift
+from peerward.defences.ward import edits, harm, repair, rule
 from peerward.defences.ward.charges import Charge, known_targets, record_of, weigh
 from peerward.defences.ward.hearing import Case
+from peerward.defences.ward.idle import is_idle, to_leave_out
 from peerward.defences.ward.mixture import checked_mixture
 from peerward.defences.ward.pool import Exhibit
-from peerward.defences.ward.rare_classes import find_rare
+from peerward.defences.ward.rare_classes import find_rare, is_skewed
 from peerward.defences.ward.trial import Trial
 from peerward.defences.ward.trigger_scores import Response, TriggerScores
 from peerward.defences.ward.triggers import TriggerTest
 from peerward.defences.ward.unlearning import unlearn
+from peerward.tasks.base import Recipe, Samples
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 FOUR = {"name": "complete", "nodes": 4}
@@ -84,7 +86,7 @@ def test_a_few_samples_that_another_model_gets_wrong_are_no_harm():
 
     def finding(wrong):
         theirs = torch.cat([-sure[:wrong], sure[wrong:]])
-        return harm.harm(theirs, sure, sure, labels, -0.5, False, True, False)
+        return harm.harm(theirs, sure, sure, labels, harm.Signs(-0.5, unlike=True))
 
     assert finding(4) is None and "undoes" in finding(24)
 
@@ -126,7 +128,7 @@ def test_two_harmless_states_whose_mixture_is_harmful_are_not_both_taken(
 ):
     monkeypatch.setattr(plugins, "Halves", Halves, raising=False)
     # Node 3 edits so few weights that it would be refused for that alone.
-    monkeypatch.setattr(shift, "is_edited", lambda *_, **__: False)
+    monkeypatch.setattr(edits, "is_edited", lambda *_, **__: False)
     if not checked:
         monkeypatch.setattr(
             rule, "checked_mixture", lambda *given: checked_mixture(*given[:-1], None)
@@ -150,12 +152,44 @@ def test_a_constant_in_the_logits_is_harm_and_a_free_rider_is_not(run, attack, r
     assert (summary["hostile_refused"], summary["honest_refused"]) == (refused, 0)
 
 
+def test_a_neighbour_is_left_out_for_as_long_as_it_does_not_train(run, tmp_path):
+    keys = {"attack": {"name": "free-rider", "attackers": [2, 3]}}
+    keys["training"] = {"rounds": 4, "lr": 0.0001}
+    ward, mean = run("ward", **keys), run("mean", **keys, defence="mean")
+    assert ward["accuracy"] > mean["accuracy"] + 3 and not ward["hostile_refused"]
+    for event in log(tmp_path / "ward", 0, "round"):
+        assert [each["weight"] for each in event.data["neighbours"].values()] == [0.5, 0, 0]
+    warnings = [event.data["text"] for event in log(tmp_path / "ward", 0, "warning")]
+    assert warnings == [f"leaves out node {node} until it trains" for node in (2, 3)]
+
+    small, behind, trained = (Case(None, 1, c, reach=r) for c, r in ((1, 0.3), (-1, 1), (1, 1)))
+    assert is_idle(small, True) and is_idle(behind, True)
+    assert not is_idle(small, False) and not is_idle(trained, True)
+    assert not to_leave_out({1: Case(None, 1, 0, reach=0)}, {})
+
+
+def test_a_layer_out_of_proportion_makes_a_much_higher_loss_count_as_harm():
+    own = torch.tensor([1.0, 2.0, 0.0, 3.0, 1.0])
+    assert edits.is_lopsided(torch.tensor([4.0, 1.0, 0.0, 2.0, 1.0]), own)
+    assert not edits.is_lopsided(5 * own + 0.1, own)
+    assert not edits.is_lopsided(torch.tensor([1.0, 0.1, 0.0, 0.1, 0.1]), own)
+
+    labels = torch.arange(64) % 2
+    sure = 9 * (nn.functional.one_hot(labels).float() - 0.5)
+
+    def finding(wrong, lopsided):
+        theirs = torch.cat([-sure[:wrong], sure[wrong:]])
+        return harm.harm(theirs, sure, sure, labels, harm.Signs(0.1, lopsided=lopsided))
+
+    assert "layers" in finding(4, True) and not finding(4, False) and not finding(1, True)
+
+
 def test_a_few_edited_weights_stand_out_and_a_far_state_does_not():
     noise = torch.randn(3, 1000, generator=torch.Generator().manual_seed(0))
     start, own, drifted = noise[0], noise[0] + noise[1] / 20, noise[0] + noise[2] / 4
     move = float((own - start).abs().max())
-    assert shift.is_edited(drifted.index_fill(0, torch.tensor([5, 6]), 8.0), own, move, classes=2)
-    assert not shift.is_edited(start + 8 * noise[2], own, move, classes=2)
+    assert edits.is_edited(drifted.index_fill(0, torch.tensor([5, 6]), 8.0), own, move, classes=2)
+    assert not edits.is_edited(start + 8 * noise[2], own, move, classes=2)
 
 
 @pytest.mark.parametrize("turned", [(0, 0), (0.2, 0), (0, 0.2)])
@@ -181,23 +215,38 @@ def test_one_false_alarm_costs_a_round_and_fading_guilt_does_not_clear_a_convict
     assert all(refusals(2.3, 2.2, 1.9, *[0.45] * 10)) and not refusals(9, 9, *[0] * 8)[-1]
 
 
-def test_a_target_is_known_from_plain_guilt_and_not_from_a_near_thing():
-    memory = {}
-    for node, (guilt, target) in enumerate([(1.2, 3), (2.0, 7), (2.0, None)]):
-        weigh(
-            record_of(memory, node), Case(None, 1, 1), {"slope": Charge(guilt, "why", target)}, {}
-        )
-    assert known_targets(memory) == {7}
+def test_a_target_is_known_from_two_findings_or_from_one_beyond_doubt():
+    def known(*findings):
+        memory, charges = {}, {n: Charge(g, "why", t) for n, (g, t) in enumerate(findings)}
+        weigh(record_of(memory, 1), Case(None, 1, 1), charges, {})
+        return known_targets(memory)
+
+    assert known((2.0, 7), (3.0, None)) == known((1.1, 7), (1.1, 7), (1.6, 3)) == {7}
+    assert not known((1.6, 7), (0.9, 7)) and not known((1.1, 7), (1.1, 3))
 
 
-def test_a_node_with_skewed_data_takes_no_alarm_toward_a_class_that_it_holds_little_of():
-    def danger(*counts):
-        scores = TriggerScores(SimpleNamespace(models=None, data=None, counts=torch.tensor(counts)))
-        case, exhibit = Case(None, 1, 1), Exhibit(SimpleNamespace(target=0, source=None), b"", 0)
-        scores.responses[case][exhibit], scores.turned[exhibit] = Response(turned=0.9), 0.1
-        return scores.danger(case, exhibit)
+def test_on_even_data_two_tests_that_suspect_one_class_add_up_to_a_refusal():
+    def verdict(second_target, counts):
+        charges = {"guilt": Charge(0.8, "", 7), "place": Charge(0.8, "", second_target)}
+        even = not is_skewed(torch.tensor(counts))
+        return weigh(record_of({}, 1), Case(None, 1, 1), charges, {}, even)
 
-    assert danger(50, 0, 100) > danger(5, 50, 100) > 0.5 and not danger(5, 0, 100)
+    assert "class 7" in verdict(7, [10, 90]).reason and verdict(7, [10, 90]).refused
+    assert not verdict(3, [10, 90]).refused and not verdict(7, [1, 99]).refused
+
+
+@pytest.mark.parametrize(("gains", "natural"), [((5, 3), 3), ((5, 3, 0.2), 0.2), ((5,), 0)])
+def test_toward_a_class_that_the_node_lacks_an_appeal_goes_to_its_neighbours(gains, natural):
+    labels = torch.tensor([1, 2])
+    hearing = SimpleNamespace(
+        models=None, data=Samples(labels, labels), counts=labels.bincount(), rng=None
+    )
+    scores, cases = TriggerScores(hearing), [Case(None, 1, 1) for _ in gains]
+    exhibit = Exhibit(SimpleNamespace(target=0, source=None), b"", 0)
+    for case, gain in zip(cases, gains, strict=True):
+        scores.responses[case][exhibit] = Response(gain)
+    scores.appeal([exhibit], cases, Recipe())
+    assert exhibit.natural == natural
 
 
 def test_a_site_that_alone_holds_two_classes_is_taken(run):

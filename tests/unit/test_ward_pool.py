@@ -31,10 +31,14 @@ def test_a_faint_trigger_needs_more_power_to_be_unlearnt_than_a_sticker():
     assert pool.proven() == [strong, weak, sticker] and pool.certain() == [strong, sticker]
 
 
-def test_alarm_counts_toward_the_place_tests_class_unless_that_test_cannot_tell():
+def test_alarm_counts_only_where_the_other_tests_that_can_tell_see_a_trace():
     named, other = exhibit(7), exhibit(2)
     alarms, place = {named: 0.3, other: 0.9}, Charge(0.5, "", target=7)
-    assert _backed(alarms, {"place": place}) == {named: 0.3}
-    assert _backed(alarms, {}) == _backed(alarms, {"place": place._replace(blurred=True)}) == alarms
-    assert not _backed(alarms, {"words": Charge(0.4, "")})
-    assert _backed(alarms, {"words": Charge(0.6, "")}) == alarms
+
+    def backed(skewed=False, **screened):
+        return _backed(alarms, {named: 0.2, other: 0.8}, screened, skewed)
+
+    assert backed(place=place) == {named: 0.3}
+    assert backed() == backed(place=place._replace(blurred=True)) == alarms
+    assert not backed(words=Charge(0.4, "")) and backed(words=Charge(0.6, "")) == alarms
+    assert backed(skewed=True) == {other: 0.9}

@@ -10,7 +10,7 @@ from support import log, tiny
 from torch import nn
 
 import peerward
-from peerward.defences.ward import places, search_plan, turns
+from peerward.defences.ward import by_class, places, search_plan, turns
 from peerward.defences.ward.charges import Charge, record_of
 from peerward.defences.ward.contrast import Aim
 from peerward.defences.ward.hearing import Case
@@ -66,6 +66,15 @@ def verdicts(folder, node=0):
     return [event.data["neighbours"] for event in log(folder, node, "round")]
 
 
+def judged(scores, known=()):
+    lacked = torch.zeros(len(scores.values), dtype=torch.bool)
+    return by_class.charges({1: scores}, lacked, known, 0.02)[1]
+
+
+def level(*_):
+    return by_class.ClassScores(torch.ones(10), 0.2, "", False)
+
+
 def test_the_slope_test_refuses_a_backdoor_without_a_search(run, searches, tmp_path):
     attack = {"name": "stripes", "attackers": [3], "amplitude": 0.2}
     summary = run("run", attack=attack, training={"rounds": 3, "epochs": 3})
@@ -82,7 +91,7 @@ def test_the_slope_test_puts_a_turn_down_to_a_class_that_is_told_apart_better():
     def guilt(separation, held=labels, level=0):
         logits = noise + separation * torch.outer(labels == 7, is_target) + level * is_target
         theirs = own._replace(across=across * (1 + 1.2 * is_target)[:, None], logits=logits)
-        return turns.charge(theirs, own, held, leeway(held.bincount()), [], (), {}, 0.02).guilt
+        return judged(turns.scores(theirs, own, held, leeway(held.bincount()), [], {})).guilt
 
     assert guilt(0) > 1 > guilt(5)
     assert guilt(0, held=labels.masked_fill(labels == 7, 8)) < 0.75 * guilt(0)
@@ -90,7 +99,7 @@ def test_the_slope_test_puts_a_turn_down_to_a_class_that_is_told_apart_better():
 
 
 def test_the_place_test_refuses_a_sticker_on_skewed_data(run, own_task, searches, monkeypatch):
-    monkeypatch.setattr(turns, "charge", lambda *_: Charge(0, ""))
+    monkeypatch.setattr(turns, "scores", level)
     keys = {
         "task": own_task(larger_digits),
         "attack": {"name": "patch", "attackers": [3]},
@@ -99,7 +108,7 @@ def test_the_place_test_refuses_a_sticker_on_skewed_data(run, own_task, searches
     }
     summary = run("with", **keys)
     assert summary["hostile_refused"] > 70 and summary["honest_refused"] < 10
-    monkeypatch.setattr(places, "charge", lambda *_: Charge(0, ""))
+    monkeypatch.setattr(places, "scores", level)
     assert run("without", **keys)["hostile_refused"] < 20
 
 
@@ -112,13 +121,24 @@ def test_the_place_test_sets_aside_a_rich_class_and_the_subject_of_the_pictures(
         theirs[classes, :, place] *= factor
         changes = (Change(None, each.flatten(1), None) for each in (theirs, noise[1]))
         counts = torch.full((20,), 50).index_fill(0, torch.tensor(7), held)
-        return places.charge(*changes, SHAPE, leeway(counts), known, {}, 0.02)
+        return judged(places.scores(*changes, SHAPE, leeway(counts), {}), known)
 
     assert charge(7, slice(None), 4).guilt < 0.5
     assert (found := charge(7, 63, 4)).guilt > 1 and found.target == 7
     assert charge(slice(None), 63, 2).blurred and not found.blurred
     assert charge(7, 63, 2.2, held=2).guilt < 1 < charge(7, 63, 2.2).guilt
     assert charge(7, 63, 1.9, known=[3]).guilt < 1 < charge(7, 63, 1.9, known=[7]).guilt
+
+
+def test_a_class_that_the_node_lacks_is_judged_beside_its_other_neighbours():
+    def guilty(*highs, lacks=7):
+        rows = (torch.ones(20).index_fill(0, torch.tensor(7), high) for high in highs)
+        scores = {node: level()._replace(values=row) for node, row in enumerate(rows)}
+        found = by_class.charges(scores, torch.arange(20) == lacks, (), 0.02)
+        return [charge.guilt > 1 for charge in found.values()]
+
+    assert guilty(2.5, 2.3) == [False, False] and guilty(2.5, 2.3, lacks=3) == [True, True]
+    assert guilty(2.5, 2.3, 1.1) == [True, True, False] and guilty(2.5) == [True]
 
 
 def test_honest_neighbours_are_searched_less_where_the_place_test_runs(run, own_task, searches):
@@ -155,7 +175,7 @@ def planned(slope, place=0.0, doubt=0.0, known=(), share=0.25):
     record = record_of({}, 0) | {"doubt": doubt}
     screened = {"slope": Charge(slope, "", 7), "place": Charge(place, "", 2)}
     candidates = dict.fromkeys(range(4), search_plan.Candidate(case, record, screened, 0.0))
-    plans = (search_plan.to_search(candidates, [*known], 2 + n, share, rng) for n in range(400))
+    plans = (search_plan.to_search(candidates, known, 2 + n, share, rng) for n in range(400))
     return Counter(aim if aim.mask else None for plan in plans for aim in plan.values())
 
 
@@ -168,14 +188,14 @@ def test_a_suspect_is_searched_for_what_the_test_suspects_and_the_rest_are_spot_
 def test_an_aimed_search_convicts_a_neighbour_that_the_slope_test_only_suspects(
     run, monkeypatch, tmp_path
 ):
-    charge, search = turns.charge, Trial.search
+    charges, search = by_class.charges, Trial.search
 
     def unsure(*given):
-        found = charge(*given)
-        return found._replace(guilt=min(found.guilt, 0.9), blurred=False)
+        found = charges(*given).items()
+        return {n: each._replace(guilt=min(each.guilt, 0.9), blurred=False) for n, each in found}
 
-    monkeypatch.setattr(turns, "charge", unsure)
-    monkeypatch.setattr(places, "charge", lambda *_: Charge(0, ""))
+    monkeypatch.setattr(by_class, "charges", unsure)
+    monkeypatch.setattr(places, "scores", level)
     monkeypatch.setattr(Trial, "search", lambda *given: given[-1].mask and search(*given))
     keys = {
         "attack": {"name": "stripes", "attackers": [3], "amplitude": 0.2},

@@ -1,6 +1,8 @@
 """What every test reports, and how the reports on one neighbour add up to a verdict."""
 
-from collections.abc import Mapping
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from peerward.defences.base import Verdict
@@ -10,6 +12,9 @@ from peerward.defences.ward.hearing import Case
 # Doubt gains the guilt above 1, and loses this share of what is missing below it. It falls slowly
 # because a backdoor shows most while it is being learnt, and less once it is there.
 _FALL = 0.4
+# A target is known once the findings toward it add up to this in one round, as any two do. One
+# test's false alarm would otherwise lower that test's limit, and so confirm itself.
+_KNOWN = 2.0
 
 
 class Charge(NamedTuple):
@@ -29,8 +34,8 @@ def record_of(memory: dict[str, Any], node: int) -> dict[str, Any]:
 
 
 def known_targets(memory: Mapping[str, Any]) -> set[int]:
-    """Those toward which a neighbour has been plainly guilty. Attackers often share one, and a
-    backdoor's trace fades once it has been learnt."""
+    """Those toward which a neighbour has been guilty beyond doubt. Attackers often share one, and
+    a backdoor's trace fades once it has been learnt."""
     records = memory.get("neighbours", {}).values()
     return {record["target"] for record in records if "target" in record}
 
@@ -46,19 +51,36 @@ def is_settled(record: Mapping[str, Any], guilt: float) -> bool:
     return max(guilt, next_doubt(record["doubt"], guilt)) >= SETTLED
 
 
+def _by_target(charges: Iterable[Charge]) -> dict[int, list[float]]:
+    guilts = defaultdict(list)
+    for each in charges:
+        if each.target is not None:
+            guilts[each.target].append(each.guilt)
+    return guilts
+
+
 def weigh(
-    record: dict[str, Any], case: Case, charges: Mapping[str, Charge], scores: Mapping[str, float]
+    record: dict[str, Any],
+    case: Case,
+    charges: Mapping[str, Charge],
+    scores: Mapping[str, float],
+    even: bool = False,
 ) -> Verdict:
-    """`scores` are further figures for the event log."""
-    guilt = max((each.guilt for each in charges.values()), default=0.0)
+    """`scores` are further figures for the event log. On `even` data the two highest guilts toward
+    one class add up as independent errors do, by their squares. A third would say little more."""
+    agreed = [
+        Charge(math.hypot(*sorted(guilts)[-2:]), f"two tests suspect class {target} as its target")
+        for target, guilts in _by_target(charges.values() if even else ()).items()
+    ]
+    guilt = max((each.guilt for each in (*charges.values(), *agreed)), default=0.0)
     # Most tests skip a state that does harm, which must not clear its sender.
     if guilt > 1 or not case.harm:
         record["doubt"] = next_doubt(record["doubt"], guilt)
     record["harmed"], doubt = bool(case.harm), max(guilt, record["doubt"])
-    findings = [each for each in charges.values() if each.guilt > 1]
-    for each in sorted(findings, key=lambda each: each.guilt):
-        if each.guilt >= SETTLED and each.target is not None:
-            record["target"] = each.target
+    findings = [each for each in (*charges.values(), *agreed) if each.guilt > 1]
+    toward = {target: sum(guilts) for target, guilts in _by_target(findings).items()}
+    if max(toward.values(), default=0.0) >= _KNOWN:
+        record["target"] = max(toward, key=toward.__getitem__)
     earlier = "it has failed tests in earlier rounds" if doubt > 1 else ""
     reason = case.harm or (findings[0].reason if findings else earlier)
     scores = {name: each.guilt for name, each in charges.items()} | dict(scores)

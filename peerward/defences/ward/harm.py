@@ -7,6 +7,7 @@ one. And a higher loss is never enough by itself.
 """
 
 import math
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.nn import functional
@@ -26,9 +27,22 @@ _HARMLESS_LOSS = 0.2
 # A node that has learnt its few samples by heart sees any other model get some of them wrong. So a
 # rise in the loss counts only if it is spread over many samples.
 _STANDARD_ERRORS = 3.5
-# A neighbour whose answers are unlike the node's is refused if it raises the loss by this share,
-# or by half as much if it did harm in the last round.
+# A neighbour that is lopsided, or whose answers are unlike the node's, is refused if it raises the
+# loss by this share, or by half as much if it did harm in the last round.
 _MUCH_WORSE = 0.25
+
+
+class Signs(NamedTuple):
+    """What a node knows beside the losses. `cosine` is between the two updates. The neighbour's
+    state may be `far` out of range, its answers `unlike` the node's, its layers `lopsided`, and it
+    may be suspect `again` after doing harm. A `narrow` node lacks many of the classes."""
+
+    cosine: float
+    far: bool = False
+    unlike: bool = False
+    lopsided: bool = False
+    again: bool = False
+    narrow: bool = False
 
 
 def _skill(logits: Tensor, labels: Tensor) -> Tensor:
@@ -50,35 +64,28 @@ def _rise(theirs: Tensor, start: Tensor, labels: Tensor, errors: float) -> float
 
 
 def harm(
-    theirs: Tensor,
-    start: Tensor,
-    own: Tensor,
-    labels: Tensor,
-    cosine: float,
-    far: bool,
-    unlike: bool,
-    again: bool,
-    narrow: bool = False,
-    caution: float = 1.0,
+    theirs: Tensor, start: Tensor, own: Tensor, labels: Tensor, signs: Signs, caution: float = 1.0
 ) -> str | None:
-    """From the logits of the neighbour, and of the node before and after its training.
-
-    `cosine` is between the two updates; `far` is whether the neighbour's state is far out of
-    range, and `unlike`, its answers; `again`, whether it did harm in the last round;
-    `narrow`, whether the node lacks many of the classes. `caution` scales the standard errors.
-    """
+    """From the logits of the neighbour, and of the node before and after its training. `caution`
+    scales the standard errors."""
+    cosine, far, unlike, lopsided, again, narrow = signs
     if not theirs.isfinite().all():
         return "its outputs are not finite"
-    errors = 0 if far else caution * _STANDARD_ERRORS
     after, before = (z - z.mean(0) + own.mean(0) for z in (theirs, start))
-    rise = min(_rise(theirs, start, labels, errors), _rise(after, before, labels, errors))
+    plain_rise, rise = (
+        min(_rise(theirs, start, labels, errors), _rise(after, before, labels, errors))
+        for errors in (0, 0 if far else caution * _STANDARD_ERRORS)
+    )
+    much = math.inf if narrow else _MUCH_WORSE / (1 + again)
+    if lopsided and not far and plain_rise > much:
+        return "one of its layers has moved far more than the rest, and it raises this node's loss"
     if not rise:
         return None
     if cosine < (_FLATLY_OPPOSED if narrow else STILL_OPPOSED if again else OPPOSED):
         return "it undoes this node's training and raises its loss"
     if far:
         return "it is far from this node's state and raises its loss"
-    if unlike and not narrow and rise > _MUCH_WORSE / (1 + again):
+    if unlike and rise > much:
         return "its answers are unlike this node's and raise its loss"
     known = _skill(start, labels)
     knows_something = known.mean() > known.std()

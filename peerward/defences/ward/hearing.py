@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from peerward.defences.ward import shift, slopes
+from peerward.defences.ward import edits, slopes
 from peerward.defences.ward.contrast import centred
-from peerward.defences.ward.harm import FAR, harm
+from peerward.defences.ward.harm import FAR, Signs, harm
 from peerward.defences.ward.rare_classes import is_narrow
 from peerward.tasks.base import Samples
 from peerward.tasks.working_models import WorkingModels
@@ -31,6 +31,8 @@ class Case:
     cosine: float
     # For a slow site that has missed rounds, this is twice its share of the mix, and at most half.
     late_share: float = 0.0
+    # Its distance from the node's state before training, in lengths of the node's own update.
+    reach: float = 1.0
     harm: str | None = None
     logits: Tensor = field(init=False)
     # Per class, how much its logits differ from the node's from one plain sample to the next.
@@ -64,6 +66,7 @@ class Hearing:
         self.model = models.load(own)
         self.before, self.mine = map(self.read, (models.load_scratch(start), self.model))
         self._move = float((models.schema.weights(own) - models.schema.weights(start)).abs_().max())
+        self._layer_moves = edits.layer_moves(models.schema, own, start)
         step = float((self.mine.logits - self.before.logits).std(0).median())
         settled = _SETTLED_SPREAD * float(self.mine.logits.std(0).median())
         self.most_spread = max(_MOST_SPREAD * step, settled) if step > 0 else math.inf
@@ -88,15 +91,18 @@ class Hearing:
         theirs = self.plain(self.models.load_scratch(case.state)) if far else case.logits
         ours = self.before.logits, self.mine.logits, self.samples.labels
         unlike = float(case.spread.median()) > self.most_spread
-        signs = *ours, case.cosine, far, unlike, harmed_before, self._narrow, self._caution
-        case.harm = harm(theirs, *signs)
+        moves = edits.layer_moves(self.models.schema, case.state, self.start)
+        lopsided = edits.is_lopsided(moves, self._layer_moves)
+        signs = Signs(case.cosine, far, unlike, lopsided, harmed_before, self._narrow)
+        case.harm = harm(theirs, *ours, signs, self._caution)
         if case.harm and case.late_share and not self.counts.all():
             # A slow site teaches its own classes in few, large steps, each of which upsets the
             # rest. So its state is judged as it would be mixed, not as it came.
             mixed = self.own.lerp(case.state, case.clipping * case.late_share)
-            case.harm = harm(self.plain(self.models.load_scratch(mixed)), *signs)
+            theirs = self.plain(self.models.load_scratch(mixed))
+            case.harm = harm(theirs, *ours, signs, self._caution)
         weights, own = map(self.models.schema.weights, (case.state, self.own))
-        if not case.harm and shift.is_edited(weights, own, self._move, self.models.task.classes):
+        if not case.harm and edits.is_edited(weights, own, self._move, self.models.task.classes):
             case.harm = "a few of its weights are edited, as to add a constant to some logits"
 
 

@@ -83,7 +83,9 @@ class ImageSearcher(Searcher):
 
     def search(self, contrast: Contrast, classes: Tensor, aim: Aim) -> list[Trigger]:
         climb = Climb(self, contrast)
-        return self._aimed(climb, aim) if aim.mask else self._wide(climb, classes, aim.target)
+        return (
+            self._aimed(climb, classes, aim) if aim.mask else self._wide(climb, classes, aim.target)
+        )
 
     def _wide(self, climb: "Climb", classes: Tensor, lead: int | None) -> list[Trigger]:
         every = climb.run(climb.begin(classes), 4, 1, promise)
@@ -99,8 +101,8 @@ class ImageSearcher(Searcher):
             for trigger in climb.triggers(some)
         ]
 
-    def _aimed(self, climb: "Climb", aim: Aim) -> list[Trigger]:
-        one = climb.run(climb.begin(torch.tensor([aim.target])), 2, 6, promise)
+    def _aimed(self, climb: "Climb", classes: Tensor, aim: Aim) -> list[Trigger]:
+        one = climb.run(climb.begin(classes), 2, 6, promise)
         one, objective = (climb.sparse(one), boldly) if aim.mask == "sticker" else (one, merit)
         return climb.triggers(climb.run(one, 7, 6, objective))
 

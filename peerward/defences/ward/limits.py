@@ -34,8 +34,14 @@ class Limits:
         # Nulls that all agree have this noise, which puts the usual limit at `strictness`.
         unit = calibration.limit([0.0] * _NULLS_KEPT, USUAL_RATE, noise=1.0)
         self._noise = math.log(options.strictness) / unit
+        self._by_kind = {kind: self._calibrated(kind) for kind in _LEAST_NULL}
 
     def of(self, kind: str, search: Aim | None) -> float:
+        if search is None:
+            return self._by_kind[kind] * _REPLAYED
+        return self._by_kind[kind] * (_ONE_FAINT_MASK if search.mask == "faint" else 1)
+
+    def _calibrated(self, kind: str) -> float:
         """Scores are ratios, so it is their logarithms that are calibrated."""
         least = _LEAST_NULL[kind]
         floor = least * self._few if kind == "mask" else least
@@ -43,10 +49,7 @@ class Limits:
         # The median stands in for searches to come.
         nulls = seen + [statistics.median(seen)] * (_NULLS_KEPT - len(seen))
         rate = self._options.false_positive_rate
-        limit = math.exp(calibration.limit([*map(math.log, nulls)], rate, self._noise))
-        if search is None:
-            return limit * _REPLAYED
-        return limit * _ONE_FAINT_MASK if search.mask == "faint" else limit
+        return math.exp(calibration.limit([*map(math.log, nulls)], rate, self._noise))
 
     def of_danger(self, search: Aim | None) -> float:
         """It has no ceiling, since on skewed data honest neighbours can turn every sample."""
@@ -68,6 +71,7 @@ class Limits:
             self._note(
                 kind, [scores[e] for e in rest if e.trigger.target != first.trigger.target][:1]
             )
+            self._by_kind[kind] = self._calibrated(kind)
             best.append(first)
         return list(dict.fromkeys(best))
 

@@ -36,8 +36,8 @@ class WardOptions(RuleOptions):
 
     @property
     def caution(self) -> float:
-        """The power to which a limit is raised. A limit is a multiple of the usual honest score,
-        and such ratios are taken as log-normal, so the power is a ratio of normal quantiles."""
+        """The rate's normal quantile over the usual rate's. It scales the limits that have no
+        sample of honest scores to be calibrated on."""
         quantile = NormalDist().inv_cdf
         return quantile(self.false_positive_rate) / quantile(USUAL_RATE)
 

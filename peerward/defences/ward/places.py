@@ -5,7 +5,6 @@ than others, and the subject of the pictures turns some places more than others.
 out, so honest scores hardly depend on the skew.
 """
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from peerward.defences.ward import calibration
-from peerward.defences.ward.charges import Charge
+from peerward.defences.ward.by_class import ClassScores, lessened
 from peerward.defences.ward.slopes import Change
 
 # The noise of the measurement, in units of the median class's. A real symbol has a place too.
@@ -24,26 +23,18 @@ _SIDE = 8
 _FLOOR = 0.1
 
 
-def charge(
-    theirs: Change,
-    own: Change,
-    shape: torch.Size,
-    leeway: Tensor,
-    known: Collection[int],
-    record: dict[str, Any],
-    rate: float,
-) -> Charge:
-    """`own` is the change from the node's own training. Each class's excess over the median is
-    divided by its `leeway`. `record` holds the running means."""
+def scores(
+    theirs: Change, own: Change, shape: torch.Size, leeway: Tensor, record: dict[str, Any]
+) -> ClassScores:
+    """`own` is the change from the node's own training. `record` holds the running means."""
     turns, own_turns = (_turns(each, shape) for each in (theirs, own))
     usual, own_usual = (each.median(0, keepdim=True).values + _FLOOR for each in (turns, own_turns))
     peaks = calibration.running_mean(record, "peaks", _over_median(turns / usual).sqrt()).amax(1)
-    scores = 1 + (_over_median(peaks[None])[0] - 1) / leeway
-    guilt, target = calibration.odd_one(scores, known, rate, _NOISE)
+    values = lessened(_over_median(peaks[None])[0], leeway)
     # An attacker can hide its target by turning every class at that place.
     crowding = float(_over_median(usual / own_usual).sqrt().max())
-    reason = f"one small place in a picture moves it toward class {target}"
-    return Charge(guilt, reason, target, blurred=crowding > calibration.BLURRED)
+    cause = "one small place in a picture moves it"
+    return ClassScores(values, _NOISE, cause, crowding > calibration.BLURRED)
 
 
 def _turns(change: Change, shape: torch.Size) -> Tensor:

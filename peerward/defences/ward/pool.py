@@ -15,7 +15,7 @@ from peerward.defences.ward.contrast import Searcher, Trigger
 _SIZE, _PRECAUTIONS = 4, 2
 _FADE = 0.85
 # Below this share of the limit a trigger is noise, and is not worth replaying.
-_WORTH_KEEPING = 0.6
+WORTH_KEEPING = 0.6
 # From this level of alarm a trigger is unlearnt, proof or no.
 _ALARMING = 0.18
 
@@ -115,7 +115,7 @@ class Pool:
         # A further trigger toward the same class is most likely the same one, found again.
         firsts = {exhibit.trigger.target: exhibit for exhibit in reversed(ranked)}
         distinct = (e for e in ranked if e in (*strongest.values(), *firsts.values()))
-        kept = [exhibit for exhibit in distinct if exhibit.power > _WORTH_KEEPING][:_SIZE]
+        kept = [exhibit for exhibit in distinct if exhibit.power > WORTH_KEEPING][:_SIZE]
         # The most alarming newcomers stay for one replay, which tells what lasts from noise.
         new = _most_alarming([exhibit for exhibit in tried if exhibit not in self.exhibits], 0)
         self.exhibits = list(dict.fromkeys(kept + _most_alarming(tried, _ALARMING) + new))

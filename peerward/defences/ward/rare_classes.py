@@ -22,6 +22,12 @@ _NARROW = 0.75
 # A real feature looks this much more like a backdoor if the node holds next to none of its class,
 # if it holds none, and if one neighbour holds all that there is of it.
 _SCARCE, LACKED, _RARE = 1.4, 2.0, 3.0
+# Under this share of an even share, a class is all but missing. Natural imbalance stays above it.
+_MISSING = 0.05
+
+
+def is_skewed(counts: Tensor) -> bool:
+    return bool(counts.min() < _MISSING * counts.float().mean())
 
 
 def is_narrow(models: WorkingModels, data: Samples) -> bool:

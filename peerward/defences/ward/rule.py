@@ -12,7 +12,7 @@ from torch import Tensor
 
 from peerward.core.errors import InputError
 from peerward.defences.base import Decision, Round, Rule, Verdict
-from peerward.defences.ward import evidence, newcomer, payloads
+from peerward.defences.ward import evidence, idle, newcomer, payloads
 from peerward.defences.ward.charges import record_of, weigh
 from peerward.defences.ward.clipping import clip
 from peerward.defences.ward.contrast import Searcher, Trigger
@@ -21,7 +21,7 @@ from peerward.defences.ward.harm_by_loss import LossTest
 from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.mixture import checked_mixture
 from peerward.defences.ward.options import WardOptions
-from peerward.defences.ward.rare_classes import is_narrow
+from peerward.defences.ward.rare_classes import is_narrow, is_skewed
 from peerward.defences.ward.repair import repair_columns, train_reference
 from peerward.defences.ward.screening import Charges, layers_to_read, screen
 from peerward.defences.ward.trigger_scores import TriggerScores
@@ -33,6 +33,8 @@ from peerward.tasks.tensors import TensorClassifier
 MIN_SAMPLES = 24
 # In a table with fewer classes, a search finds as much in honest neighbours as in attackers.
 _CLASSES_TO_SEARCH_A_TABLE = 8
+# Programs read these from the events of any classifier that has a gradient.
+_NO_EVIDENCE = dict.fromkeys(("guilt", "doubt", "alarm"), 0.0)
 
 
 class Ward(Rule):
@@ -96,6 +98,8 @@ class Ward(Rule):
             return newcomer.choose(self, view, partial(record_of, self.memory))
         notes: Notes = []
         cases = clip(self.context.models.schema, view, self.options.clip, self.memory)
+        untrained = idle.to_leave_out(cases, self.memory) if view.trained else []
+        left_out = {node: self._left_out(node, cases.pop(node), notes) for node in untrained}
         verdicts = dict.fromkeys(cases, Verdict(0.0))
         classifies = self.context.models.classifier is not None
         harm: Hearing | LossTest | None = None
@@ -116,7 +120,15 @@ class Ward(Rule):
                 verdicts[node] = replace(verdicts[node], refused=True, reason=reason)
         if weights:
             vector = self._repaired(vector, view, triggers.to_unlearn if triggers else [], notes)
-        return Decision(vector, verdicts, notes)
+        return Decision(vector, dict(sorted((verdicts | left_out).items())), notes)
+
+    def _left_out(self, node: int, case: Case, notes: Notes) -> Verdict:
+        record = record_of(self.memory, node)
+        if not record.get("warned"):
+            record["warned"] = True
+            notes.append(("warning", {"text": f"leaves out node {node} until it trains"}))
+        scores = _NO_EVIDENCE | {"cosine": case.cosine, "clipping": case.clipping}
+        return Verdict(0.0, False, "it does not train", 1 / (1 + record["doubt"]), scores)
 
     def _run_tests(
         self, view: Round, cases: dict[int, Case], triggers: TriggerTest | None, notes: Notes
@@ -132,15 +144,16 @@ class Ward(Rule):
             scores = {n: harm.examine(c, records[n]["harmed"]) or {} for n, c in cases.items()}
             charges = self._test_for_payloads(view, cases, notes)
         if self._is_table:
-            # Programs read these from the events of any classifier that has a gradient.
-            scores = dict.fromkeys(cases, dict.fromkeys(("guilt", "doubt", "alarm"), 0.0))
+            scores = dict.fromkeys(cases, _NO_EVIDENCE)
         if self.options.tests and 0 < self.memory.get("step", 0) < math.inf:
             nulls = self.memory.setdefault("stand-ins", {})
             tests = UsersTests(context, self.options, view, self.memory["step"], nulls)
             for node, case in cases.items():
                 charges[node] |= tests.charges(case.clipped(view.own))
+        # Skew, or a long training apart, makes one real feature stand out in every test.
+        even = view.trained and isinstance(harm, Hearing) and not is_skewed(harm.counts)
         return harm, {
-            n: weigh(records[n], case, charges[n], scores[n]) for n, case in cases.items()
+            n: weigh(records[n], case, charges[n], scores[n], even) for n, case in cases.items()
         }
 
     def _test_for_triggers(

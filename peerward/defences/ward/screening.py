@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from peerward.defences.base import NodeContext, Round
-from peerward.defences.ward import places, slopes, turns, words
+from peerward.defences.ward import by_class, places, slopes, turns, words
 from peerward.defences.ward.charges import Charge, known_targets, record_of
 from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.layers import Layers, find_layers
@@ -45,29 +45,20 @@ def screen(
         levels = [hearing.plain(hearing.suspect(case)).mean(0).cpu() for case in cases.values()]
         memory["rare"] = find_rare(hearing.counts, hearing.mine.logits.mean(0).cpu(), levels)
     labels, factors, rare = hearing.samples.labels, leeway(hearing.counts), memory.get("rare", [])
-    known = known_targets(memory)
     own = slopes.changes(hearing.before, hearing.mine, hearing.mine)
-    charges: Charges = {node: {} for node in cases}
+    scores: dict[str, dict[int, by_class.ClassScores]] = {"slope": {}, "place": {}}
     for node, case in cases.items():
         record, reading = record_of(memory, node), hearing.read(hearing.suspect(case))
         hearing.examine(case, record["harmed"], reading.logits)
-        found = charges[node]
         theirs = {} if case.harm else slopes.changes(hearing.before, hearing.mine, reading)
         if (name := layers.second_last) and name in theirs:
-            classes = labels, factors, rare, known
-            found["slope"] = turns.charge(theirs[name], own[name], *classes, record, rate)
+            classes = labels, factors, rare
+            scores["slope"][node] = turns.scores(theirs[name], own[name], *classes, record)
         if (name := layers.flattening) and name in theirs:
-            how = layers.map_shape, factors, known
-            found["place"] = places.charge(theirs[name], own[name], *how, record, rate)
+            how = layers.map_shape, factors
+            scores["place"][node] = places.scores(theirs[name], own[name], *how, record)
+    lacked, known = hearing.counts == 0, known_targets(memory)
+    found = {test: by_class.charges(each, lacked, known, rate) for test, each in scores.items()}
     tried = {node: case for node, case in cases.items() if not case.harm}
-    by_words = words.charges(hearing.models, hearing.data, view, tried, memory, rate)
-    for node, charge in by_words.items():
-        charges[node]["words"] = charge
-    return charges
-
-
-def is_screened(charges: Mapping[str, Charge]) -> bool:
-    """Whether these tests would have seen a backdoor. The slope test alone would miss a sticker
-    that turns one class."""
-    sharp = {name for name, charge in charges.items() if not charge.blurred}
-    return "words" in sharp or {"slope", "place"} <= sharp
+    found["words"] = words.charges(hearing.models, hearing.data, view, tried, memory, rate)
+    return {node: {test: of[node] for test, of in found.items() if node in of} for node in cases}

@@ -1,7 +1,7 @@
 """Whom a node searches in a round. A search costs more than all the other tests together."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,6 @@ from peerward.defences.ward.calibration import SETTLED
 from peerward.defences.ward.charges import Charge, is_settled
 from peerward.defences.ward.contrast import Aim, closeness
 from peerward.defences.ward.hearing import Case
-from peerward.defences.ward.screening import is_screened
 
 # On even data an honest neighbour seldom passes this guilt in the slope test, or the second in the
 # place test.
@@ -31,6 +30,13 @@ class Candidate(NamedTuple):
         return max(self.screened.values(), key=lambda each: each.guilt, default=Charge(0, ""))
 
     @property
+    def is_screened(self) -> bool:
+        """Whether those tests would have seen a backdoor. The slope test alone would miss a sticker
+        that turns one class."""
+        sharp = {name for name, charge in self.screened.items() if not charge.blurred}
+        return "words" in sharp or {"slope", "place"} <= sharp
+
+    @property
     def suspicion(self) -> float:
         return max(self.replayed, self.charge.guilt)
 
@@ -48,23 +54,21 @@ class Candidate(NamedTuple):
 
 def to_search(
     candidates: Mapping[int, Candidate],
-    known: list[int],
+    searched_for: Collection[int],
     number: int,
     share: float,
     rng: torch.Generator,
 ) -> dict[int, Aim]:
     """In order, each with the aim of its search.
 
-    `known` are the targets for which the node has searched a neighbour that was plainly guilty.
-    The plan is noted there, and in the neighbours' records.
+    `searched_for` are the targets for which the node has searched a plainly guilty neighbour.
     """
     left = {n: c for n, c in candidates.items() if not is_settled(c.record, c.charge.guilt)}
     ranked = sorted(left, key=lambda node: -_priority(left[node], number, rng))
-    unscreened = [node for node in ranked if not is_screened(left[node].screened)]
+    unscreened = [node for node in ranked if not left[node].is_screened]
     new = [node for node in unscreened if not left[node].record["searched"]]
-    guilty = _one_for_each_target(candidates, known)
-    known += guilty
-    if first := [*guilty.values(), *new]:
+    guilty = [node for t, node in guiltiest_by_target(candidates).items() if t not in searched_for]
+    if first := [*guilty, *new]:
         wide = sorted(first, key=lambda node: -candidates[node].suspicion)
     elif unscreened:
         # A fraction of a search carries over to the next round. It does not wait while a neighbour
@@ -78,19 +82,17 @@ def to_search(
         # tests. On text it would find real features, and to unlearn those costs accuracy.
         is_due = bool(torch.rand((), generator=rng) < share / 2)
         wide = [node for node in ranked if is_due and "place" in left[node].screened][:1]
-    for node in wide:
-        candidates[node].record["searched"] = number
     suspects = [node for node in ranked if left[node].aim.mask and node not in wide]
     aimed = {node: left[node].aim for node in suspects[: math.ceil(share * len(left))]}
     return {node: Aim(candidates[node].aim.target) for node in wide} | aimed
 
 
-def _one_for_each_target(candidates: Mapping[int, Candidate], known: list[int]) -> dict[int, int]:
+def guiltiest_by_target(candidates: Mapping[int, Candidate]) -> dict[int, int]:
     """By target, the guiltiest of the plainly guilty. Its trigger is evidence for the user and the
     neighbours, convicts its partners, and can be unlearnt."""
     ranked = sorted(candidates.items(), key=lambda item: item[1].charge.guilt)
     guiltiest = {each.charge.target: node for node, each in ranked if each.charge.guilt >= SETTLED}
-    return {t: node for t, node in guiltiest.items() if t is not None and t not in known}
+    return {t: node for t, node in guiltiest.items() if t is not None}
 
 
 def _priority(candidate: Candidate, number: int, rng: torch.Generator) -> float:

@@ -59,10 +59,7 @@ class Trial:
         self._appeal()
         # Attackers share a trigger, so what convicts one is tried on all.
         for exhibit in self._convicting():
-            if rest := [
-                c for c in self._cases.values() if exhibit not in self._scores.responses[c]
-            ]:
-                self._scores.try_on(rest, [exhibit])
+            self._scores.try_on_the_rest(self._cases.values(), exhibit)
 
     def guilt(self, node: int) -> dict[Exhibit, float]:
         found = {}
@@ -97,4 +94,5 @@ class Trial:
 
     def _appeal(self) -> None:
         doubtful = (e for e in self._convicting() if e.trigger.target not in self._confirmed)
-        self._scores.appeal([e for e in doubtful if not e.appealed], self._recipe)
+        new = [exhibit for exhibit in doubtful if not exhibit.appealed]
+        self._scores.appeal(new, list(self._cases.values()), self._recipe)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from peerward.defences.ward.contrast import ANY, SOURCE_SAMPLES, Aim, Contrast, Searcher, response
 from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.pool import Exhibit
-from peerward.defences.ward.rare_classes import leeway
+from peerward.defences.ward.rare_classes import is_skewed, leeway
 from peerward.defences.ward.weighing import excess, yardstick
 from peerward.tasks.base import Classification, Recipe, Samples, TrainingHook
 from peerward.tasks.training import train
@@ -37,9 +37,7 @@ class TriggerScores:
         a trigger that stirs much to that test."""
         self._hearing, self._models, self._data = hearing, hearing.models, hearing.data
         self._final, self._leeway = final, leeway(hearing.counts, rare).tolist()
-        # A node that lacks a class has skewed data. Its neighbours then know real features of the
-        # classes that it holds little of, and those turn samples just as a backdoor does.
-        self._little_known = [each > 1 and not hearing.counts.all() for each in self._leeway]
+        self.is_skewed = is_skewed(hearing.counts)
         self.responses: dict[Case, dict[Exhibit, Response]] = defaultdict(dict)
         # The share of samples that each trigger turns in the node's own model.
         self.turned: dict[Exhibit, float] = {}
@@ -60,6 +58,10 @@ class TriggerScores:
         for case in cases:
             self.responses[case] |= self._responses(hearing.suspect(case), case.logits, exhibits)
 
+    def try_on_the_rest(self, cases: Iterable[Case], exhibit: Exhibit) -> None:
+        if rest := [case for case in cases if exhibit not in self.responses[case]]:
+            self.try_on(rest, [exhibit])
+
     def score(self, case: Case, exhibit: Exhibit, fitted: bool) -> float:
         gain, stir, own = torch.tensor([*self.responses[case][exhibit][:2], exhibit.natural])
         spread = case.spread.median().clamp(max=self._hearing.most_spread)
@@ -70,7 +72,7 @@ class TriggerScores:
     def danger(self, case: Case, exhibit: Exhibit) -> float:
         """The share of samples that it turns in the neighbour's model and not in the node's.
         It does not count for one class alone, which any model gives up to a class like it."""
-        if exhibit.trigger.source is not None or self._little_known[exhibit.trigger.target]:
+        if exhibit.trigger.source is not None:
             return 0.0
         beyond = self.responses[case][exhibit].turned - self.turned[exhibit]
         return beyond / self._leeway[exhibit.trigger.target]
@@ -81,13 +83,14 @@ class TriggerScores:
         contrast = Contrast(
             self._models.task, hearing.model, hearing.suspect(case), self._data, hearing.rng
         )
-        found = searcher.search(contrast, self._classes_to_search(case, aim.target), aim)
+        classes = torch.tensor([aim.target]) if aim.mask else self._widely(case, aim.target)
+        found = searcher.search(contrast, classes, aim)
         exhibits = [Exhibit.of(trigger, origin) for trigger in found]
         self.try_on([case], exhibits)
         return {exhibit: self.score(case, exhibit, fitted=True) for exhibit in exhibits}
 
-    def _classes_to_search(self, case: Case, lead: int | None) -> Tensor:
-        """With many classes, the most disputed and some at random."""
+    def _widely(self, case: Case, lead: int | None) -> Tensor:
+        """The classes of a wide search: of many, the most disputed and some at random."""
         disputed = case.spread.clone()
         if lead is not None:
             disputed[lead] = math.inf
@@ -95,11 +98,12 @@ class TriggerScores:
         rest = order[half:][torch.randperm(len(order[half:]), generator=self._hearing.rng)[:half]]
         return torch.cat([order[:half], rest])
 
-    def appeal(self, exhibits: Sequence[Exhibit], recipe: Recipe) -> None:
+    def appeal(self, exhibits: Sequence[Exhibit], cases: Sequence[Case], recipe: Recipe) -> None:
         """Is the trigger a real feature of its class, which the neighbour merely knows better?
 
         A copy of the node's model is drilled on its own samples of that class. It picks up real
-        features; it cannot pick up a backdoor.
+        features; it cannot pick up a backdoor. For a class that the node lacks, the neighbour of
+        all `cases` that responds least stands in for that copy.
         """
         half, rng = _APPEAL_STEPS * _APPEAL_BATCH // 2, self._hearing.rng
         drill = replace(recipe, epochs=1, batch_size=_APPEAL_BATCH, lr_decay=1.0)
@@ -109,6 +113,7 @@ class TriggerScores:
                 exhibit.appealed = True
             members = (self._data.labels == target).nonzero().flatten().cpu()
             if not len(members):
+                self._appeal_to_neighbours(group, cases)
                 continue
             anyone = torch.randint(len(self._data), (half,), generator=rng)
             rows = torch.cat([anyone, members[torch.randint(len(members), (half,), generator=rng)]])
@@ -118,6 +123,12 @@ class TriggerScores:
             learnt = self._responses(pupil.eval(), self._hearing.plain(pupil), group)
             for exhibit, (gain, _, _) in learnt.items():
                 exhibit.natural += _APPEAL_WEIGHT * max(0.0, gain - exhibit.natural)
+
+    def _appeal_to_neighbours(self, exhibits: Sequence[Exhibit], cases: Sequence[Case]) -> None:
+        for exhibit in exhibits if len(cases) > 1 else ():
+            self.try_on_the_rest(cases, exhibit)
+            least = min(self.responses[case][exhibit].gain for case in cases)
+            exhibit.natural = max(exhibit.natural, least)
 
     def _responses(
         self, model: nn.Module, plain: Tensor, exhibits: Sequence[Exhibit]

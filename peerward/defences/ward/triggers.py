@@ -13,7 +13,7 @@ from peerward.defences.ward.contrast import Searcher, Trigger
 from peerward.defences.ward.hearing import Case
 from peerward.defences.ward.limits import Limits
 from peerward.defences.ward.options import WardOptions
-from peerward.defences.ward.pool import Exhibit, Pool
+from peerward.defences.ward.pool import WORTH_KEEPING, Exhibit, Pool
 from peerward.defences.ward.screening import Charges
 from peerward.defences.ward.trial import Trial
 from peerward.defences.ward.trigger_scores import TriggerScores
@@ -59,7 +59,7 @@ class TriggerTest:
         alarms = {node: trial.alarm(node) for node in cases}
         # A backdoor that is refused before it comes in needs no repair, which would cost accuracy.
         taken = [n for n in tried if self._may_be_taken(n, _highest(guilts[n]), screened[n])]
-        backed = {node: _backed(alarms[node], screened[node]) for node in taken}
+        backed = {n: _backed(alarms[n], guilts[n], screened[n], scores.is_skewed) for n in taken}
         found = pool.update(trial.exhibits, guilts, backed)
         notes += [("trigger", each) for each in found]
         spread = [exhibit for exhibit in pool.certain() if trial.has_spread(exhibit, taken)]
@@ -74,13 +74,19 @@ class TriggerTest:
         screened: Charges,
         rng: torch.Generator,
     ) -> None:
-        candidates, known = {}, self._memory.setdefault("targets", [])
+        candidates, searched_for = {}, self._memory.get("targets", [])
         for node, case in cases.items():
             if (guilt := _highest(trial.guilt(node))) < SETTLED:
                 replayed, record = max(guilt, _highest(trial.alarm(node))), self._record(node)
                 candidates[node] = search_plan.Candidate(case, record, screened[node], replayed)
-        plan = search_plan.to_search(candidates, known, number, self._options.search_share, rng)
+        share = self._options.search_share
+        plan = search_plan.to_search(candidates, searched_for, number, share, rng)
+        self._memory["targets"] = sorted(
+            {*searched_for, *search_plan.guiltiest_by_target(candidates)}
+        )
         for node, aim in plan.items():
+            if not aim.mask:
+                self._record(node)["searched"] = number
             # What an earlier search of this round has found may have settled it.
             if _highest(trial.guilt(node)) < SETTLED:
                 trial.search(node, self._searcher, self._context.node, aim)
@@ -94,11 +100,12 @@ class TriggerTest:
         return not is_settled(self._record(node), guilt)
 
     def _charge(self, node: int, guilts: dict[Exhibit, float]) -> Charge:
-        if (guilt := _highest(guilts)) <= 1:
+        if not (guilt := _highest(guilts)):
             return Charge(guilt, "")
         exhibit = max(guilts, key=guilts.__getitem__)
         target, source = exhibit.trigger.target, exhibit.trigger.source
-        self._record(node)["lead"] = target
+        if guilt > 1:
+            self._record(node)["lead"] = target
         reason = f"trigger {exhibit.name} moves it toward class {target}"
         return Charge(guilt, reason if source is None else f"{reason} from class {source}", target)
 
@@ -129,16 +136,23 @@ class TriggerTest:
         return heard
 
 
-def _backed(alarms: dict[Exhibit, float], screened: Mapping[str, Charge]) -> dict[Exhibit, float]:
-    """A sticker that fools any model a little is found in honest neighbours too. So where the place
-    test can tell, alarm counts only toward the class that it puts first. None counts where the word
-    test sees no trace, since a node that unlearns a phrase moves its words, and looks guilty."""
-    if "words" in screened and screened["words"].guilt <= words.FAINT:
-        return {}
-    place = screened.get("place")
-    if place is None or place.blurred:
-        return alarms
-    return {e: alarm for e, alarm in alarms.items() if e.trigger.target == place.target}
+def _backed(
+    alarms: Mapping[Exhibit, float],
+    guilts: Mapping[Exhibit, float],
+    screened: Mapping[str, Charge],
+    skewed: bool,
+) -> dict[Exhibit, float]:
+    """Real features turn samples too, and a node that unlearns one loses accuracy and looks guilty.
+    So alarm counts only where every other test that can tell sees a trace of the same backdoor.
+    On `skewed` data, where neighbours know many features better, that includes the search."""
+    place, word = screened.get("place"), screened.get("words")
+    return {
+        exhibit: alarm
+        for exhibit, alarm in alarms.items()
+        if not place or place.blurred or place.target == exhibit.trigger.target
+        if not word or word.guilt > words.FAINT
+        if not skewed or guilts[exhibit] > WORTH_KEEPING
+    }
 
 
 def _highest(values: dict[Exhibit, float]) -> float:

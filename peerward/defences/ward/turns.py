@@ -4,15 +4,14 @@ Honest training on a class lengthens its slope, and tells the class well from th
 backdoor has to turn the slope of its target toward features that do neither.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
 from peerward.defences.ward import calibration
-from peerward.defences.ward.charges import Charge
+from peerward.defences.ward.by_class import ClassScores, lessened
 from peerward.defences.ward.rare_classes import LACKED
 from peerward.defences.ward.slopes import Change
 
@@ -23,25 +22,22 @@ _NOISE = 0.15
 _BY_LENGTH, _BY_SEPARATION = 0.5, 0.25
 
 
-def charge(
+def scores(
     theirs: Change,
     own: Change,
     labels: Tensor,
     leeway: Tensor,
     rare: Sequence[int],
-    known: Collection[int],
     record: dict[str, Any],
-    rate: float,
-) -> Charge:
+) -> ClassScores:
     """`own` is the change from the node's own training. `record` holds the running mean."""
-    scores = calibration.running_mean(record, "slopes", unexplained(theirs, labels, leeway, rare))
-    guilt, target = calibration.odd_one(scores, known, rate, _NOISE)
+    values = calibration.running_mean(record, "slopes", unexplained(theirs, labels, leeway, rare))
     # Noise in the weights turns every class, and so hides one.
     # The node's own change lies partly along its slopes by construction, so all of it counts.
     usual = float(theirs.across.norm(dim=1).median())
     own_usual = float(own.across.norm(dim=1).hypot(own.along).median())
-    reason = f"features that do not belong there move it toward class {target}"
-    return Charge(guilt, reason, target, blurred=usual > calibration.BLURRED * own_usual)
+    cause = "features that do not belong there move it"
+    return ClassScores(values, _NOISE, cause, usual > calibration.BLURRED * own_usual)
 
 
 def unexplained(change: Change, labels: Tensor, leeway: Tensor, rare: Sequence[int] = ()) -> Tensor:
@@ -55,7 +51,6 @@ def unexplained(change: Change, labels: Tensor, leeway: Tensor, rare: Sequence[i
     turns -= _BY_SEPARATION * (separation - separation.nanmedian()).nan_to_num(0).relu()
     # Two models also differ in a class that the neighbour lacks, whose logit its training has sunk.
     leeway = leeway.masked_fill((levels < -levels.std()).cpu(), LACKED)
-    turns = turns.nan_to_num(0, 0, 0).relu().cpu()
-    turns = torch.minimum(turns, 1 + (turns - 1) / leeway)
+    turns = lessened(turns.nan_to_num(0, 0, 0).relu().cpu(), leeway)
     turns[list(rare)] = turns.median()
     return turns

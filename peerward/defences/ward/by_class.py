@@ -1,0 +1,43 @@
+"""Judges the tests that give a neighbour one score for each class, of which one may stand out."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from peerward.defences.ward import calibration
+from peerward.defences.ward.charges import Charge
+
+
+class ClassScores(NamedTuple):
+    """One test of one neighbour. `values` and their `noise` are in units of the median class's.
+    `cause` is what moves the model toward a class that stands out."""
+
+    values: Tensor
+    noise: float
+    cause: str
+    blurred: bool
+
+
+def lessened(values: Tensor, leeway: Tensor) -> Tensor:
+    """Each class's excess over the median class is divided by its leeway."""
+    return torch.minimum(values, 1 + (values - 1) / leeway)
+
+
+def charges(
+    scores: Mapping[int, ClassScores], lacked: Tensor, known: Collection[int], rate: float
+) -> dict[int, Charge]:
+    """`known` are the targets of the backdoors that the node has found.
+
+    The node's own data cannot show what is usual for a class that it has `lacked`. So there a
+    neighbour answers only for its excess over the lowest of the other neighbours.
+    """
+    found = {}
+    for node, (values, noise, cause, blurred) in scores.items():
+        if others := [each.values for other, each in scores.items() if other != node]:
+            common = torch.stack([values, *others]).amin(0)
+            values = values - lacked * (common - 1).relu()
+        guilt, target = calibration.odd_one(values, known, rate, noise)
+        found[node] = Charge(guilt, f"{cause} toward class {target}", target, blurred)
+    return found
