@@ -15,11 +15,7 @@ from peerward.defences.ward.hearing import Case, Hearing
 
 
 def checked_mixture(
-    context: NodeContext,
-    view: Round,
-    cases: Mapping[int, Case],
-    taken: list[int],
-    test: Hearing | LossTest | None,
+    context: NodeContext, view: Round, cases: Mapping[int, Case], test: Hearing | LossTest | None
 ) -> tuple[Tensor, dict[int, float]]:
     """The new state, and the weight of each neighbour in it."""
 
@@ -38,12 +34,12 @@ def checked_mixture(
         test.examine(case := Case(vector, clipping=1.0, cosine=1.0), False)
         return bool(case.harm)
 
-    whole = mixture(taken)
+    whole = mixture(list(cases))
     # A node whose own state is stale has nothing better to keep.
-    if not (test and taken and view.counted and is_harmful(whole[0])):
+    if not (test and cases and view.counted and is_harmful(whole[0])):
         return whole
     kept: list[int] = []
-    for node in sorted(taken, key=lambda node: -cases[node].cosine):
+    for node in sorted(cases, key=lambda node: -cases[node].cosine):
         if not is_harmful(mixture([*kept, node])[0]):
             kept.append(node)
     return mixture(kept)

@@ -15,6 +15,7 @@ from peerward.defences.base import Decision, Round, Rule, Verdict
 from peerward.defences.ward import evidence, idle, newcomer, payloads
 from peerward.defences.ward.charges import record_of, weigh
 from peerward.defences.ward.clipping import clip
+from peerward.defences.ward.columns import ColumnAudit
 from peerward.defences.ward.contrast import Searcher, Trigger
 from peerward.defences.ward.harm import FAR
 from peerward.defences.ward.harm_by_loss import LossTest
@@ -22,7 +23,7 @@ from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.mixture import checked_mixture
 from peerward.defences.ward.options import WardOptions
 from peerward.defences.ward.rare_classes import is_narrow, is_skewed
-from peerward.defences.ward.repair import repair_columns, train_reference
+from peerward.defences.ward.repair import repair_columns
 from peerward.defences.ward.screening import Charges, layers_to_read, screen
 from peerward.defences.ward.trigger_scores import TriggerScores
 from peerward.defences.ward.triggers import Notes, TriggerTest
@@ -110,16 +111,15 @@ class Ward(Rule):
         elif cases:
             triggers = self._trigger_test()
             harm, verdicts = self._run_tests(view, cases, triggers, notes)
-        taken = [node for node, verdict in verdicts.items() if not verdict.refused]
-        vector, weights = checked_mixture(self.context, view, cases, taken, harm)
+        taken = {node: cases[node] for node, verdict in verdicts.items() if not verdict.refused}
+        to_unlearn = triggers.to_unlearn if triggers else []
+        vector, weights = self._mixed_and_repaired(view, taken, harm, to_unlearn, notes)
         for node in taken:
             if node in weights:
                 verdicts[node] = replace(verdicts[node], weight=weights[node])
             else:
                 reason = "mixed with the others, it does harm"
                 verdicts[node] = replace(verdicts[node], refused=True, reason=reason)
-        if weights:
-            vector = self._repaired(vector, view, triggers.to_unlearn if triggers else [], notes)
         return Decision(vector, dict(sorted((verdicts | left_out).items())), notes)
 
     def _left_out(self, node: int, case: Case, notes: Notes) -> Verdict:
@@ -194,24 +194,30 @@ class Ward(Rule):
             self._warn_once(f"checks {self.checks()}", notes)
         return charges
 
-    def _repaired(
-        self, mixed: Tensor, view: Round, triggers: list[Trigger], notes: Notes
-    ) -> Tensor:
+    def _mixed_and_repaired(
+        self,
+        view: Round,
+        taken: dict[int, Case],
+        harm: Hearing | LossTest | None,
+        triggers: list[Trigger],
+        notes: Notes,
+    ) -> tuple[Tensor, dict[int, float]]:
+        """The new state, and the weight of each neighbour in it."""
         models, data = self.context.models, self.context.data
-        if not (self.options.vaccine_share and view.trained) or len(data) < MIN_SAMPLES:
-            return mixed
-        rng, step = self.context.rng(view.number, "repair"), self.memory["step"]
-        if triggers:
-            return unlearn(models, data, mixed, triggers, self.options.repair_steps, step, rng)
-        if not self._is_table:
-            return mixed
-        if is_narrow(models, data):
+        rng, signs = self.context.rng(view.number, "repair"), list[Tensor]()
+        repairs = taken and self.options.vaccine_share and view.trained and len(data) >= MIN_SAMPLES
+        if repairs and self._is_table and is_narrow(models, data):
             # It cannot tell a backdoor toward a class that it lacks from that class itself.
             self._warn_once("lacks too many classes to repair backdoors in a table", notes)
-            return mixed
-        before = self.memory.get("reference", view.own).to(mixed.device)
-        reference = self.memory["reference"] = train_reference(models, data, before, step, rng)
-        return repair_columns(models, data, mixed, reference, step, rng)
+        elif repairs and self._is_table:
+            taken, signs = ColumnAudit(models, data, view, self.memory, rng).filtered(taken)
+        mixed, weights = checked_mixture(self.context, view, taken, harm)
+        if repairs and weights and triggers:
+            how = self.options.repair_steps, self.memory["step"], rng
+            mixed = unlearn(models, data, mixed, triggers, *how)
+        elif weights and signs:
+            mixed = repair_columns(models, data, mixed, view.own, signs, self.memory["step"], rng)
+        return mixed, weights
 
     def _warn_once(self, text: str, notes: Notes) -> None:
         if not self.memory.get("warned"):
