@@ -72,7 +72,7 @@ def test_a_site_with_one_class_of_a_table_says_that_it_cannot_repair(
     run, own_task, monkeypatch, tmp_path
 ):
     keys = {"task": own_task(tumours), "training": {"rounds": 4, "epochs": 3, "lr": 0.01}}
-    keys["partition"] = {"rare": {0: 0}}
+    keys["partition"] = {"rare": {1: 0}}
     spared = run("spared", **keys)
     assert "too many classes to repair" in log(tmp_path / "spared", 1, "warning")[0].data["text"]
     assert not log(tmp_path / "spared", 0, "warning")

@@ -9,15 +9,15 @@ import math
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from peerward.defences.ward.short_training import divergence, sized_optimiser, unless_overflowed
+from peerward.defences.ward.short_training import divergence, unless_overflowed
 from peerward.tasks.base import Samples
 from peerward.tasks.tensors import TensorClassifier
 from peerward.tasks.working_models import WorkingModels
 
 _STEPS, _BATCH = 12, 128
-# The steps can together move a weight this many times as far as the node's own training did.
+# The steps shrink, and add up to about this many lengths of the node's own update.
 _REACH = 3.0
 # Answers are softened, as in distillation, since a sure one would hide a shift of the boundary.
 _TEMPERATURE = 3.0
@@ -42,20 +42,28 @@ def repair_columns(
     samples = data[torch.randint(len(data), (_STEPS * _BATCH,), generator=rng)]
     plain, answers = task.prepare(samples.inputs), models.logits(model, samples)
     stamped = _stamped(task, plain, torch.stack(list(signs)), rng)
-    optimiser = sized_optimiser(model, _REACH * step, _STEPS, shrinking=True)
+    lengths = torch.linspace(2, 2 / _STEPS, _STEPS) * _REACH * step / _STEPS
     batches = (each.split(_BATCH) for each in (plain, stamped, answers))
-    for rows, marked, wanted in zip(*batches, strict=True):
+    for length, rows, marked, wanted in zip(lengths.tolist(), *batches, strict=True):
         with torch.no_grad():
             allowed = wanted + task.logits(unmixed, marked) - task.logits(unmixed, rows)
         changed = divergence(task.logits(model, rows) / _TEMPERATURE, wanted / _TEMPERATURE)
         swayed = _swayed(task.logits(model, marked).float(), allowed, wanted)
-        loss = _TEMPERATURE**2 * changed + _RESISTING * swayed
-        loss.backward()
-        optimiser.step(loss.detach())
+        _descend(model, _TEMPERATURE**2 * changed + _RESISTING * swayed, length)
     change = float(divergence(models.logits(model, samples), answers))
     # The divergence grows as the square of the distance.
     share = math.sqrt(_MOST_CHANGE / change) if change > _MOST_CHANGE else 1.0
     return mixed.lerp(unless_overflowed(models, model, mixed), share)
+
+
+def _descend(model: nn.Module, loss: Tensor, length: float) -> None:
+    """A step of that length down the gradient. Adam would move every weight alike, also those that
+    the node's few rows do not hold in place, and so cost accuracy on a wide table."""
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    slopes = torch.autograd.grad(loss, weights, materialize_grads=True)
+    norm = math.hypot(*(float(slope.float().norm()) for slope in slopes))
+    for weight, slope in zip(weights, slopes, strict=True) if 0 < norm < math.inf else ():
+        weight.detach().sub_(slope.float() / norm, alpha=length)
 
 
 def _swayed(logits: Tensor, allowed: Tensor, wanted: Tensor) -> Tensor:

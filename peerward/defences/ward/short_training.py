@@ -10,14 +10,11 @@ from peerward.tasks.training import Optimiser
 from peerward.tasks.working_models import WorkingModels
 
 
-def sized_optimiser(
-    model: nn.Module, length: float, steps: int, shrinking: bool = False
-) -> Optimiser:
-    """Adam, at the rate at which `steps` can together move the weights by `length`. `shrinking`
-    steps start twice as long, and fall to nothing."""
+def sized_optimiser(model: nn.Module, length: float, steps: int) -> Optimiser:
+    """Adam, at the rate at which `steps` can together move the weights by `length`."""
     count = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     rate = length / math.sqrt(count) / steps
-    optimiser = Optimiser(model, Recipe(lr=2 * rate, warmup=0.0) if shrinking else Recipe(lr=rate))
+    optimiser = Optimiser(model, Recipe(lr=rate))
     optimiser.begin_round(1, steps)
     return optimiser
 

@@ -1,0 +1,110 @@
+"""How `ward` picks a table's suspected columns, and what it then takes from a neighbour."""
+
+import pytest
+import torch
+from sklearn.datasets import make_classification
+from support import tiny
+from torch import nn
+
+import peerward
+from peerward.defences.ward import columns, rule
+from peerward.lab.attacks.whole_input import Columns
+
+pytestmark = pytest.mark.usefixtures("no_reports")
+WIDTH = 16
+
+
+def measurements(width=WIDTH, model=None):
+    """Every column reflects four hidden factors, of which the first decides the class."""
+    rng = torch.Generator().manual_seed(0)
+    factors = torch.randn(800, 4, generator=rng)
+    rows = factors @ torch.randn(4, width, generator=rng) / 2
+    rows += 0.3 * torch.randn(800, width, generator=rng)
+    labels = (factors[:, 0] > 0).long()
+    return peerward.classifier(
+        model or (lambda: nn.Sequential(nn.Linear(width, 32), nn.ReLU(), nn.Linear(32, 2))),
+        (rows[:600], labels[:600]),
+        (rows[600:], labels[600:]),
+    )
+
+
+def wide():
+    return measurements(600)
+
+
+def convolved():
+    def model():
+        front = nn.Unflatten(1, (1, WIDTH)), nn.Conv1d(1, 8, 3), nn.ReLU(), nn.Flatten()
+        return nn.Sequential(*front, nn.Linear(8 * (WIDTH - 2), 2))
+
+    return measurements(model=model)
+
+
+@pytest.fixture
+def run(tmp_path, own_task):
+    def summary(name, task=measurements, **changes):
+        settings = tiny(task=own_task(task), graph={"name": "complete", "nodes": 4}, defence="ward")
+        settings["training"] = {"rounds": 8, "epochs": 3, "lr": 0.01}
+        settings["attack"] = {"name": "columns", "attackers": [3]}
+        return peerward.run(settings | changes, tmp_path / name, quiet=True)
+
+    return summary
+
+
+@pytest.fixture
+def suspected(monkeypatch):
+    """For each repair, the columns of each suspected trigger."""
+    seen, repair = [], rule.repair_columns
+
+    def watched(models, data, mixed, own, signs, *rest):
+        seen.append([each.nonzero().flatten().tolist() for each in signs])
+        return repair(models, data, mixed, own, signs, *rest)
+
+    monkeypatch.setattr(rule, "repair_columns", watched)
+    return seen
+
+
+@pytest.mark.parametrize("task", [measurements, wide])
+def test_most_honest_nodes_find_the_triggers_columns(run, suspected, monkeypatch, task):
+    planted, stamp = [], Columns.stamp
+
+    def watched(options, task, rng):
+        made = stamp(options, task, rng)
+        planted[:] = made(torch.zeros(1, *task.shape))[0].nonzero().flatten().tolist()
+        return made
+
+    monkeypatch.setattr(Columns, "stamp", watched)
+    summary = run("run", task)
+    assert len(planted) == 3 and sum(planted in each for each in suspected[-3:]) >= 2
+    assert summary["honest_refused"] == 0
+
+
+def test_leaving_out_the_suspected_columns_holds_a_backdoor_before_any_repair(run, monkeypatch):
+    monkeypatch.setattr(rule, "repair_columns", lambda _, __, mixed, *___: mixed)
+    filtered = run("filtered")
+    monkeypatch.setattr(columns.ColumnAudit, "_without", lambda _, state, __: state)
+    whole = run("whole")
+    assert filtered["attack_success"] + 20 < whole["attack_success"]
+
+
+def test_a_model_with_no_weight_for_each_column_is_repaired_by_its_slopes(run):
+    repaired, plain = (run(name, convolved, defence=name) for name in ("ward", "mean"))
+    assert repaired["attack_success"] + 50 < plain["attack_success"]
+
+
+def noisy():
+    """Ten of its 200 columns tell the class, so a model learns its rows by heart."""
+    rows, labels = map(
+        torch.tensor, make_classification(900, 200, n_informative=10, random_state=0)
+    )
+    rows = (rows / rows.std(0)).float()
+    return peerward.classifier(
+        lambda: nn.Sequential(nn.Linear(200, 32), nn.ReLU(), nn.Linear(32, 2)),
+        (rows[:400], labels[:400]),
+        (rows[400:], labels[400:]),
+    )
+
+
+def test_with_no_attacker_the_repair_costs_a_wide_and_noisy_table_little(run):
+    ward, mean = (run(name, noisy, defence=name, attack="none") for name in ("ward", "mean"))
+    assert ward["accuracy"] > mean["accuracy"] - 1.5 and not ward["honest_refused"]
