@@ -4,6 +4,7 @@ import json
 import tempfile
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 from unittest.mock import patch
 
@@ -16,7 +17,7 @@ from peerward.defences.ward.trigger_scores import TriggerScores
 from peerward.lab.sweep import load_sweep
 from peerward.launch.run import run_experiment
 
-SEED = 91
+SEEDS = (91, 92, 93)
 KEYS = ("accuracy", "attack_success", "honest_refused", "hostile_refused")
 NO_CLASS_STANDS_OUT = ClassScores(torch.ones(43), 1.0, "", False)
 # For each part, its scenario and the change that takes it out.
@@ -29,17 +30,24 @@ PARTS: dict[str, tuple[str, AbstractContextManager[Any]]] = {
     ),
     "appeal": ("warp at dirichlet 0.5", patch.object(TriggerScores, "appeal", lambda *_: None)),
     "leaving out the idle": ("free-rider", patch.object(idle, "is_idle", lambda *_: False)),
-    "unlearning": ("evader", patch.object(rule, "unlearn", lambda _, __, mixed, *___: mixed)),
+    "unlearning": ("patch-fusion", patch.object(rule, "unlearn", lambda _, __, mixed, *___: mixed)),
 }
 
 
-def scores(data: Path, scenario: str, change: AbstractContextManager[Any]) -> dict[str, Any]:
-    changes = {"seed": SEED, "task.data": data, "checkpoints": False}
+def summary(data: Path, scenario: str, seed: int) -> dict[str, Any]:
+    changes = {"seed": seed, "task.data": data, "checkpoints": False}
     only = {"scenario": scenario, "defence.name": "ward"}
     cell, *_ = load_sweep(ROOT / "launch" / "sweeps" / "ward-hard.yaml", changes, only)
-    with tempfile.TemporaryDirectory() as out, change:
-        summary = run_experiment(cell.experiment, Path(out), quiet=True)
-    return {key: summary[key] for key in KEYS}
+    with tempfile.TemporaryDirectory() as out:
+        return run_experiment(cell.experiment, Path(out), quiet=True)
+
+
+def scores(data: Path, scenario: str, change: AbstractContextManager[Any]) -> dict[str, float]:
+    # On skewed data a result depends much on the split, so one seed would say little.
+    seeds = SEEDS if "dirichlet" in scenario else SEEDS[:1]
+    with change:
+        runs = [summary(data, scenario, seed) for seed in seeds]
+    return {key: fmean(run[key] for run in runs) for key in KEYS if runs[0][key] is not None}
 
 
 if __name__ == "__main__":

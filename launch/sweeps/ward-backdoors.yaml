@@ -9,5 +9,5 @@ set:
 seeds: [91, 92, 93]
 grid:
   attack.name:
-    [stripes, tint, posterise, blend, needle, patch-fusion, dba, neurotoxin, edge-case, a3fl, iba]
+    [stripes, tint, posterise, blend, needle, dba, neurotoxin, edge-case, a3fl, iba]
   defence.name: [mean, ward, oracle]

@@ -16,6 +16,8 @@ grid:
     one-class: {attack.name: one-class}
     warp at dirichlet 0.5: {attack.name: warp, partition: {name: dirichlet, alpha: 0.5}}
     one-class at dirichlet 0.5: {attack.name: one-class, partition: {name: dirichlet, alpha: 0.5}}
+    patch-fusion: {attack.name: patch-fusion}
+    patch-fusion at dirichlet 0.5: {attack.name: patch-fusion, partition: {name: dirichlet, alpha: 0.5}}
     rare classes: {attack.name: none, partition.rare: {7: 2, 12: 2, 25: 6}}
     evader: {attack.name: evader}
     evader of the search alone: {attack: {name: evader, slope_penalty: 0, noise: 0}}
