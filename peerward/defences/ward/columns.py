@@ -63,8 +63,10 @@ class ColumnAudit:
 
     def filtered(self, cases: Mapping[int, Case]) -> tuple[dict[int, Case], list[Tensor]]:
         """The neighbours without what they say of their suspected columns, and each one's signs."""
-        left, signs = dict(cases), []
-        for node, case in cases.items() if len(self._numbers) else ():
+        left, signs = dict(cases), list[Tensor]()
+        if not len(self._numbers):
+            return left, signs
+        for node, case in cases.items():
             change = self._effects_of(case.clipped(self._own)) - self._effects
             found = self._likeliest(_history(record_of(self._memory, node), change))
             signs.append(found.signs)
@@ -84,10 +86,11 @@ class ColumnAudit:
     def _likeliest(self, history: Tensor) -> Suspected:
         width = len(history)
         columns = self._numbers[history[self._numbers].norm(dim=1).argsort(descending=True)[:_MOST]]
-        theirs, own, identity = history[columns], self._usual[columns], torch.eye(len(columns))
+        theirs, own = history[columns], _unit(self._usual[columns])
+        identity = torch.eye(len(columns))
         values = self._rows.float().cpu()[:, columns].T.corrcoef().nan_to_num(0)
         # The node's own updates show what its optimiser and its labels add to the correlations.
-        usual = values.where(identity == 0, 1) + len(columns) * _unit(own) @ _unit(own).T
+        usual = values.where(identity == 0, 1) + len(columns) * own @ own.T
         precision = torch.linalg.inv(usual / 2 + _FLOOR * identity)
         best = _sparse_direction(precision @ theirs, precision, max(1, min(_COLUMNS, width // 4)))
         found = best, precision @ best / (best @ precision @ best)

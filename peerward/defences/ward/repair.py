@@ -6,7 +6,6 @@ also resist real effects, and cost accuracy.
 """
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +31,7 @@ def repair_columns(
     data: Samples,
     mixed: Tensor,
     own: Tensor,
-    signs: Sequence[Tensor],
+    signs: list[Tensor],
     step: float,
     rng: torch.Generator,
 ) -> Tensor:
@@ -41,7 +40,7 @@ def repair_columns(
     assert isinstance(task, TensorClassifier)
     samples = data[torch.randint(len(data), (_STEPS * _BATCH,), generator=rng)]
     plain, answers = task.prepare(samples.inputs), models.logits(model, samples)
-    stamped = _stamped(task, plain, torch.stack(list(signs)), rng)
+    stamped = _stamped(task, plain, torch.stack(signs), rng)
     lengths = torch.linspace(2, 2 / _STEPS, _STEPS) * _REACH * step / _STEPS
     batches = (each.split(_BATCH) for each in (plain, stamped, answers))
     for length, rows, marked, wanted in zip(lengths.tolist(), *batches, strict=True):
@@ -62,8 +61,9 @@ def _descend(model: nn.Module, loss: Tensor, length: float) -> None:
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     slopes = torch.autograd.grad(loss, weights, materialize_grads=True)
     norm = math.hypot(*(float(slope.float().norm()) for slope in slopes))
-    for weight, slope in zip(weights, slopes, strict=True) if 0 < norm < math.inf else ():
-        weight.detach().sub_(slope.float() / norm, alpha=length)
+    if 0 < norm < math.inf:
+        for weight, slope in zip(weights, slopes, strict=True):
+            weight.detach().sub_(slope.float() / norm, alpha=length)
 
 
 def _swayed(logits: Tensor, allowed: Tensor, wanted: Tensor) -> Tensor:
