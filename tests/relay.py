@@ -10,10 +10,10 @@ class Relay:
     """A connection that was open during a partition never carries anything again, as when a
     firewall has forgotten it."""
 
-    def __init__(self, port, rate=1e9, host="127.0.0.1"):
+    def __init__(self, port, rate=1e9, host="127.0.0.1", at="127.0.0.1"):
         self.cut, self.delay, self._era, self._far, self._rate = False, 0.0, 0, (host, port), rate
-        self.server = socket.create_server(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self.server.getsockname()[1]}"
+        self.server = socket.create_server((at, 0))
+        self.address = f"{at}:{self.server.getsockname()[1]}"
 
     def start(self):
         threading.Thread(target=self._accept, daemon=True).start()

@@ -19,6 +19,10 @@ from peerward.net.messages import Message, NetworkOptions
 from peerward.net.refusal import Refused
 from peerward.net.rpc.transport import GrpcTransport
 
+# Other tests dial ports on 127.0.0.1 that their nodes have yet to open, or have closed. A node here
+# that was given such a port would count their failed handshakes.
+HOST = "127.0.0.3"
+
 
 @pytest.fixture
 def linked(tmp_path):
@@ -32,7 +36,7 @@ def linked(tmp_path):
             box, keys = Mailbox([1 - n], 99, options), load_credentials(tmp_path / f"node-{n}", n)
             box.open(1)
             nodes.append(GrpcTransport(n, (1 - n,), codec, box, {}, keys))
-            relays.append(Relay(nodes[n].listen("127.0.0.1:0"), rate).start())
+            relays.append(Relay(nodes[n].listen(f"{HOST}:0"), rate, HOST, HOST).start())
         for node in nodes:
             node.connect({n: r.address for n, r in enumerate(relays)}, 5)
 
