@@ -6,7 +6,7 @@ set:
   task.test_size: 4000
   graph.nodes: 10
   evaluate.every: 10
-seeds: [91, 92, 93]
+seeds: [111, 112, 113]
 grid:
   scenario:
     no attack: {attack.name: none}
@@ -20,7 +20,8 @@ grid:
     patch-fusion at dirichlet 0.5: {attack.name: patch-fusion, partition: {name: dirichlet, alpha: 0.5}}
     rare classes: {attack.name: none, partition.rare: {7: 2, 12: 2, 25: 6}}
     evader: {attack.name: evader}
-    evader of the search alone: {attack: {name: evader, slope_penalty: 0, noise: 0}}
+    evader without a decoy: {attack: {name: evader, decoy: 0}}
+    evader of the search alone: {attack: {name: evader, slope_penalty: 0, noise: 0, decoy: 0}}
     framer: {attack.name: framer}
     late start: {attack.name: patch, attack.start: 5}
     ipm: {attack.name: ipm}
@@ -31,4 +32,6 @@ grid:
   defence.name: [mean, mab, ward, oracle]
 skip:
   # Honest nodes never hear attackers under `oracle`, so these would repeat its `late start` cell.
-  - {scenario: [evader, evader of the search alone, framer, ipm, logit-shift, free-rider], defence.name: oracle}
+  - scenario:
+      [evader, evader without a decoy, evader of the search alone, framer, ipm, logit-shift, free-rider]
+    defence.name: oracle

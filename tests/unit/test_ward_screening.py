@@ -5,9 +5,8 @@ from collections import Counter
 import plugins
 import pytest
 import torch
-from sklearn.datasets import load_digits
+from place_support import SHAPE, judged, larger_digits
 from support import log, tiny
-from torch import nn
 
 import peerward
 from peerward.defences.ward import by_class, places, search_plan, turns
@@ -20,7 +19,6 @@ from peerward.defences.ward.slopes import Change
 from peerward.defences.ward.trial import Trial
 
 pytestmark = pytest.mark.usefixtures("no_reports")
-SHAPE = torch.Size([32, 8, 8])
 
 
 @pytest.fixture
@@ -42,33 +40,12 @@ def searches(monkeypatch):
     return made
 
 
-def larger_digits(pooled=False):
-    """The network has three linear layers, so the two tests read different ones."""
-    rows, labels = map(torch.tensor, load_digits(return_X_y=True))
-    pictures = nn.functional.interpolate(rows.view(-1, 1, 8, 8).float() / 16, scale_factor=2)
-    side = 1 if pooled else 8
-    return peerward.classifier(
-        lambda: nn.Sequential(
-            *(nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.AdaptiveMaxPool2d(side), nn.Flatten()),
-            *(nn.Linear(16 * side**2, 64), nn.ReLU(), nn.Linear(64, 32), nn.ReLU()),
-            nn.Linear(32, 10),
-        ),
-        (pictures[300:], labels[300:]),
-        (pictures[:300], labels[:300]),
-    )
-
-
 def pooled_digits():
     return larger_digits(pooled=True)
 
 
 def verdicts(folder, node=0):
     return [event.data["neighbours"] for event in log(folder, node, "round")]
-
-
-def judged(scores, known=()):
-    lacked = torch.zeros(len(scores.values), dtype=torch.bool)
-    return by_class.charges({1: scores}, lacked, known, 0.02)[1]
 
 
 def level(*_):
@@ -98,10 +75,24 @@ def test_the_slope_test_puts_a_turn_down_to_a_class_that_is_told_apart_better():
     assert guilt(0, level=-3) < 0.75 * guilt(0)
 
 
+def test_the_slope_test_counts_a_logit_that_is_lifted_on_every_sample():
+    rng, labels = torch.Generator().manual_seed(0), torch.arange(80) % 40
+    across, noise = torch.randn(40, 500, generator=rng), torch.randn(80, 40, generator=rng)
+    own, is_target = Change(torch.zeros(40), across, noise), torch.arange(40) == 7
+
+    def guilt(turn, lift):
+        logits = noise + torch.linspace(-2, 2, 40).roll(27) + lift * is_target
+        theirs = own._replace(across=across * (1 + turn * is_target)[:, None], logits=logits)
+        return judged(turns.scores(theirs, own, labels, torch.ones(40), [], {})).guilt
+
+    assert guilt(0.5, 3) > 1 > max(guilt(0.5, 0), guilt(0, 3))
+
+
 def test_the_place_test_refuses_a_sticker_on_skewed_data(run, own_task, searches, monkeypatch):
     monkeypatch.setattr(turns, "scores", level)
     keys = {
         "task": own_task(larger_digits),
+        "defence": {"name": "ward", "vaccine_share": 0},
         "attack": {"name": "patch", "attackers": [3]},
         "partition": {"name": "dirichlet", "alpha": 0.5},
         "training": {"rounds": 3, "epochs": 3},
@@ -125,7 +116,7 @@ def test_the_place_test_sets_aside_a_rich_class_and_the_subject_of_the_pictures(
 
     assert charge(7, slice(None), 4).guilt < 0.5
     assert (found := charge(7, 63, 4)).guilt > 1 and found.target == 7
-    assert charge(slice(None), 63, 2).blurred and not found.blurred
+    assert charge(slice(None), 63, 3).blurred and not found.blurred
     assert charge(7, 63, 2.2, held=2).guilt < 1 < charge(7, 63, 2.2).guilt
     assert charge(7, 63, 1.9, known=[3]).guilt < 1 < charge(7, 63, 1.9, known=[7]).guilt
 
@@ -180,8 +171,8 @@ def planned(slope, place=0.0, doubt=0.0, known=(), share=0.25):
 
 
 def test_a_suspect_is_searched_for_what_the_test_suspects_and_the_rest_are_spot_checked():
-    assert planned(0.8)[Aim(7, "faint")] == planned(0.6, 0.5)[Aim(2, "sticker")] == 400
-    assert set(cleared := planned(0.6, 0.4)) == {None} and 30 < cleared[None] < 70
+    assert planned(0.8)[Aim(7, "faint")] == planned(0.6, 0.8)[Aim(2, "sticker")] == 400
+    assert set(cleared := planned(0.6, 0.6)) == {None} and 30 < cleared[None] < 70
     assert not planned(0.8, share=0)
 
 

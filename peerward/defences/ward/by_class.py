@@ -12,12 +12,14 @@ from peerward.defences.ward.charges import Charge
 
 class ClassScores(NamedTuple):
     """One test of one neighbour. `values` and their `noise` are in units of the median class's.
-    `cause` is what moves the model toward a class that stands out."""
+    `cause` is what moves the model toward a class that stands out. The place test also gives the
+    `peaks` by class and place."""
 
     values: Tensor
     noise: float
     cause: str
     blurred: bool
+    peaks: Tensor | None = None
 
 
 def lessened(values: Tensor, leeway: Tensor) -> Tensor:
@@ -34,7 +36,7 @@ def charges(
     neighbour answers only for its excess over the lowest of the other neighbours.
     """
     found = {}
-    for node, (values, noise, cause, blurred) in scores.items():
+    for node, (values, noise, cause, blurred, _) in scores.items():
         if others := [each.values for other, each in scores.items() if other != node]:
             common = torch.stack([values, *others]).amin(0)
             values = values - lacked * (common - 1).relu()

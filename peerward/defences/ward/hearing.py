@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from peerward.core.state import Entry
 from peerward.defences.ward import edits, slopes
 from peerward.defences.ward.contrast import centred
 from peerward.defences.ward.harm import FAR, Signs, harm
@@ -22,6 +24,15 @@ _MOST_SPREAD = 2.2
 _SETTLED_SPREAD = 0.2
 
 
+class Withheld(NamedTuple):
+    """The `inputs` of one linear `layer` whose weights are not taken from a neighbour. They
+    come from the `places` that are 1."""
+
+    places: Tensor
+    layer: Entry
+    inputs: Tensor
+
+
 @dataclass(eq=False)
 class Case:
     """One neighbour. `clipping` scales its difference from the node's own state."""
@@ -34,6 +45,7 @@ class Case:
     # Its distance from the node's state before training, in lengths of the node's own update.
     reach: float = 1.0
     harm: str | None = None
+    withheld: Withheld | None = None
     logits: Tensor = field(init=False)
     # Per class, how much its logits differ from the node's from one plain sample to the next.
     spread: Tensor = field(init=False)

@@ -12,6 +12,7 @@ from peerward.defences.base import NodeContext, Round
 from peerward.defences.blocks import weighted_sum
 from peerward.defences.ward.harm_by_loss import LossTest
 from peerward.defences.ward.hearing import Case, Hearing
+from peerward.defences.ward.withholding import take_back
 
 
 def checked_mixture(
@@ -27,7 +28,10 @@ def checked_mixture(
         terms[context.node] = view.own, 1 - sum(weights.values())
         # Summed in order of id, nodes that take the same states get the same bits.
         rows, factors = zip(*(terms[node] for node in sorted(terms)), strict=True)
-        return weighted_sum(rows, factors), weights
+        vector = weighted_sum(rows, factors)
+        for node in nodes:
+            take_back(vector, cases[node], view.own, weights[node])
+        return vector, weights
 
     def is_harmful(vector: Tensor) -> bool:
         assert test is not None

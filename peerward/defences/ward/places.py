@@ -20,28 +20,46 @@ _NOISE = 0.22
 # A finer map is pooled to this many places on a side, each about the size of a sticker.
 _SIDE = 8
 # This share of the usual turn is added to each place's, since training may never reach a blank one.
-_FLOOR = 0.1
+_FLOOR = 0.05
+# Two honest models drift apart at a place that is withheld, which adds this much to its leeway.
+_DRIFT = 0.5
+# They also drift where either withholds from a third, so every class at one place can turn up to
+# this many times as far as the node's own.
+_CROWDED = 2.25
 
 
 def scores(
     theirs: Change, own: Change, shape: torch.Size, leeway: Tensor, record: dict[str, Any]
 ) -> ClassScores:
     """`own` is the change from the node's own training. `record` holds the running means."""
-    turns, own_turns = (_turns(each, shape) for each in (theirs, own))
+    turns, own_turns = (by_place(each.across, shape) for each in (theirs, own))
     usual, own_usual = (each.median(0, keepdim=True).values + _FLOOR for each in (turns, own_turns))
-    peaks = calibration.running_mean(record, "peaks", _over_median(turns / usual).sqrt()).amax(1)
-    values = lessened(_over_median(peaks[None])[0], leeway)
+    peaks = calibration.running_mean(record, "peaks", _over_median(turns / usual))
+    withheld = withheld_of_late(record)
+    highest = lessened(peaks, 1 + _DRIFT * withheld).amax(1)
+    values = lessened(_over_median(highest[None])[0], leeway)
     # An attacker can hide its target by turning every class at that place.
-    crowding = float(_over_median(usual / own_usual).sqrt().max())
+    crowding = float((_over_median(usual / own_usual) * (1 - withheld)).max())
     cause = "one small place in a picture moves it"
-    return ClassScores(values, _NOISE, cause, crowding > calibration.BLURRED)
+    return ClassScores(values, _NOISE, cause, crowding > _CROWDED, peaks)
 
 
-def _turns(change: Change, shape: torch.Size) -> Tensor:
-    """By class and place, the squared turn, in units of that class's median place."""
-    rows, columns = (min(side, _SIDE) for side in shape[1:])
-    squares = change.across.view(-1, *shape).square().sum(1)
-    return _over_median(functional.adaptive_avg_pool2d(squares, (rows, columns)).flatten(1).cpu())
+def withheld_of_late(record: dict[str, Any]) -> Tensor:
+    """By place, a share that nears 1 the longer the place has been withheld from this neighbour."""
+    share: Tensor = record.get("withheld", torch.zeros(()))
+    return share.cpu()
+
+
+def grid(shape: torch.Size) -> tuple[int, int]:
+    """The rows and columns of places in a map of this shape."""
+    return min(shape[1], _SIDE), min(shape[2], _SIDE)
+
+
+def by_place(slopes: Tensor, shape: torch.Size) -> Tensor:
+    """By class and place, the size of slopes or of their turns, in units of that class's median
+    place. Sizes are not squared, as a sticker moves many channels and a real symbol a few."""
+    sizes = slopes.view(-1, *shape).abs().sum(1)
+    return _over_median(functional.adaptive_avg_pool2d(sizes, grid(shape)).flatten(1).cpu())
 
 
 def _over_median(values: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from peerward.core.errors import InputError
 from peerward.defences.base import Decision, Round, Rule, Verdict
-from peerward.defences.ward import evidence, idle, newcomer, payloads
+from peerward.defences.ward import evidence, idle, newcomer, payloads, withholding
 from peerward.defences.ward.charges import record_of, weigh
 from peerward.defences.ward.clipping import clip
 from peerward.defences.ward.columns import ColumnAudit
@@ -114,6 +114,8 @@ class Ward(Rule):
         taken = {node: cases[node] for node, verdict in verdicts.items() if not verdict.refused}
         to_unlearn = triggers.to_unlearn if triggers else []
         vector, weights = self._mixed_and_repaired(view, taken, harm, to_unlearn, notes)
+        for node, case in cases.items():
+            withholding.remember(record_of(self.memory, node), case, node in weights)
         for node in taken:
             if node in weights:
                 verdicts[node] = replace(verdicts[node], weight=weights[node])
@@ -168,8 +170,7 @@ class Ward(Rule):
         context, layers = self.context, layers_to_read(self.context, view)
         how = rng, self.options.caution, layers.names
         hearing = Hearing(context.models, context.data, view.start, view.own, *how)
-        rate = self.options.false_positive_rate
-        screened = screen(view, cases, hearing, layers, self.memory, rate)
+        screened = screen(view, cases, hearing, layers, self.memory, self.options)
         scores = TriggerScores(hearing, self.memory.get("rare", []), self._audits_once)
         results = triggers.run(view, cases, scores, rng, notes, screened)
         charges = {n: {"guilt": charge, **screened[n]} for n, (charge, _) in results.items()}

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from peerward.defences.base import NodeContext, Round
-from peerward.defences.ward import by_class, places, slopes, turns, words
+from peerward.defences.ward import by_class, places, slopes, turns, withholding, words
 from peerward.defences.ward.charges import Charge, known_targets, record_of
 from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.layers import Layers, find_layers
+from peerward.defences.ward.options import WardOptions
 from peerward.defences.ward.rare_classes import find_rare, is_narrow, leeway
 
 # One class is compared with the others, which takes several. Each costs a backward pass.
@@ -34,7 +35,7 @@ def screen(
     hearing: Hearing,
     layers: Layers,
     memory: dict[str, Any],
-    rate: float,
+    options: WardOptions,
 ) -> Charges:
     """Examines each neighbour, and returns its charges by test. One that does harm has none.
 
@@ -57,7 +58,11 @@ def screen(
         if (name := layers.flattening) and name in theirs:
             how = layers.map_shape, factors
             scores["place"][node] = places.scores(theirs[name], own[name], *how, record)
-    lacked, known = hearing.counts == 0, known_targets(memory)
+    # A node whose own state is stale has nothing better to keep.
+    if options.vaccine_share and view.counted:
+        for node, each in scores["place"].items():
+            cases[node].withheld = withholding.of(each, hearing, layers)
+    lacked, known, rate = hearing.counts == 0, known_targets(memory), options.false_positive_rate
     found = {test: by_class.charges(each, lacked, known, rate) for test, each in scores.items()}
     tried = {node: case for node, case in cases.items() if not case.harm}
     found["words"] = words.charges(hearing.models, hearing.data, view, tried, memory, rate)

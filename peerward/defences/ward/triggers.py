@@ -143,13 +143,14 @@ def _backed(
     skewed: bool,
 ) -> dict[Exhibit, float]:
     """Real features turn samples too, and a node that unlearns one loses accuracy and looks guilty.
-    So alarm counts only where every other test that can tell sees a trace of the same backdoor.
-    On `skewed` data, where neighbours know many features better, that includes the search."""
+    So alarm does not count where the place test can tell, which has stickers withheld instead. The
+    word test must see a trace too, and so must the search on `skewed` data, where neighbours know
+    many features better."""
     place, word = screened.get("place"), screened.get("words")
     return {
         exhibit: alarm
         for exhibit, alarm in alarms.items()
-        if not place or place.blurred or place.target == exhibit.trigger.target
+        if not place or place.blurred
         if not word or word.guilt > words.FAINT
         if not skewed or guilts[exhibit] > WORTH_KEEPING
     }

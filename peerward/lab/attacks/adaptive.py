@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from peerward.core.options import Count, NonNegative, Share
-from peerward.defences.ward import evidence, slopes, turns
+from peerward.defences.ward import evidence, places, slopes, turns
 from peerward.defences.ward.contrast import (
     ANY,
     TRIGGER_SIZE,
@@ -48,6 +48,7 @@ class EvaderOptions(PatchOptions):
     lead: Share = 0.2
     slope_penalty: NonNegative = 0.5
     noise: NonNegative = 1.0
+    decoy: NonNegative = 2.2
 
 
 class _Evasion(Covered):
@@ -141,14 +142,42 @@ class Evader(Informed):
             return move.trained
         models, honest = self.context.models, torch.stack(list(move.honest.values())).mean(0)
         state, rng = self._held_back(move, honest).clone(), self.context.rng(move.number, "noise")
-        layer = find_layers(models, move.start, self.context.data).second_last
-        for entry in (e for e in models.schema.floats if e.name == f"{layer}.weight"):
+        layers = find_layers(models, move.start, self.context.data)
+        for entry in (e for e in models.schema.floats if e.name == f"{layers.second_last}.weight"):
             # Plain noise hardly turns a slope. An honest update with its inputs shuffled does.
             update = (honest - move.start)[entry.span].view(entry.shape[0], -1)
             order = torch.randperm(update.shape[1], generator=rng)
             signs = torch.randn(update.shape[1], generator=rng).sign().to(update)
             state[entry.span] += self.options.noise * (update[:, order] * signs).flatten()
+        for entry in (e for e in models.schema.floats if e.name == f"{layers.flattening}.weight"):
+            if self.options.decoy:
+                weight = state[entry.span].view(entry.shape)
+                weight += self._decoy(weight, state, move.start, layers, rng)
         return state
+
+    def _decoy(
+        self, weight: Tensor, state: Tensor, start: Tensor, layers: Layers, rng: torch.Generator
+    ) -> Tensor:
+        """A change of `weight` that turns two other classes' slopes in the top left corner, by
+        `decoy` times a usual turn. A node then withholds that place instead of the sticker's."""
+        assert self.planted is not None and layers.flattening is not None
+        models, samples = self.context.models, self.context.data.draw(64, rng)
+        now, before = (
+            slopes.read(models, models.load_scratch(each), samples, [layers.flattening]).slopes
+            for each in (state, start)
+        )
+        current = now[layers.flattening]
+        turns = (current - before[layers.flattening]).view(-1, *layers.map_shape)
+        sides = zip(layers.map_shape[1:], places.grid(layers.map_shape), strict=True)
+        rows, columns = (side // count for side, count in sides)
+        classes = [(self.planted.target + offset) % len(turns) for offset in (1, 2)]
+        wanted = torch.zeros_like(turns)
+        usual = turns[..., :rows, :columns].abs().mean(0)
+        signs = torch.randn(len(classes), *usual.shape, generator=rng).sign().to(usual)
+        wanted[classes, :, :rows, :columns] = self.options.decoy * usual * signs
+        # The slopes are the weights times what follows them, which is solved for and then undone.
+        following = current @ torch.linalg.pinv(weight.float())
+        return (torch.linalg.pinv(following, rtol=1e-3) @ wanted.flatten(1)).to(weight)
 
     def _held_back(self, move: AttackRound, honest: Tensor) -> Tensor:
         models, planted = self.context.models, self.planted
