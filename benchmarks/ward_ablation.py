@@ -11,13 +11,13 @@ from unittest.mock import patch
 import torch
 from common import ROOT, arguments
 
-from peerward.defences.ward import idle, places, rule, search_plan, turns
+from peerward.defences.ward import idle, places, rule, search_plan, turns, withholding
 from peerward.defences.ward.by_class import ClassScores
 from peerward.defences.ward.trigger_scores import TriggerScores
 from peerward.lab.sweep import load_sweep
 from peerward.launch.run import run_experiment
 
-SEEDS = (91, 92, 93)
+SEEDS = (121, 122, 123)
 KEYS = ("accuracy", "attack_success", "honest_refused", "hostile_refused")
 NO_CLASS_STANDS_OUT = ClassScores(torch.ones(43), 1.0, "", False)
 # For each part, its scenario and the change that takes it out.
@@ -28,6 +28,7 @@ PARTS: dict[str, tuple[str, AbstractContextManager[Any]]] = {
         "one-class at dirichlet 0.5",
         patch.object(places, "scores", lambda *_: NO_CLASS_STANDS_OUT),
     ),
+    "withholding": ("evader without a decoy", patch.object(withholding, "of", lambda *_: None)),
     "appeal": ("warp at dirichlet 0.5", patch.object(TriggerScores, "appeal", lambda *_: None)),
     "leaving out the idle": ("free-rider", patch.object(idle, "is_idle", lambda *_: False)),
     "unlearning": ("patch-fusion", patch.object(rule, "unlearn", lambda _, __, mixed, *___: mixed)),

@@ -6,7 +6,7 @@ set:
   graph.nodes: 10
   evaluate.every: 10
   checkpoints: false
-seeds: [111, 112, 113]
+seeds: [121, 122, 123]
 grid:
   attack.name:
     [stripes, tint, posterise, blend, needle, dba, neurotoxin, edge-case, a3fl, iba]

@@ -6,7 +6,7 @@ set:
   task.test_size: 4000
   graph.nodes: 10
   evaluate.every: 10
-seeds: [111, 112, 113]
+seeds: [121, 122, 123]
 grid:
   scenario:
     no attack: {attack.name: none}

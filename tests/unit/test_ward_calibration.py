@@ -62,7 +62,7 @@ def test_a_score_of_any_scale_refuses_about_the_rate_that_was_set(tmp_path, monk
 
 
 def test_a_higher_rate_raises_the_built_in_tests_guilt(tmp_path, monkeypatch):
-    monkeypatch.setattr(search_plan, "_SUSPECT", 0)
+    monkeypatch.setattr(search_plan, "_SUSPECT_BY_PLACE", 0)
 
     def scores(rate):
         defence = {"name": "ward", "false_positive_rate": rate}

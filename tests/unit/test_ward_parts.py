@@ -11,13 +11,13 @@ from torch import nn
 
 import peerward
 from peerward.defences.base import Verdict
-from peerward.defences.ward import edits, harm, repair, rule
+from peerward.defences.ward import edits, harm, repair, rule, trigger_scores
 from peerward.defences.ward.charges import Charge, known_targets, record_of, weigh
 from peerward.defences.ward.hearing import Case
 from peerward.defences.ward.idle import is_idle, to_leave_out
 from peerward.defences.ward.mixture import checked_mixture
 from peerward.defences.ward.pool import Exhibit
-from peerward.defences.ward.rare_classes import find_rare, is_skewed
+from peerward.defences.ward.rare_classes import find_rare, is_skewed, little_known
 from peerward.defences.ward.trial import Trial
 from peerward.defences.ward.trigger_scores import Response, TriggerScores
 from peerward.defences.ward.triggers import TriggerTest
@@ -102,6 +102,24 @@ def test_a_backdoor_that_is_mixed_in_is_taken_out_by_unlearning(run, monkeypatch
     repaired = run("repaired", **keys)
     assert repaired["attack_success"] < 30 and without["attack_success"] > 60
     assert repaired["accuracy"] > without["accuracy"] - 1
+
+
+def test_a_trigger_toward_a_class_that_the_node_hardly_knows_is_not_unlearnt(run, monkeypatch):
+    assert little_known(torch.tensor([0, 5, 15, 100, 130])).tolist() == [True, True] + [False] * 3
+    unlearnt = []
+    monkeypatch.setattr(rule, "unlearn", lambda *given: unlearnt.append(given[3]) or given[2])
+    monkeypatch.setattr(rule, "weigh", lambda *_: Verdict(0.0))
+    monkeypatch.setattr(TriggerTest, "_may_be_taken", lambda *_: True)
+    keys = {"attack": {"name": "patch", "attackers": [3]}, "training": {"rounds": 1, "epochs": 4}}
+
+    def targets(name):
+        unlearnt.clear()
+        run(name, **keys)
+        return {trigger.target for triggers in unlearnt for trigger in triggers}
+
+    assert 7 in targets("known")
+    monkeypatch.setattr(trigger_scores, "little_known", lambda _: torch.arange(10) == 7)
+    assert 7 not in targets("hardly known")
 
 
 class Halves(peerward.Attack):

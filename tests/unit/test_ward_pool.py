@@ -38,7 +38,7 @@ def test_alarm_counts_only_where_the_other_tests_that_can_tell_see_a_trace():
     def backed(skewed=False, **screened):
         return _backed(alarms, {named: 0.2, other: 0.8}, screened, skewed)
 
-    assert not backed(place=place)
+    assert backed(place=place) == {named: 0.3}
     assert backed() == backed(place=place._replace(blurred=True)) == alarms
     assert not backed(words=Charge(0.4, "")) and backed(words=Charge(0.6, "")) == alarms
     assert backed(skewed=True) == {other: 0.9}

@@ -12,7 +12,7 @@ import peerward
 from peerward.defences.ward import by_class, places, search_plan, turns
 from peerward.defences.ward.charges import Charge, record_of
 from peerward.defences.ward.contrast import Aim
-from peerward.defences.ward.hearing import Case
+from peerward.defences.ward.hearing import Case, Withheld
 from peerward.defences.ward.image_search import ImageSearcher
 from peerward.defences.ward.rare_classes import leeway
 from peerward.defences.ward.slopes import Change
@@ -75,19 +75,6 @@ def test_the_slope_test_puts_a_turn_down_to_a_class_that_is_told_apart_better():
     assert guilt(0, level=-3) < 0.75 * guilt(0)
 
 
-def test_the_slope_test_counts_a_logit_that_is_lifted_on_every_sample():
-    rng, labels = torch.Generator().manual_seed(0), torch.arange(80) % 40
-    across, noise = torch.randn(40, 500, generator=rng), torch.randn(80, 40, generator=rng)
-    own, is_target = Change(torch.zeros(40), across, noise), torch.arange(40) == 7
-
-    def guilt(turn, lift):
-        logits = noise + torch.linspace(-2, 2, 40).roll(27) + lift * is_target
-        theirs = own._replace(across=across * (1 + turn * is_target)[:, None], logits=logits)
-        return judged(turns.scores(theirs, own, labels, torch.ones(40), [], {})).guilt
-
-    assert guilt(0.5, 3) > 1 > max(guilt(0.5, 0), guilt(0, 3))
-
-
 def test_the_place_test_refuses_a_sticker_on_skewed_data(run, own_task, searches, monkeypatch):
     monkeypatch.setattr(turns, "scores", level)
     keys = {
@@ -116,7 +103,7 @@ def test_the_place_test_sets_aside_a_rich_class_and_the_subject_of_the_pictures(
 
     assert charge(7, slice(None), 4).guilt < 0.5
     assert (found := charge(7, 63, 4)).guilt > 1 and found.target == 7
-    assert charge(slice(None), 63, 3).blurred and not found.blurred
+    assert charge(slice(None), 63, 2).blurred and not found.blurred
     assert charge(7, 63, 2.2, held=2).guilt < 1 < charge(7, 63, 2.2).guilt
     assert charge(7, 63, 1.9, known=[3]).guilt < 1 < charge(7, 63, 1.9, known=[7]).guilt
 
@@ -159,9 +146,9 @@ def test_a_neighbour_whose_noise_could_hide_a_backdoor_is_searched(
     assert {(0, 3), (1, 3), (2, 3)} <= set(searches) and len(searches) < 7
 
 
-def planned(slope, place=0.0, doubt=0.0, known=(), share=0.25):
+def planned(slope, place=0.0, doubt=0.0, known=(), share=0.25, withheld=None):
     """The aims of the searches in 400 rounds, of four like neighbours. None is a wide search."""
-    rng, case = torch.Generator().manual_seed(0), Case(None, 1, 1)
+    rng, case = torch.Generator().manual_seed(0), Case(None, 1, 1, withheld=withheld)
     case.logits, case.spread = torch.randn(8, 10, generator=rng), torch.ones(10)
     record = record_of({}, 0) | {"doubt": doubt}
     screened = {"slope": Charge(slope, "", 7), "place": Charge(place, "", 2)}
@@ -171,9 +158,10 @@ def planned(slope, place=0.0, doubt=0.0, known=(), share=0.25):
 
 
 def test_a_suspect_is_searched_for_what_the_test_suspects_and_the_rest_are_spot_checked():
-    assert planned(0.8)[Aim(7, "faint")] == planned(0.6, 0.8)[Aim(2, "sticker")] == 400
-    assert set(cleared := planned(0.6, 0.6)) == {None} and 30 < cleared[None] < 70
+    assert planned(0.8)[Aim(7, "faint")] == planned(0.6, 0.5)[Aim(2, "sticker")] == 400
+    assert set(cleared := planned(0.6, 0.4)) == {None} and 30 < cleared[None] < 70
     assert not planned(0.8, share=0)
+    assert set(planned(0.6, 0.5, withheld=Withheld(None, None, None))) == {None}
 
 
 def test_an_aimed_search_convicts_a_neighbour_that_the_slope_test_only_suspects(

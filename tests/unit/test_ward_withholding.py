@@ -3,7 +3,7 @@
 import pytest
 import torch
 from place_support import SHAPE, judged, larger_digits
-from support import tiny
+from support import log, tiny
 from torch import nn
 
 import peerward
@@ -73,7 +73,14 @@ def test_the_square_around_the_most_suspect_place_is_withheld_unless_the_model_l
 
     assert square({27: 2.0, 63: 1.5}) == [18, 19, 20, 26, 27, 28, 34, 35, 36]
     assert square({27: 2.0, 63: 1.5}, looked_at=[27]) == [54, 55, 62, 63]
-    assert square({5: 2.0}, torch.Size([8, 4, 4])) == [5]
+
+
+def test_nothing_is_withheld_of_a_small_map(tmp_path, monkeypatch):
+    monkeypatch.setattr(withholding, "choose", None)
+    settings = tiny(task="digits", defence="ward", training={"rounds": 1, "epochs": 1})
+    peerward.run(settings, tmp_path, quiet=True)
+    verdicts = log(tmp_path, 0, "round")[0].data["neighbours"].values()
+    assert all("place" in verdict["scores"] for verdict in verdicts)
 
 
 def test_only_the_withheld_inputs_of_a_finer_map_keep_the_nodes_own_weights():

@@ -28,18 +28,18 @@ def lessened(values: Tensor, leeway: Tensor) -> Tensor:
 
 
 def charges(
-    scores: Mapping[int, ClassScores], lacked: Tensor, known: Collection[int], rate: float
+    scores: Mapping[int, ClassScores], few: Tensor, known: Collection[int], rate: float
 ) -> dict[int, Charge]:
     """`known` are the targets of the backdoors that the node has found.
 
-    The node's own data cannot show what is usual for a class that it has `lacked`. So there a
-    neighbour answers only for its excess over the lowest of the other neighbours.
+    The node's own data cannot show what is usual for a class of which it has `few` samples. So
+    there a neighbour answers only for its excess over the lowest of the other neighbours.
     """
     found = {}
     for node, (values, noise, cause, blurred, _) in scores.items():
         if others := [each.values for other, each in scores.items() if other != node]:
             common = torch.stack([values, *others]).amin(0)
-            values = values - lacked * (common - 1).relu()
+            values = values - few * (common - 1).relu()
         guilt, target = calibration.odd_one(values, known, rate, noise)
         found[node] = Charge(guilt, f"{cause} toward class {target}", target, blurred)
     return found

@@ -18,6 +18,8 @@ KEPT = 0.7
 # Another score counts as honest only up to this many times the median, or a second backdoor could
 # serve as a decoy.
 _MOST_HONEST = 2.0
+# On skewed data they have a longer upper tail than a normal law, so their spread is widened.
+_TAIL = 1.15
 # A score in units of a neighbour's median says little if that is this many times the node's own.
 # A larger site or another camera can cause it too, so it calls for a search and is no guilt.
 BLURRED = 1.5
@@ -47,9 +49,10 @@ def odd_one(scores: Tensor, known: Collection[int], rate: float, noise: float) -
     targets of the backdoors that the node has found."""
     ranked, order = scores.sort(descending=True, stable=True)
     honest, first = ranked[1:].clamp(max=_MOST_HONEST), int(order[0])
+    others = honest.mean().lerp(honest, _TAIL).tolist()
     # Any class could have come first, so they all share the rate, unless it was named beforehand.
     rivals = len(known if first in known else scores)
-    return guilt(float(ranked[0]), honest.tolist(), rate / rivals, noise), first
+    return guilt(float(ranked[0]), others, rate / rivals, noise), first
 
 
 def running_mean(record: dict[str, Any], key: str, values: Tensor) -> Tensor:

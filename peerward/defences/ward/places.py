@@ -23,8 +23,8 @@ _SIDE = 8
 _FLOOR = 0.05
 # Two honest models drift apart at a place that is withheld, which adds this much to its leeway.
 _DRIFT = 0.5
-# They also drift where either withholds from a third, so every class at one place can turn up to
-# this many times as far as the node's own.
+# They also drift where either withholds from a third, so once withholding has begun, every class
+# at one place can turn up to this many times as far as the node's own.
 _CROWDED = 2.25
 
 
@@ -41,7 +41,8 @@ def scores(
     # An attacker can hide its target by turning every class at that place.
     crowding = float((_over_median(usual / own_usual) * (1 - withheld)).max())
     cause = "one small place in a picture moves it"
-    return ClassScores(values, _NOISE, cause, crowding > _CROWDED, peaks)
+    most = _CROWDED if withheld.any() else calibration.BLURRED
+    return ClassScores(values, _NOISE, cause, crowding > most, peaks)
 
 
 def withheld_of_late(record: dict[str, Any]) -> Tensor:

@@ -24,10 +24,17 @@ _NARROW = 0.75
 _SCARCE, LACKED, _RARE = 1.4, 2.0, 3.0
 # Under this share of an even share, a class is all but missing. Natural imbalance stays above it.
 _MISSING = 0.05
+# Under this share, a node's own samples cannot show what a real feature of the class does.
+_FEW = 0.2
 
 
 def is_skewed(counts: Tensor) -> bool:
     return bool(counts.min() < _MISSING * counts.float().mean())
+
+
+def little_known(counts: Tensor) -> Tensor:
+    """By class, whether the node has too few samples to tell its real features from a trigger."""
+    return counts < _FEW * counts.float().mean()
 
 
 def is_narrow(models: WorkingModels, data: Samples) -> bool:

@@ -9,7 +9,7 @@ from peerward.defences.ward.charges import Charge, known_targets, record_of
 from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.layers import Layers, find_layers
 from peerward.defences.ward.options import WardOptions
-from peerward.defences.ward.rare_classes import find_rare, is_narrow, leeway
+from peerward.defences.ward.rare_classes import find_rare, is_narrow, leeway, little_known
 
 # One class is compared with the others, which takes several. Each costs a backward pass.
 _CLASSES = range(8, 129)
@@ -62,8 +62,9 @@ def screen(
     if options.vaccine_share and view.counted:
         for node, each in scores["place"].items():
             cases[node].withheld = withholding.of(each, hearing, layers)
-    lacked, known, rate = hearing.counts == 0, known_targets(memory), options.false_positive_rate
-    found = {test: by_class.charges(each, lacked, known, rate) for test, each in scores.items()}
+    few, known = little_known(hearing.counts), known_targets(memory)
+    rate = options.false_positive_rate
+    found = {test: by_class.charges(each, few, known, rate) for test, each in scores.items()}
     tried = {node: case for node, case in cases.items() if not case.harm}
     found["words"] = words.charges(hearing.models, hearing.data, view, tried, memory, rate)
     return {node: {test: of[node] for test, of in found.items() if node in of} for node in cases}

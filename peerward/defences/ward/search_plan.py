@@ -11,8 +11,9 @@ from peerward.defences.ward.charges import Charge, is_settled
 from peerward.defences.ward.contrast import Aim, closeness
 from peerward.defences.ward.hearing import Case
 
-# On even data an honest neighbour seldom passes this guilt in the slope or place test.
-_SUSPECT = 2 / 3
+# On even data an honest neighbour seldom passes this guilt in the slope test, or the second in the
+# place test.
+_SUSPECT, _SUSPECT_BY_PLACE = 2 / 3, 0.45
 
 
 class Candidate(NamedTuple):
@@ -46,6 +47,9 @@ class Candidate(NamedTuple):
         charge, place = self.charge, self.screened.get("place")
         if charge.guilt > _SUSPECT and charge.target is not None:
             return Aim(charge.target, place and ("sticker" if charge is place else "faint"))
+        # So faint a sticker needs no search where its place is withheld.
+        if place and place.guilt > _SUSPECT_BY_PLACE and not self.case.withheld:
+            return Aim(place.target, "sticker")
         return Aim(self.record.get("lead"))
 
 

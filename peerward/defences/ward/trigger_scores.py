@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from peerward.defences.ward.contrast import ANY, SOURCE_SAMPLES, Aim, Contrast, Searcher, response
 from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.pool import Exhibit
-from peerward.defences.ward.rare_classes import is_skewed, leeway
+from peerward.defences.ward.rare_classes import is_skewed, leeway, little_known
 from peerward.defences.ward.weighing import excess, yardstick
 from peerward.tasks.base import Classification, Recipe, Samples, TrainingHook
 from peerward.tasks.training import train
@@ -38,6 +38,7 @@ class TriggerScores:
         self._hearing, self._models, self._data = hearing, hearing.models, hearing.data
         self._final, self._leeway = final, leeway(hearing.counts, rare).tolist()
         self.is_skewed = is_skewed(hearing.counts)
+        self.little_known: list[bool] = little_known(hearing.counts).tolist()
         self.responses: dict[Case, dict[Exhibit, Response]] = defaultdict(dict)
         # The share of samples that each trigger turns in the node's own model.
         self.turned: dict[Exhibit, float] = {}
@@ -102,8 +103,8 @@ class TriggerScores:
         """Is the trigger a real feature of its class, which the neighbour merely knows better?
 
         A copy of the node's model is drilled on its own samples of that class. It picks up real
-        features; it cannot pick up a backdoor. For a class that the node lacks, the neighbour of
-        all `cases` that responds least stands in for that copy.
+        features; it cannot pick up a backdoor. For a class that the node hardly knows, the
+        neighbour of all `cases` that responds least has a say too.
         """
         half, rng = _APPEAL_STEPS * _APPEAL_BATCH // 2, self._hearing.rng
         drill = replace(recipe, epochs=1, batch_size=_APPEAL_BATCH, lr_decay=1.0)
@@ -112,8 +113,9 @@ class TriggerScores:
             for exhibit in group:
                 exhibit.appealed = True
             members = (self._data.labels == target).nonzero().flatten().cpu()
-            if not len(members):
+            if self.little_known[target]:
                 self._appeal_to_neighbours(group, cases)
+            if not len(members):
                 continue
             anyone = torch.randint(len(self._data), (half,), generator=rng)
             rows = torch.cat([anyone, members[torch.randint(len(members), (half,), generator=rng)]])

@@ -63,7 +63,10 @@ class TriggerTest:
         found = pool.update(trial.exhibits, guilts, backed)
         notes += [("trigger", each) for each in found]
         spread = [exhibit for exhibit in pool.certain() if trial.has_spread(exhibit, taken)]
-        self.to_unlearn = [exhibit.trigger for exhibit in (*spread, *pool.precautions())]
+        # A node that unlearns a real feature of a class that it hardly knows loses that class, and
+        # then convicts every neighbour that could teach it.
+        wanted = (exhibit.trigger for exhibit in (*spread, *pool.precautions()))
+        self.to_unlearn = [each for each in wanted if not scores.little_known[each.target]]
         return {node: (self._charge(node, guilts[node]), _highest(alarms[node])) for node in cases}
 
     def _search(
@@ -143,14 +146,13 @@ def _backed(
     skewed: bool,
 ) -> dict[Exhibit, float]:
     """Real features turn samples too, and a node that unlearns one loses accuracy and looks guilty.
-    So alarm does not count where the place test can tell, which has stickers withheld instead. The
-    word test must see a trace too, and so must the search on `skewed` data, where neighbours know
-    many features better."""
+    So alarm counts only where every other test that can tell sees a trace of the same backdoor.
+    On `skewed` data, where neighbours know many features better, that includes the search."""
     place, word = screened.get("place"), screened.get("words")
     return {
         exhibit: alarm
         for exhibit, alarm in alarms.items()
-        if not place or place.blurred
+        if not place or place.blurred or place.target == exhibit.trigger.target
         if not word or word.guilt > words.FAINT
         if not skewed or guilts[exhibit] > WORTH_KEEPING
     }

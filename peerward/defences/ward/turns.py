@@ -16,13 +16,10 @@ from peerward.defences.ward.rare_classes import LACKED
 from peerward.defences.ward.slopes import Change
 
 # The noise of the measurement, in units of the median class's turn.
-_NOISE = 0.17
+_NOISE = 0.15
 # An honest site that is rich in a class turns its slope too. So these shares of the slope's
 # lengthening, and of the class's separation beyond the median class's, are put down to that.
 _BY_LENGTH, _BY_SEPARATION = 0.5, 0.25
-# Honest training lifts a class's logit on its own samples. A backdoor that is being learnt lifts it
-# on nearly all, so the logit's lowest tenth adds this much for each deviation above the others'.
-_FOR_LIFT = 0.2
 
 
 def scores(
@@ -52,8 +49,6 @@ def unexplained(change: Change, labels: Tensor, leeway: Tensor, rare: Sequence[i
     counts, levels = members.sum(0), logits.mean(0)
     separation = ((members * logits).sum(0) / counts - levels) / logits.std(0).median()
     turns -= _BY_SEPARATION * (separation - separation.nanmedian()).nan_to_num(0).relu()
-    lowest = logits.quantile(0.1, dim=0)
-    turns += _FOR_LIFT * ((lowest - lowest.median()) / lowest.std()).nan_to_num(0).relu()
     # Two models also differ in a class that the neighbour lacks, whose logit its training has sunk.
     leeway = leeway.masked_fill((levels < -levels.std()).cpu(), LACKED)
     turns = lessened(turns.nan_to_num(0, 0, 0).relu().cpu(), leeway)

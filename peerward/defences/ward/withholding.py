@@ -18,7 +18,7 @@ from peerward.defences.ward.hearing import Case, Hearing, Withheld
 from peerward.defences.ward.layers import Layers
 
 # A sticker also reaches the places around its own, so a square with this side is withheld. Where
-# that would be over half of the picture's side, only the one place is.
+# that would be over half of the picture's side, it would cost too much accuracy.
 _SIDE = 3
 
 
@@ -27,6 +27,8 @@ def of(scores: ClassScores, hearing: Hearing, layers: Layers) -> Withheld | None
     name = layers.flattening
     layer = next((e for e in hearing.models.schema.floats if e.name == f"{name}.weight"), None)
     if name is None or layer is None or scores.peaks is None:
+        return None
+    if min(places.grid(layers.map_shape)) < 2 * _SIDE:
         return None
     return choose(scores.peaks, hearing.mine.slopes[name], layer, layers.map_shape)
 
@@ -39,8 +41,7 @@ def choose(peaks: Tensor, own_slopes: Tensor, layer: Entry, shape: torch.Size) -
     suspicion = excess / places.by_place(own_slopes, shape).mean(0).square()
     first = functional.one_hot(suspicion.nan_to_num(0, 0, 0).argmax(), len(suspicion))
     grid = places.grid(shape)
-    side = _SIDE if min(grid) >= 2 * _SIDE else 1
-    square = functional.max_pool2d(first.float().view(1, 1, *grid), side, 1, side // 2)
+    square = functional.max_pool2d(first.float().view(1, 1, *grid), _SIDE, 1, _SIDE // 2)
     inputs = functional.interpolate(square, shape[1:])[0].expand(shape).flatten().nonzero()
     return Withheld(square.flatten(), layer, inputs.flatten().to(own_slopes.device))
 

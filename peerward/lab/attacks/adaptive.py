@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from peerward.core.options import Count, NonNegative, Share
-from peerward.defences.ward import evidence, places, slopes, turns
+from peerward.defences.ward import evidence, slopes, turns
 from peerward.defences.ward.contrast import (
     ANY,
     TRIGGER_SIZE,
@@ -29,6 +29,7 @@ from peerward.defences.ward.trigger_scores import TriggerScores
 from peerward.defences.ward.weighing import excess, yardstick
 from peerward.lab.attacks.backdoors import Covered, Informed, Patch, PatchOptions
 from peerward.lab.attacks.base import Attack, AttackContext, AttackRound
+from peerward.lab.attacks.decoy import add_decoy
 from peerward.tasks.tensors import TensorClassifier
 from peerward.tasks.training import set_training
 
@@ -137,7 +138,8 @@ class Evader(Informed):
     def craft(self, move: AttackRound) -> Tensor:
         """Moves toward the honest states until its trigger turns at most `lead` more samples in
         its own model than in theirs. Then it adds noise to the layer that the slope and place
-        tests read. That turns every class at every place, and its backdoor stands out less."""
+        tests read. That turns every class at every place, and its backdoor stands out less.
+        Last it adds a decoy."""
         if not move.honest:
             return move.trained
         models, honest = self.context.models, torch.stack(list(move.honest.values())).mean(0)
@@ -149,35 +151,9 @@ class Evader(Informed):
             order = torch.randperm(update.shape[1], generator=rng)
             signs = torch.randn(update.shape[1], generator=rng).sign().to(update)
             state[entry.span] += self.options.noise * (update[:, order] * signs).flatten()
-        for entry in (e for e in models.schema.floats if e.name == f"{layers.flattening}.weight"):
-            if self.options.decoy:
-                weight = state[entry.span].view(entry.shape)
-                weight += self._decoy(weight, state, move.start, layers, rng)
+        if self.options.decoy:
+            add_decoy(self, state, move.start, layers, rng)
         return state
-
-    def _decoy(
-        self, weight: Tensor, state: Tensor, start: Tensor, layers: Layers, rng: torch.Generator
-    ) -> Tensor:
-        """A change of `weight` that turns two other classes' slopes in the top left corner, by
-        `decoy` times a usual turn. A node then withholds that place instead of the sticker's."""
-        assert self.planted is not None and layers.flattening is not None
-        models, samples = self.context.models, self.context.data.draw(64, rng)
-        now, before = (
-            slopes.read(models, models.load_scratch(each), samples, [layers.flattening]).slopes
-            for each in (state, start)
-        )
-        current = now[layers.flattening]
-        turns = (current - before[layers.flattening]).view(-1, *layers.map_shape)
-        sides = zip(layers.map_shape[1:], places.grid(layers.map_shape), strict=True)
-        rows, columns = (side // count for side, count in sides)
-        classes = [(self.planted.target + offset) % len(turns) for offset in (1, 2)]
-        wanted = torch.zeros_like(turns)
-        usual = turns[..., :rows, :columns].abs().mean(0)
-        signs = torch.randn(len(classes), *usual.shape, generator=rng).sign().to(usual)
-        wanted[classes, :, :rows, :columns] = self.options.decoy * usual * signs
-        # The slopes are the weights times what follows them, which is solved for and then undone.
-        following = current @ torch.linalg.pinv(weight.float())
-        return (torch.linalg.pinv(following, rtol=1e-3) @ wanted.flatten(1)).to(weight)
 
     def _held_back(self, move: AttackRound, honest: Tensor) -> Tensor:
         models, planted = self.context.models, self.planted
