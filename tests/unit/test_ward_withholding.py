@@ -72,7 +72,7 @@ def test_the_square_around_the_most_suspect_place_is_withheld_unless_the_model_l
         return chosen(*given, **keys).places.nonzero().flatten().tolist()
 
     assert square({27: 2.0, 63: 1.5}) == [18, 19, 20, 26, 27, 28, 34, 35, 36]
-    assert square({27: 2.0, 63: 1.5}, looked_at=[27]) == [54, 55, 62, 63]
+    assert square({27: 9.0, 63: 1.5}, looked_at=[27]) == [54, 55, 62, 63]
 
 
 def test_nothing_is_withheld_of_a_small_map(tmp_path, monkeypatch):

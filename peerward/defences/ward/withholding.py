@@ -37,8 +37,10 @@ def choose(peaks: Tensor, own_slopes: Tensor, layer: Entry, shape: torch.Size) -
     """`peaks` are the place test's, by class and place. `layer` reads a map of this `shape`."""
     # A backdoor on one class turns its source's slope as well as its target's.
     excess = peaks.topk(2, dim=0).values.mean(0) - 1
-    # Real symbols stand out where the node's own model looks, and cost the most to withhold.
-    suspicion = excess / places.by_place(own_slopes, shape).mean(0).square()
+    # Real symbols stand out where the node's own model looks. Honest models drift apart if those
+    # places are withheld, until they refuse each other, so only the less used half is chosen from.
+    use = places.by_place(own_slopes, shape).mean(0)
+    suspicion = (use <= use.median()) * excess / use.square()
     first = functional.one_hot(suspicion.nan_to_num(0, 0, 0).argmax(), len(suspicion))
     grid = places.grid(shape)
     square = functional.max_pool2d(first.float().view(1, 1, *grid), _SIDE, 1, _SIDE // 2)
