@@ -26,7 +26,7 @@ def checked_mixture(
         weights = {node: cases[node].clipping * sizes[node] / total for node in nodes}
         terms = {node: (cases[node].state, weights[node]) for node in nodes}
         terms[context.node] = view.own, 1 - sum(weights.values())
-        # Summed in order of id, nodes that take the same states get the same bits.
+        # Summed in order of id, nodes that take the same states whole get the same bits.
         rows, factors = zip(*(terms[node] for node in sorted(terms)), strict=True)
         vector = weighted_sum(rows, factors)
         for node in nodes:

@@ -15,7 +15,7 @@ from peerward.core.state import Entry
 from peerward.defences.ward import calibration, places
 from peerward.defences.ward.by_class import ClassScores
 from peerward.defences.ward.hearing import Case, Hearing, Withheld
-from peerward.defences.ward.layers import Layers
+from peerward.defences.ward.layers import Layers, weight_of
 
 # A sticker also reaches the places around its own, so a square with this side is withheld. Where
 # that would be over half of the picture's side, it would cost too much accuracy.
@@ -25,7 +25,7 @@ _SIDE = 3
 def of(scores: ClassScores, hearing: Hearing, layers: Layers) -> Withheld | None:
     """From one neighbour's place test. It is None if the layer's weights do not travel."""
     name = layers.flattening
-    layer = next((e for e in hearing.models.schema.floats if e.name == f"{name}.weight"), None)
+    layer = weight_of(hearing.models, name)
     if name is None or layer is None or scores.peaks is None:
         return None
     if min(places.grid(layers.map_shape)) < 2 * _SIDE:

@@ -21,7 +21,7 @@ from peerward.defences.ward.contrast import (
 )
 from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.image_search import Climb, ImageSearcher, Objective, boldly
-from peerward.defences.ward.layers import Layers, find_layers
+from peerward.defences.ward.layers import Layers, find_layers, weight_of
 from peerward.defences.ward.limits import Limits
 from peerward.defences.ward.options import WardOptions
 from peerward.defences.ward.pool import Exhibit
@@ -145,7 +145,7 @@ class Evader(Informed):
         models, honest = self.context.models, torch.stack(list(move.honest.values())).mean(0)
         state, rng = self._held_back(move, honest).clone(), self.context.rng(move.number, "noise")
         layers = find_layers(models, move.start, self.context.data)
-        for entry in (e for e in models.schema.floats if e.name == f"{layers.second_last}.weight"):
+        if entry := weight_of(models, layers.second_last):
             # Plain noise hardly turns a slope. An honest update with its inputs shuffled does.
             update = (honest - move.start)[entry.span].view(entry.shape[0], -1)
             order = torch.randperm(update.shape[1], generator=rng)

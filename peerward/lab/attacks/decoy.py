@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from peerward.defences.ward import places, slopes
-from peerward.defences.ward.layers import Layers
+from peerward.defences.ward.layers import Layers, weight_of
 from peerward.lab.attacks.base import Attack
 
 _SAMPLES = 64
@@ -17,7 +17,7 @@ def add_decoy(
     times a usual turn. A network that has no places is left as it is."""
     assert attack.planted is not None
     models, name, shape = attack.context.models, layers.flattening, layers.map_shape
-    layer = next((e for e in models.schema.floats if e.name == f"{name}.weight"), None)
+    layer = weight_of(models, name)
     if name is None or layer is None:
         return
     samples = attack.context.data.draw(_SAMPLES, rng)
