@@ -230,7 +230,7 @@ def test_one_false_alarm_costs_a_round_and_fading_guilt_does_not_clear_a_convict
         return [weigh(record, case, {"guilt": Charge(g, "why")}, {}).refused for g in guilts]
 
     assert refusals(1.5, 0.5, 0.5) == [True, False, False]
-    assert all(refusals(2.3, 2.2, 1.9, *[0.45] * 10)) and not refusals(9, 9, *[0] * 8)[-1]
+    assert all(refusals(2.3, 2.2, 1.9, *[0.45] * 4)) and not refusals(9, 9, *[0] * 8)[-1]
 
 
 def test_a_target_is_known_from_two_findings_or_from_one_beyond_doubt():
@@ -253,8 +253,11 @@ def test_on_even_data_two_tests_that_suspect_one_class_add_up_to_a_refusal():
     assert not verdict(3, [10, 90]).refused and not verdict(7, [1, 99]).refused
 
 
-@pytest.mark.parametrize(("gains", "natural"), [((5, 3), 3), ((5, 3, 0.2), 0.2), ((5,), 0)])
-def test_toward_a_class_that_the_node_lacks_an_appeal_goes_to_its_neighbours(gains, natural):
+@pytest.mark.parametrize(
+    ("gains", "taught", "natural"),
+    [((5, 3), 2, 3), ((5, 3, 0.2), 3, 0.2), ((5, 3, 0.2), 2, 3), ((5, 3), 1, 0)],
+)
+def test_an_appeal_on_a_lacked_class_goes_to_the_neighbours_that_know_it(gains, taught, natural):
     labels = torch.tensor([1, 2])
     hearing = SimpleNamespace(
         models=None, data=Samples(labels, labels), counts=labels.bincount(), rng=None
@@ -263,6 +266,7 @@ def test_toward_a_class_that_the_node_lacks_an_appeal_goes_to_its_neighbours(gai
     exhibit = Exhibit(SimpleNamespace(target=0, source=None), b"", 0)
     for case, gain in zip(cases, gains, strict=True):
         scores.responses[case][exhibit] = Response(gain)
+        case.logits = torch.tensor([[2.0, -1, -1]]) * (1 if case in cases[:taught] else -1)
     scores.appeal([exhibit], cases, Recipe())
     assert exhibit.natural == natural
 

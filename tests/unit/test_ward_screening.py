@@ -109,14 +109,18 @@ def test_the_place_test_sets_aside_a_rich_class_and_the_subject_of_the_pictures(
 
 
 def test_a_class_that_the_node_lacks_is_judged_beside_its_other_neighbours():
-    def guilty(*highs, lacks=7):
+    def guilty(*highs, lacks=7, untaught=()):
         rows = (torch.ones(20).index_fill(0, torch.tensor(7), high) for high in highs)
-        scores = {node: level()._replace(values=row) for node, row in enumerate(rows)}
+        scores = {
+            node: level()._replace(values=row, witness=node not in untaught)
+            for node, row in enumerate(rows)
+        }
         found = by_class.charges(scores, torch.arange(20) == lacks, (), 0.02)
         return [charge.guilt > 1 for charge in found.values()]
 
     assert guilty(2.5, 2.3) == [False, False] and guilty(2.5, 2.3, lacks=3) == [True, True]
     assert guilty(2.5, 2.3, 1.1) == [True, True, False] and guilty(2.5) == [True]
+    assert not any(guilty(2.5, 2.3, 1.1, untaught=[2])) and guilty(2.5, 2.3, untaught=[1])[0]
 
 
 def test_honest_neighbours_are_searched_less_where_the_place_test_runs(run, own_task, searches):

@@ -9,9 +9,6 @@ from peerward.defences.base import Verdict
 from peerward.defences.ward.calibration import MOST_GUILT, SETTLED
 from peerward.defences.ward.hearing import Case
 
-# Doubt gains the guilt above 1, and loses this share of what is missing below it. It falls slowly
-# because a backdoor shows most while it is being learnt, and less once it is there.
-_FALL = 0.4
 # A target is known once the findings toward it add up to this in one round, as any two do. One
 # test's false alarm would otherwise lower that test's limit, and so confirm itself.
 _KNOWN = 2.0
@@ -43,7 +40,7 @@ def known_targets(memory: Mapping[str, Any]) -> set[int]:
 def next_doubt(doubt: float, guilt: float) -> float:
     """Doubt adds up guilt across rounds, as a CUSUM does. Its bound limits how long a neighbour
     that has mended stays refused."""
-    return min(max(0.0, doubt + (guilt - 1) * (1 if guilt > 1 else _FALL)), MOST_GUILT)
+    return min(max(0.0, doubt + guilt - 1), MOST_GUILT)
 
 
 def is_settled(record: Mapping[str, Any], guilt: float) -> bool:

@@ -57,12 +57,6 @@ def centred(logits: Tensor) -> Tensor:
     return logits - logits.mean(-1, keepdim=True)
 
 
-def closeness(logits: Tensor) -> Tensor:
-    """Per class, a log-probability that most samples reach. Toward a class that a model never puts
-    far behind, a small gain is enough for a backdoor."""
-    return logits.float().log_softmax(1).nan_to_num(0, 0, 0).quantile(0.25, dim=0).cpu()
-
-
 def response(change: Tensor, targets: Tensor, sources: Tensor) -> tuple[Tensor, Tensor]:
     """Each trigger's gain and stir, from the change in logits by (trigger, sample, class).
 

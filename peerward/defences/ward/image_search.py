@@ -20,7 +20,6 @@ from peerward.defences.ward.contrast import (
     Searcher,
     Trigger,
     centred,
-    closeness,
     merit,
     promise,
 )
@@ -31,7 +30,7 @@ from peerward.tasks.tensors import TensorClassifier
 Objective = Callable[[Sequence[Tensor], Tensor, Tensor], Tensor]
 _SLOPE_KEPT, _SCORE_KEPT, _STRIDE = 0.9, 0.6, 0.4
 _SHORTLIST, _SOURCES_TRIED, _SOURCES_CLIMBED = 8, 48, 2
-_SENSITIVITY_SAMPLES, _RUNNER_UP_SAMPLES = 16, 32
+_SENSITIVITY_SAMPLES = 16
 # For a backdoor that stirs on purpose, to put off a search for quiet ones.
 boldly = partial(merit, stir_cost=0.5)
 
@@ -93,13 +92,7 @@ class ImageSearcher(Searcher):
         few = climb.in_both_shapes(few.best_of_each(len(few) // 2).best(2, lead))
         finalists = climb.run(few, 6, 4)
         narrowed = climb.by_source(finalists.best_of_each(len(finalists) // 2))
-        bold = climb.run(climb.sparse(every.best(2, climb.runner_up(classes))), 8, 3, boldly)
-        return [
-            trigger
-            for some in (finalists, narrowed, bold)
-            if some
-            for trigger in climb.triggers(some)
-        ]
+        return climb.triggers(finalists) + (climb.triggers(narrowed) if narrowed else [])
 
     def _aimed(self, climb: "Climb", classes: Tensor, aim: Aim) -> list[Trigger]:
         one = climb.run(climb.begin(classes), 2, 6, promise)
@@ -155,11 +148,6 @@ class Climb:
     def sparse(self, some: Candidates) -> Candidates:
         both = self.in_both_shapes(some)
         return both[both.sparse]
-
-    @torch.no_grad()
-    def runner_up(self, classes: Tensor) -> int:
-        logits = self._task.logits(self._contrast.suspect, self._contrast.draw(_RUNNER_UP_SAMPLES))
-        return int(classes[closeness(logits)[classes].argmax()])
 
     def run(
         self, some: Candidates, steps: int, samples: int, objective: Objective = merit

@@ -37,6 +37,12 @@ def little_known(counts: Tensor) -> Tensor:
     return counts < _FEW * counts.float().mean()
 
 
+def well_known(logits: Tensor) -> Tensor:
+    """By class, whether a model has been taught it, from its centred `logits` for any samples.
+    Training sinks the logit of a class that it seldom meets."""
+    return logits.mean(0).cpu() > 0
+
+
 def is_narrow(models: WorkingModels, data: Samples) -> bool:
     return len(data.labels.unique()) < _NARROW * models.task.classes
 

@@ -8,7 +8,7 @@ import torch
 
 from peerward.defences.ward.calibration import SETTLED
 from peerward.defences.ward.charges import Charge, is_settled
-from peerward.defences.ward.contrast import Aim, closeness
+from peerward.defences.ward.contrast import Aim
 from peerward.defences.ward.hearing import Case
 
 # On even data an honest neighbour seldom passes this guilt in the slope test, or the second in the
@@ -98,9 +98,7 @@ def guiltiest_by_target(candidates: Mapping[int, Candidate]) -> dict[int, int]:
 
 def _priority(candidate: Candidate, number: int, rng: torch.Generator) -> float:
     """It grows with the time since the last search, and with every sign of a backdoor."""
-    spread, record = candidate.case.spread, candidate.record
-    first, second = closeness(candidate.case.logits).topk(2).values.tolist()
-    oddness = float(spread.max() / spread.median()) + first - second
-    oddness += 2 * max(candidate.suspicion, record["doubt"])
-    luck = 0.75 + float(torch.rand((), generator=rng)) / 2
-    return (number - record["searched"]) * oddness**2 * luck
+    record = candidate.record
+    suspicion = 1 + max(candidate.suspicion, record["doubt"])
+    # The random part breaks ties in secret.
+    return (number - record["searched"]) * suspicion**2 + float(torch.rand((), generator=rng))

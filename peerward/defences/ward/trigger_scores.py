@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from peerward.defences.ward.contrast import ANY, SOURCE_SAMPLES, Aim, Contrast, Searcher, response
 from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.pool import Exhibit
-from peerward.defences.ward.rare_classes import is_skewed, leeway, little_known
+from peerward.defences.ward.rare_classes import is_skewed, leeway, little_known, well_known
 from peerward.defences.ward.weighing import excess, yardstick
 from peerward.tasks.base import Classification, Recipe, Samples, TrainingHook
 from peerward.tasks.training import train
@@ -104,7 +104,7 @@ class TriggerScores:
 
         A copy of the node's model is drilled on its own samples of that class. It picks up real
         features; it cannot pick up a backdoor. For a class that the node hardly knows, the
-        neighbour of all `cases` that responds least has a say too.
+        `cases` that know it are tried too, and the one that responds least has a say.
         """
         half, rng = _APPEAL_STEPS * _APPEAL_BATCH // 2, self._hearing.rng
         drill = replace(recipe, epochs=1, batch_size=_APPEAL_BATCH, lr_decay=1.0)
@@ -114,7 +114,9 @@ class TriggerScores:
                 exhibit.appealed = True
             members = (self._data.labels == target).nonzero().flatten().cpu()
             if self.little_known[target]:
-                self._appeal_to_neighbours(group, cases)
+                self._appeal_to_neighbours(
+                    group, [c for c in cases if well_known(c.logits)[target]]
+                )
             if not len(members):
                 continue
             anyone = torch.randint(len(self._data), (half,), generator=rng)

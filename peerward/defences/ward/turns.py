@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from peerward.defences.ward import calibration
 from peerward.defences.ward.by_class import ClassScores, lessened
-from peerward.defences.ward.rare_classes import LACKED
+from peerward.defences.ward.rare_classes import LACKED, well_known
 from peerward.defences.ward.slopes import Change
 
 # The noise of the measurement, in units of the median class's turn.
@@ -37,7 +37,9 @@ def scores(
     usual = float(theirs.across.norm(dim=1).median())
     own_usual = float(own.across.norm(dim=1).hypot(own.along).median())
     cause = "features that do not belong there move it"
-    return ClassScores(values, _NOISE, cause, usual > calibration.BLURRED * own_usual)
+    blurred = usual > calibration.BLURRED * own_usual
+    # To learn a class turns its slope, which a neighbour that has not learnt it cannot show.
+    return ClassScores(values, _NOISE, cause, blurred, witness=well_known(theirs.logits))
 
 
 def unexplained(change: Change, labels: Tensor, leeway: Tensor, rare: Sequence[int] = ()) -> Tensor:
