@@ -27,7 +27,8 @@ grid:
     ipm: {attack.name: ipm}
     logit-shift: {attack.name: logit-shift}
     free-rider: {attack.name: free-rider}
-    surrounded: {attack: {name: patch, eclipse: true}}
+    # These four are the hubs, so most honest nodes have only attackers for neighbours.
+    surrounded: {attack: {name: patch, attackers: [0, 1, 2, 3]}}
     dirichlet 0.1: {attack.name: patch, partition: {name: dirichlet, alpha: 0.1}}
   defence.name: [mean, mab, ward, oracle]
 skip:
