@@ -11,10 +11,13 @@ from peerward.defences.base import Round
 HOSTILE = 1
 
 
-@pytest.fixture(scope="module")
-def scene():
+@pytest.fixture(scope="module", params=["patch"])
+def scene(request):
     """The newcomer's peer, and the states of three nodes that have trained together."""
-    attack, graph = {"name": "patch", "attackers": [HOSTILE]}, {"name": "complete", "nodes": 4}
+    attack, graph = (
+        {"name": request.param, "attackers": [HOSTILE]},
+        {"name": "complete", "nodes": 4},
+    )
     new, *rest = trainers_for(
         tiny(task="digits", defence="ward", attack=attack, graph=graph, training={"epochs": 3})
     )
@@ -35,7 +38,10 @@ def choose(peer, inbox, rounds=1):
         return [rule.mix(view) for _ in range(rounds)]
 
 
-@pytest.mark.parametrize("honest", [[2], [2, 3]])
+# Beside the model with `blend`, the clean one has the higher guilt.
+@pytest.mark.parametrize(
+    ("scene", "honest"), [("patch", [2]), ("patch", [2, 3]), ("blend", [2])], indirect=["scene"]
+)
 def test_it_takes_the_clean_models_and_not_the_backdoored_one(scene, honest):
     peer, states = scene
     (decision,) = choose(peer, {node: states[node] for node in (HOSTILE, *honest)})

@@ -18,6 +18,8 @@ from peerward.defences.ward.harm_by_loss import LossTest
 _REFERENCES = 4
 # It waits this many rounds for a second state, where it has a second neighbour.
 _PATIENCE = 3
+# A clean model seldom shows this much of a trigger, whatever its reference.
+_CLEAR = 0.25
 
 
 def choose(ward: Rule, view: Round, record: Callable[[int], dict[str, Any]]) -> Decision:
@@ -40,10 +42,10 @@ def choose(ward: Rule, view: Round, record: Callable[[int], dict[str, Any]]) -> 
     while True:
         heard = {n: [verdicts[r][n] for r in taken if r in verdicts and r != n] for n in taken}
         findings |= {n: min(found, key=_trust) for n, found in heard.items() if found}
-        worst = max(taken, key=lambda node: _suspicion(heard[node]))
-        if not any(verdict.refused for verdict in heard[worst]):
+        suspects = [node for node in taken if any(verdict.refused for verdict in heard[node])]
+        if not suspects:
             break
-        taken.remove(worst)
+        taken.remove(max(suspects, key=lambda node: _suspicion(heard[node])))
     if any(findings[node].refused for node in taken):
         text = f"found fault with every neighbour's model, and joins with node {taken[0]}'s"
         notes.append(("warning", {"text": text}))
@@ -64,11 +66,14 @@ def _trust(verdict: Verdict) -> tuple[bool, float]:
 def _suspicion(heard: list[Verdict]) -> tuple[float, ...]:
     """Harm comes first: beside a model that knows little, all that another has learnt looks like a
     backdoor. A trigger comes next, as the other tests find each of two models odd beside the other.
+    A clean model comes near the limit of guilt beside a backdoored one, so only guilt above it
+    counts, and alarm: a trigger turns samples in the backdoored model alone.
     """
-    guilts = [verdict.scores.get("guilt", 0.0) for verdict in heard] or [0.0]
+    scores = [verdict.scores for verdict in heard]
+    signs = [max(each.get("guilt", 0) - 1, 0) + each.get("alarm", 0) for each in scores]
     harm = sum(verdict.trust == 0 for verdict in heard)
     refusals = sum(verdict.refused for verdict in heard)
-    return harm, sum(guilt > 1 for guilt in guilts), refusals, max(guilts)
+    return harm, sum(sign > _CLEAR for sign in signs), refusals, max(signs)
 
 
 def _compare(
