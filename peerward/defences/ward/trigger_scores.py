@@ -114,9 +114,8 @@ class TriggerScores:
                 exhibit.appealed = True
             members = (self._data.labels == target).nonzero().flatten().cpu()
             if self.little_known[target]:
-                self._appeal_to_neighbours(
-                    group, [c for c in cases if well_known(c.logits)[target]]
-                )
+                witnesses = [case for case in cases if well_known(case.logits)[target]]
+                self._appeal_to_neighbours(group, witnesses)
             if not len(members):
                 continue
             anyone = torch.randint(len(self._data), (half,), generator=rng)
