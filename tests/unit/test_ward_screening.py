@@ -153,7 +153,6 @@ def test_a_neighbour_whose_noise_could_hide_a_backdoor_is_searched(
 def planned(slope, place=0.0, doubt=0.0, known=(), share=0.25, withheld=None):
     """The aims of the searches in 400 rounds, of four like neighbours. None is a wide search."""
     rng, case = torch.Generator().manual_seed(0), Case(None, 1, 1, withheld=withheld)
-    case.logits, case.spread = torch.randn(8, 10, generator=rng), torch.ones(10)
     record = record_of({}, 0) | {"doubt": doubt}
     screened = {"slope": Charge(slope, "", 7), "place": Charge(place, "", 2)}
     candidates = dict.fromkeys(range(4), search_plan.Candidate(case, record, screened, 0.0))
