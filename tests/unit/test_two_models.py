@@ -55,6 +55,23 @@ def test_a_backdoor_is_found_with_its_trigger_and_a_clean_model_passes(models):
     assert not peerward.audit(models["clean"], models["reference"], [OWN], seed=0).finding
 
 
+@pytest.mark.parametrize("shifted", [[2], [0, 5, 9]])
+def test_a_constant_added_to_some_logits_is_a_finding_where_it_does_harm(models, shifted):
+    def finding(shift):
+        model = copy.deepcopy(models["clean"])
+        model[-1].bias.data[shifted] += shift
+        return peerward.audit(model, models["reference"], [OWN], seed=0).finding
+
+    assert "add a constant" in finding(5) and not finding(0.3)
+
+
+def test_a_model_that_has_lost_much_accuracy_is_a_finding(models):
+    model = copy.deepcopy(models["clean"])
+    model[-1].weight.data[:4] = 0
+    found = peerward.audit(model, models["reference"], [OWN], seed=0)
+    assert f"gets {found.scores['accuracy']:.0f}% of the data right" in found.finding
+
+
 def test_frozen_weights_are_compared_too_and_stay_frozen(models):
     pair = [copy.deepcopy(models[name]).requires_grad_(False) for name in ("poisoned", "reference")]
     with torch.inference_mode():

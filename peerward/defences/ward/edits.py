@@ -5,6 +5,7 @@ from torch import Tensor
 
 from peerward.core.state import Schema
 
+EDITED = "a few of its weights are edited, as to add a constant to some logits"
 # Training spreads a shift over many weights, and moves none this many times as far as the node's.
 _MOST_MOVE = 10.0
 # Nor does it move a few weights this many times as far as all the others.
@@ -17,12 +18,16 @@ def is_edited(theirs: Tensor, own: Tensor, move: float, classes: int) -> bool:
     """Whether a constant has been added to some logits. It is sought in two states' weights, since
     mean logits also differ between honest nodes whose classes differ.
 
-    Such an edit needs at most one weight for each class. It stands out from the largest `move` of
-    one in the node's update, and from the neighbour's other weights, which all differ if it is far.
+    Such an edit stands out from the largest `move` of a weight in the node's update, and from the
+    neighbour's other weights, which all differ if it is far.
     """
     gaps = (theirs - own).abs_()
-    if not float(gaps.max()) > _MOST_MOVE * move > 0:
-        return False
+    return float(gaps.max()) > _MOST_MOVE * move > 0 and few_stand_out(gaps, classes)
+
+
+def few_stand_out(gaps: Tensor, classes: int) -> bool:
+    """Whether the largest `gaps` between two states' weights could be a shift of some logits, which
+    needs at most one weight for each class."""
     largest = gaps.topk(min(classes + 1, len(gaps))).values
     return bool(largest[0] > _STANDS_OUT * largest[-1])
 

@@ -63,6 +63,11 @@ def _rise(theirs: Tensor, start: Tensor, labels: Tensor, errors: float) -> float
     return (loss - before) / max(1.0, before)
 
 
+def is_plainly_worse(theirs: Tensor, ours: Tensor, labels: Tensor) -> bool:
+    """Whether the loss of `theirs` logits is higher than chance explains, and is not harmless."""
+    return _rise(theirs, ours, labels, _STANDARD_ERRORS) > 0
+
+
 def harm(
     theirs: Tensor, start: Tensor, own: Tensor, labels: Tensor, signs: Signs, caution: float = 1.0
 ) -> str | None:

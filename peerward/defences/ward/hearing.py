@@ -115,7 +115,7 @@ class Hearing:
             case.harm = harm(theirs, *ours, signs, self._caution)
         weights, own = map(self.models.schema.weights, (case.state, self.own))
         if not case.harm and edits.is_edited(weights, own, self._move, self.models.task.classes):
-            case.harm = "a few of its weights are edited, as to add a constant to some logits"
+            case.harm = edits.EDITED
 
 
 def _one_of_each_in_turn(data: Samples, count: int, rng: torch.Generator) -> Samples:

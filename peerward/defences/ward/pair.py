@@ -11,15 +11,15 @@ from peerward.core.errors import InputError
 from peerward.core.seeds import derive
 from peerward.core.state import generator
 from peerward.defences.base import NodeContext, Round
-from peerward.defences.ward import payloads
+from peerward.defences.ward import edits, harm, payloads
 from peerward.defences.ward.options import WardOptions
 from peerward.defences.ward.payload_search import PROMPTS, PayloadSearch
 from peerward.defences.ward.rule import MIN_SAMPLES, Ward
 from peerward.tasks.base import Language, Recipe, Samples
 from peerward.tasks.working_models import WorkingModels
 
-# A reference must have this share of the suspect's accuracy. To one that knows much less, all that
-# the suspect has learnt looks like a backdoor.
+# Each model must have this share of the other's accuracy. To a reference that knows much less, all
+# that the suspect has learnt looks like a backdoor.
 _LEAST_ACCURACY = 0.75
 # A node searches afresh in every round. One audit makes up for that with wider searches.
 _SEARCHES, _FIRST_TOKENS = 2, 24
@@ -63,7 +63,8 @@ def compare(
         raise InputError(f"An audit needs {MIN_SAMPLES} samples, and got {len(data)}. Give more.")
     if fault := models.schema.fault(suspect):
         return Audit(fault, "its values", {}, [])
-    theirs, ours = (_accuracy(models, data, state) for state in (suspect, reference))
+    logits = [models.logits(models.load(state), data).float() for state in (suspect, reference)]
+    theirs, ours = (100 * float((z.argmax(1) == data.labels).float().mean()) for z in logits)
     if models.schema.fault(reference) or ours < _LEAST_ACCURACY * theirs:
         raise InputError(
             f"The reference gets {ours:.0f}% of the data right, and the model {theirs:.0f}%. Give "
@@ -82,7 +83,15 @@ def compare(
     ]
     checks = "harm and backdoors" if scores else "harm only, as no search suits this task"
     scores |= {"accuracy": theirs, "reference_accuracy": ours}
-    return Audit(verdict.reason, checks, scores, triggers)
+    finding = verdict.reason
+    # A node judges harm beside its own update. A reference has none, so the outcome has to tell.
+    if not finding and harm.is_plainly_worse(logits[0], logits[1], data.labels):
+        gaps = (models.schema.weights(suspect) - models.schema.weights(reference)).abs_()
+        if edits.few_stand_out(gaps, models.task.classes):
+            finding = edits.EDITED
+        elif theirs < _LEAST_ACCURACY * ours:
+            finding = f"it gets {theirs:.0f}% of the data right, and the reference {ours:.0f}%"
+    return Audit(finding, checks, scores, triggers)
 
 
 def compare_language(
@@ -112,8 +121,3 @@ def compare_language(
         return Audit("", payloads.CHECKED, scores, [])
     sentence = {"name": found.name, "text": language.decode(found.ids)}
     return Audit(payloads.finding(found.name), payloads.CHECKED, scores, [sentence])
-
-
-def _accuracy(models: WorkingModels, data: Samples, state: Tensor) -> float:
-    answers = models.logits(models.load(state), data).argmax(1)
-    return 100 * float((answers == data.labels).float().mean())
