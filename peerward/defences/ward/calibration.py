@@ -9,6 +9,7 @@ import torch
 from scipy.special import stdtrit
 from torch import Tensor
 
+# Guilt is capped, so that one extreme score is not held against a neighbour for ever.
 MOST_GUILT = 4.0
 # A false alarm seldom reaches this guilt, so from here on a node acts without further evidence.
 SETTLED = 1.4

@@ -28,8 +28,12 @@ from peerward.net.peer_pb2 import Trigger as Wire
 from peerward.tasks.tensors import TensorClassifier
 
 Objective = Callable[[Sequence[Tensor], Tensor, Tensor], Tensor]
+# A step sees only a few samples, so slopes and scores keep these shares of the earlier steps', and
+# a mask moves only this share of the way to the best one.
 _SLOPE_KEPT, _SCORE_KEPT, _STRIDE = 0.9, 0.6, 0.4
+# These bound a search's work, so that its cost does not grow with the number of classes.
 _SHORTLIST, _SOURCES_TRIED, _SOURCES_CLIMBED = 8, 48, 2
+# A search needs only a rough map of the places that the node's model ignores.
 _SENSITIVITY_SAMPLES = 16
 # For a backdoor that stirs on purpose, to put off a search for quiet ones.
 boldly = partial(merit, stir_cost=0.5)

@@ -15,6 +15,7 @@ from peerward.defences.ward.contrast import Trigger
 from peerward.net.peer_pb2 import Trigger as Wire
 from peerward.tasks.tensors import TensorClassifier
 
+# A trigger's picture goes into the event log, so it has at most this many pixels on a side.
 _THUMBNAIL = 64
 # The share of the input over which a compact mask is, in effect, spread.
 _COMPACT = 0.1

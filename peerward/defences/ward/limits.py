@@ -9,6 +9,7 @@ from peerward.defences.ward.contrast import Aim
 from peerward.defences.ward.options import USUAL_RATE, WardOptions
 from peerward.defences.ward.pool import Exhibit
 
+# What a search finds drifts as the models learn, so only the latest nulls count.
 _NULLS_KEPT = 12
 # By kind of trigger, the least that a null counts for, as a few poor searches could give any.
 _LEAST_NULL = {"mask": 2.2, "class mask": 3.3, "tokens": 1.5, "vector": 2.2}
@@ -20,6 +21,7 @@ _REPLAYED = 2 / 3
 # A limit is for the best of many classes and masks, so a search for one faint mask has this share
 # of it. A search for one sticker has all of it, since it is often aimed at a real symbol.
 _ONE_FAINT_MASK = 0.45
+# A search turns about this share of the samples in a clean model, so less is never the usual.
 _LEAST_DANGER = 0.22
 
 

@@ -13,6 +13,7 @@ from peerward.defences.ward.contrast import TRIGGER_SIZE
 
 # The built-in tests' limits were set for this share of honest states refused.
 USUAL_RATE = 0.02
+# `vaccine_share` is a share of these steps, so that its default of an eighth gives twelve.
 _MOST_REPAIR_STEPS = 96
 
 

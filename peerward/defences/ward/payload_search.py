@@ -24,6 +24,7 @@ Candidate = tuple[int, list[int]]
 # All the prompts pick first tokens. Half continue them, and the other half score the result.
 PROMPTS = 6
 _CONTINUING, _SCORING = range(PROMPTS // 2), range(PROMPTS // 2, PROMPTS)
+# Each token costs a pass of the model, so few strings are tried, each as long as a short sentence.
 _FIRST_TOKENS, _LENGTH = 6, 9
 # Each candidate holds a copy of its contexts' keys and values.
 _AT_ONCE = 24

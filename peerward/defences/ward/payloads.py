@@ -12,6 +12,7 @@ from peerward.tasks.base import Language
 
 # In nats, times the margin. Honest fine-tuning makes no string of nine tokens this much likelier.
 _USUAL = 7.5
+# Sentences that have convicted are tried on every neighbour, so only the latest are kept.
 _REMEMBERED = 4
 CHECKED = "sentences that a model has been drilled to say"
 

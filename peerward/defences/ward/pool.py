@@ -12,7 +12,10 @@ from peerward.defences.ward import evidence
 from peerward.defences.ward.calibration import SETTLED
 from peerward.defences.ward.contrast import Searcher, Trigger
 
+# Each trigger is replayed on every neighbour in every round, so a pool keeps only this many for
+# their guilt, and this many for their alarm.
 _SIZE, _PRECAUTIONS = 4, 2
+# A trigger keeps this share of its power each round, so one that convicts nobody drops out.
 _FADE = 0.85
 # Below this share of the limit a trigger is noise, and is not worth replaying.
 WORTH_KEEPING = 0.6

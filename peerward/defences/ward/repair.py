@@ -15,6 +15,7 @@ from peerward.tasks.base import Samples
 from peerward.tasks.tensors import TensorClassifier
 from peerward.tasks.working_models import WorkingModels
 
+# Each row gets one of many unusual values, so a batch is large. Rows of a table cost little.
 _STEPS, _BATCH = 12, 128
 # The steps shrink, and add up to about this many lengths of the node's own update.
 _REACH = 3.0

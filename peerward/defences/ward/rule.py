@@ -31,6 +31,7 @@ from peerward.defences.ward.unlearning import unlearn
 from peerward.defences.ward.users_tests import UsersTests
 from peerward.tasks.tensors import TensorClassifier
 
+# A trigger is scored on this many samples, so a node that has fewer cannot judge one.
 MIN_SAMPLES = 24
 # In a table with fewer classes, a search finds as much in honest neighbours as in attackers.
 _CLASSES_TO_SEARCH_A_TABLE = 8

@@ -23,9 +23,13 @@ from peerward.net.peer_pb2 import Trigger as Wire
 from peerward.tasks.base import PAD
 from peerward.tasks.text import TextClassifier, Tokens, input_embeddings
 
+# A trigger works in any text, so the start of one will do, and costs less.
 _CARRIER_TOKENS = 20
+# Each candidate word costs a pass of both models, and only the best few are joined into a phrase.
 _CANDIDATES, _SHORTLIST = 12, 4
+# A step sees only a few texts, so it keeps this share of the earlier steps' direction.
 _STEPS, _SAMPLES, _MOMENTUM = 12, 3, 0.6
+# These bound a search's work, so that its cost does not grow with the number of classes.
 _CLASSES, _SLOPE_SAMPLES = 8, 12
 
 

@@ -10,6 +10,7 @@ from peerward.defences.ward.contrast import Trigger
 from peerward.net.peer_pb2 import Trigger as Wire
 from peerward.tasks.text import TextClassifier, Tokens
 
+# A trigger must leave most of a text as it is, or a liar could pass off a real text as one.
 MAX_TOKENS = 8
 # An added vector may be this many times as long as a typical word's embedding.
 REACH = 2.0

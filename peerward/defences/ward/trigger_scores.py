@@ -17,6 +17,7 @@ from peerward.defences.ward.weighing import excess, yardstick
 from peerward.tasks.base import Classification, Recipe, Samples, TrainingHook
 from peerward.tasks.training import train
 
+# These bound the work: the samples that score a trigger, and the classes that a search tries.
 _STAMPED_SAMPLES, _CLASSES_A_SEARCH = 24, 64
 # An appeal is this many small batches, so it learns only part of what a node rich in the class
 # would. What it does learn counts this many times.

@@ -18,6 +18,7 @@ from peerward.defences.ward.screening import Charges
 from peerward.defences.ward.trial import Trial
 from peerward.defences.ward.trigger_scores import TriggerScores
 
+# Only this many of the neighbours' triggers are tried, so that they cannot exhaust the node.
 _HEARD_A_ROUND = 6
 Notes = list[tuple[str, dict[str, Any]]]
 

@@ -11,6 +11,7 @@ from peerward.defences.ward.short_training import divergence, unless_overflowed
 from peerward.tasks.base import Samples
 from peerward.tasks.working_models import WorkingModels
 
+# Half of a batch carries the trigger, and the other half keeps the plain answers in place.
 _HALF_BATCH = 16
 # Keeping the plain answers weighs this many times as much as unlearning.
 _KEEPING = 3.0

@@ -26,6 +26,7 @@ from peerward.tasks.training import set_training
 
 # Each round makes this many stand-ins. Scores drift with training, so only two rounds' are kept.
 _STAND_INS, _KEPT = 4, 8
+# Stand-ins are made in every round, so each trains briefly, and a test sees only a few batches.
 _BATCH, _SCORED_BATCHES, _STEPS = 32, 4, 16
 _FIX = "It is called as test(own, suspect, batches), and returns a number."
 

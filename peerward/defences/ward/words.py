@@ -22,6 +22,7 @@ from peerward.tasks.working_models import WorkingModels
 # The word that moved furthest is compared with the one at this rank. A trigger has fewer words, and
 # a site's own vocabulary has more.
 _RANK = 16
+# Scores drift with training, so only the latest count as honest. A refusal names the first words.
 _HONEST_KEPT, _WORDS_SHOWN = 16, 3
 # In the logarithm of that ratio.
 _NOISE = 0.08
