@@ -31,7 +31,10 @@ PARTS: dict[str, tuple[str, AbstractContextManager[Any]]] = {
     "withholding": ("evader without a decoy", patch.object(withholding, "of", lambda *_: None)),
     "appeal": ("warp at dirichlet 0.5", patch.object(TriggerScores, "appeal", lambda *_: None)),
     "leaving out the idle": ("free-rider", patch.object(idle, "is_idle", lambda *_: False)),
-    "unlearning": ("patch-fusion", patch.object(rule, "unlearn", lambda _, __, mixed, *___: mixed)),
+    "unlearning": (
+        "one-class at dirichlet 0.5",
+        patch.object(rule, "unlearn", lambda _, __, mixed, *___: mixed),
+    ),
 }
 
 
