@@ -36,3 +36,5 @@ skip:
   - scenario:
       [evader, evader without a decoy, evader of the search alone, framer, ipm, logit-shift, free-rider]
     defence.name: oracle
+  # `mean` ignores evidence, so this would repeat its `patch` cell.
+  - {scenario: framer, defence.name: mean}
