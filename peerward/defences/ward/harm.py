@@ -21,7 +21,7 @@ FAR = 0.5
 OPPOSED, STILL_OPPOSED = -0.3, -0.12
 # A node that lacks many classes pulls against everyone who has them, and answers unlike them.
 _FLATLY_OPPOSED = -0.6
-# An honest model knows more than this share of what the node's did, even on skewed data.
+# Honest neighbours often know less than the node did, so only a fall below this share is harm.
 _KEPT_SKILL = 0.25
 # Once training has converged, honest updates cancel out, and each raises the others' loss a little.
 _HARMLESS_LOSS = 0.2

@@ -16,7 +16,7 @@ from peerward.defences.ward.rare_classes import is_narrow
 from peerward.tasks.base import Samples
 from peerward.tasks.working_models import WorkingModels
 
-# Every neighbour is run on these in every round, so they are two batches and no more.
+# Every neighbour is run on these in every round, so they are few.
 _PLAIN_SAMPLES = 64
 # Ordinary disagreement counts up to this many times the change from the node's own training, or a
 # neighbour could hide a gain by disagreeing on purpose.

@@ -21,7 +21,7 @@ _REPLAYED = 2 / 3
 # A limit is for the best of many classes and masks, so a search for one faint mask has this share
 # of it. A search for one sticker has all of it, since it is often aimed at a real symbol.
 _ONE_FAINT_MASK = 0.45
-# A search turns about this share of the samples in a clean model, so less is never the usual.
+# The usual danger counts for at least this, or a few poor searches would make any trigger alarming.
 _LEAST_DANGER = 0.22
 
 
