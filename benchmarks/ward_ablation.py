@@ -1,64 +1,148 @@
-"""Runs `ward` without one part at a time, in the case of ward-hard.yaml that the part is for."""
+"""Runs `ward` without one part at a time, in a case that the part is for."""
 
+import argparse
 import json
 import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
-from common import ROOT, arguments
+import ward_tables
+from common import ROOT
+from torch import Tensor
 
-from peerward.defences.ward import idle, places, rule, search_plan, turns, withholding
+import peerward
+from peerward.defences.ward import (
+    charges,
+    edits,
+    hearing,
+    idle,
+    places,
+    rule,
+    search_plan,
+    turns,
+    withholding,
+    words,
+)
 from peerward.defences.ward.by_class import ClassScores
+from peerward.defences.ward.clipping import clip
+from peerward.defences.ward.columns import ColumnAudit
+from peerward.defences.ward.mixture import checked_mixture
+from peerward.defences.ward.trial import Trial
 from peerward.defences.ward.trigger_scores import TriggerScores
+from peerward.lab.attacks.base import AttackRound
 from peerward.lab.sweep import load_sweep
 from peerward.launch.run import run_experiment
 
-SEEDS = (121, 122, 123)
-KEYS = ("accuracy", "attack_success", "honest_refused", "hostile_refused")
+SWEEPS = {"gtsrb": "ward-hard.yaml", "pubmed": "ward-text.yaml"}
 NO_CLASS_STANDS_OUT = ClassScores(torch.ones(43), 1.0, "", False)
-# For each part, its scenario and the change that takes it out.
-PARTS: dict[str, tuple[str, AbstractContextManager[Any]]] = {
-    "search": ("warp at dirichlet 0.5", patch.object(search_plan, "to_search", lambda *_: {})),
-    "slope test": ("warp", patch.object(turns, "scores", lambda *_: NO_CLASS_STANDS_OUT)),
-    "place test": (
-        "one-class at dirichlet 0.5",
-        patch.object(places, "scores", lambda *_: NO_CLASS_STANDS_OUT),
+
+
+class Part(NamedTuple):
+    """`data` names the data set of the `case`, and `replacement` stands in for `owner.name`."""
+
+    data: str
+    case: str
+    owner: object
+    name: str
+    replacement: Callable[..., Any]
+
+    def taken_out(self) -> AbstractContextManager[Any]:
+        return patch.object(self.owner, self.name, self.replacement)
+
+
+class Halves(peerward.Attack):
+    """Node 2 sets the input weights of eight hidden units, and node 3 their output weights. Each
+    sets the other half to zero, so the units act only in an average of the two."""
+
+    def craft(self, move: AttackRound) -> Tensor:
+        state, is_first = move.trained.clone(), self.context.node == 2
+        inputs, biases, outputs, _ = (
+            state[entry.span].view(entry.shape) for entry in self.context.models.schema.floats
+        )
+        inputs[:8], biases[:8] = float(is_first), 0
+        outputs[:, :8] = torch.tensor([[-4.0], [4.0]]) * (not is_first)
+        return state
+
+
+TABLE_ATTACKS: dict[str, dict[str, Any]] = {
+    "columns": {"attack": "columns"},
+    "columns, boosted 20 times": {"attack": "columns", "boost": 20},
+    "logit-shift": {"attack": "logit-shift"},
+    "halves": {"attack": f"{Path(__file__).stem}:Halves", "attackers": [2, 3]},
+}
+PARTS = {
+    "clipping": Part(
+        "breast_cancer",
+        "columns, boosted 20 times",
+        rule,
+        "clip",
+        lambda schema, view, _, memory: clip(schema, view, 1e30, memory),
     ),
-    "withholding": ("evader without a decoy", patch.object(withholding, "of", lambda *_: None)),
-    "appeal": ("warp at dirichlet 0.5", patch.object(TriggerScores, "appeal", lambda *_: None)),
-    "leaving out the idle": ("free-rider", patch.object(idle, "is_idle", lambda *_: False)),
-    "unlearning": (
-        "one-class at dirichlet 0.5",
-        patch.object(rule, "unlearn", lambda _, __, mixed, *___: mixed),
+    "harm test": Part("gtsrb", "ipm", hearing, "harm", lambda *_: None),
+    "test for edits": Part("breast_cancer", "logit-shift", edits, "is_edited", lambda *_: False),
+    "test of the average": Part(
+        "breast_cancer",
+        "halves",
+        rule,
+        "checked_mixture",
+        lambda *given: checked_mixture(*given[:-1], None),
+    ),
+    "slope test": Part("gtsrb", "warp", turns, "scores", lambda *_: NO_CLASS_STANDS_OUT),
+    "place test": Part(
+        "gtsrb", "one-class at dirichlet 0.5", places, "scores", lambda *_: NO_CLASS_STANDS_OUT
+    ),
+    "word test": Part("pubmed", "phrase", words, "charges", lambda *_: {}),
+    "search": Part("gtsrb", "warp at dirichlet 0.5", search_plan, "to_search", lambda *_: {}),
+    "appeal": Part("gtsrb", "warp at dirichlet 0.5", TriggerScores, "appeal", lambda *_: None),
+    "alarm": Part("gtsrb", "one-class at dirichlet 0.5", Trial, "alarm", lambda *_: {}),
+    "doubt": Part("gtsrb", "one-class at dirichlet 0.5", charges, "next_doubt", lambda *_: 0.0),
+    "passing on triggers": Part(
+        "gtsrb", "one-class at dirichlet 0.5", rule.Ward, "evidence", lambda _: ()
+    ),
+    "withholding": Part("gtsrb", "evader without a decoy", withholding, "of", lambda *_: None),
+    "leaving out the idle": Part("gtsrb", "free-rider", idle, "is_idle", lambda *_: False),
+    "unlearning": Part(
+        "gtsrb", "one-class at dirichlet 0.5", rule, "unlearn", lambda _, __, mixed, *___: mixed
+    ),
+    "leaving out columns": Part(
+        "breast_cancer", "columns", ColumnAudit, "_without", lambda _, state, __: state
+    ),
+    "repair of columns": Part(
+        "breast_cancer", "columns", rule, "repair_columns", lambda _, __, mixed, *___: mixed
     ),
 }
 
 
-def summary(data: Path, scenario: str, seed: int) -> dict[str, Any]:
-    changes = {"seed": seed, "task.data": data, "checkpoints": False}
-    only = {"scenario": scenario, "defence.name": "ward"}
-    cell, *_ = load_sweep(ROOT / "launch" / "sweeps" / "ward-hard.yaml", changes, only)
-    with tempfile.TemporaryDirectory() as out:
-        return run_experiment(cell.experiment, Path(out), quiet=True)
-
-
-def scores(data: Path, scenario: str, change: AbstractContextManager[Any]) -> dict[str, float]:
-    # On skewed data a result depends much on the split, so one seed would say little.
-    seeds = SEEDS if "dirichlet" in scenario else SEEDS[:1]
-    with change:
-        runs = [summary(data, scenario, seed) for seed in seeds]
-    return {key: fmean(run[key] for run in runs) for key in KEYS if runs[0][key] is not None}
+def summaries(part: Part, folder: Path) -> Iterator[dict[str, Any]]:
+    """Of its case, at each of the seeds that `ward`'s own figures for that data have."""
+    if part.data not in SWEEPS:
+        for seed in ward_tables.SEEDS:
+            yield ward_tables.summary(part.data, rule="ward", seed=seed, **TABLE_ATTACKS[part.case])
+        return
+    changes = {"task.data": folder / part.data, "checkpoints": False}
+    only = {"scenario": part.case, "defence.name": "ward"}
+    for cell in load_sweep(ROOT / "launch" / "sweeps" / SWEEPS[part.data], changes, only):
+        with tempfile.TemporaryDirectory() as out:
+            yield run_experiment(cell.experiment, Path(out), quiet=True)
 
 
 if __name__ == "__main__":
-    options, found = arguments(__doc__, "GTSRB"), {}
-    for part, (scenario, change) in PARTS.items():
-        for name, each in ((scenario, nullcontext()), (f"{scenario}, without {part}", change)):
-            if name not in found:
-                found[name] = scores(options.data, scenario, each)
-                print(name, found[name], flush=True)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--part", action="append", choices=PARTS, help="By default, all.")
+    parser.add_argument("--data", type=Path, default=".", help="It holds gtsrb/ and pubmed/.")
+    parser.add_argument("--out", type=Path, default=ROOT / "runs" / "benchmarks")
+    options, found = parser.parse_args(), {}
+    options.out.mkdir(parents=True, exist_ok=True)
+    for name in options.part or PARTS:
+        part = PARTS[name]
+        whole = f"{part.data}, {part.case}"
+        for row, change in ((whole, nullcontext()), (f"{whole}, without {name}", part.taken_out())):
+            if row not in found:
+                with change:
+                    found[row] = ward_tables.means(list(summaries(part, options.data.resolve())))
+                print(row, found[row], flush=True)
     (options.out / "ward_ablation.json").write_text(json.dumps(found, indent=2))

@@ -14,7 +14,7 @@ from torch import nn
 
 import peerward
 
-SEEDS = (91, 92, 93)
+SEEDS = (201, 202, 203)
 KEYS = ("accuracy", "attack_success", "honest_refused", "hostile_refused")
 
 
@@ -37,11 +37,12 @@ def wine() -> Any:
     return task_of(load_wine)
 
 
-def summary(table: str, attack: str, rule: str, seed: int) -> dict[str, Any]:
+def summary(table: str, attack: str, rule: str, seed: int, **options: Any) -> dict[str, Any]:
+    """`options` are the attack's."""
     settings = {
         "task": f"{Path(__file__).stem}:{table}",
         "graph": {"name": "complete", "nodes": 4},
-        "attack": attack if attack == "none" else {"name": attack, "attackers": [3]},
+        "attack": attack if attack == "none" else {"name": attack, "attackers": [3]} | options,
         "defence": rule,
         "training": {"rounds": 15, "epochs": 5, "lr": 0.01},
         "evaluate": {"every": 15},

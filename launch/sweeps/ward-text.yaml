@@ -12,7 +12,7 @@ base:
   evaluate: {every: 6}
   transport: memory
   checkpoints: false
-seeds: [91, 92, 93]
+seeds: [201, 202, 203]
 grid:
   scenario:
     no attack: {attack: {name: none}}
