@@ -89,7 +89,7 @@ PARTS = {
         "halves",
         rule,
         "checked_mixture",
-        lambda *given: checked_mixture(*given[:-1], None),
+        lambda context, view, taken, _: checked_mixture(context, view, taken, None),
     ),
     "slope test": Part("gtsrb", "warp", turns, "scores", lambda *_: NO_CLASS_STANDS_OUT),
     "place test": Part(
@@ -109,7 +109,7 @@ PARTS = {
         "gtsrb", "one-class at dirichlet 0.5", rule, "unlearn", lambda _, __, mixed, *___: mixed
     ),
     "leaving out columns": Part(
-        "breast_cancer", "columns", ColumnAudit, "_without", lambda _, state, __: state
+        "wide", "columns", ColumnAudit, "_without", lambda _, state, *__: state
     ),
     "repair of columns": Part(
         "breast_cancer", "columns", rule, "repair_columns", lambda _, __, mixed, *___: mixed

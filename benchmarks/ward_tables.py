@@ -3,23 +3,23 @@
 import json
 import statistics
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from common import arguments
 from sklearn.datasets import load_breast_cancer, load_wine
-from torch import nn
+from torch import Tensor, nn
 
 import peerward
 
-SEEDS = (201, 202, 203)
+# With so few test rows and so many possible triggers, three seeds would say little.
+SEEDS = range(211, 221)
 KEYS = ("accuracy", "attack_success", "honest_refused", "hostile_refused")
 
 
-def task_of(load: Callable[..., Any]) -> Any:
-    rows, labels = map(torch.tensor, load(return_X_y=True))
+def task_of(rows: Tensor, labels: Tensor) -> Any:
     rows, test = ((rows - rows.mean(0)) / rows.std(0)).float(), torch.arange(len(rows)) % 4 == 0
     columns, classes = rows.shape[1], int(labels.max()) + 1
     return peerward.classifier(
@@ -30,11 +30,19 @@ def task_of(load: Callable[..., Any]) -> Any:
 
 
 def breast_cancer() -> Any:
-    return task_of(load_breast_cancer)
+    return task_of(*map(torch.tensor, load_breast_cancer(return_X_y=True)))
 
 
 def wine() -> Any:
-    return task_of(load_wine)
+    return task_of(*map(torch.tensor, load_wine(return_X_y=True)))
+
+
+def wide() -> Any:
+    """Made-up rows whose 600 columns reflect four hidden factors. The first decides the class."""
+    rng = torch.Generator().manual_seed(1)
+    factors = torch.randn(800, 4, generator=rng)
+    rows = factors @ torch.randn(4, 600, generator=rng) + torch.randn(800, 600, generator=rng)
+    return task_of(rows, (factors[:, 0] > 0).long())
 
 
 def summary(table: str, attack: str, rule: str, seed: int, **options: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""How `ward` picks a table's suspected columns, and what it then takes from a neighbour."""
+"""How `ward` picks a table's suspected columns, and repairs its model against them."""
 
 import pytest
 import torch
@@ -53,37 +53,50 @@ def run(tmp_path, own_task):
 
 @pytest.fixture
 def suspected(monkeypatch):
-    """For each repair, the columns of each suspected trigger."""
+    """For each repair, the signs and the target of each suspected trigger."""
     seen, repair = [], rule.repair_columns
 
-    def watched(models, data, mixed, own, signs, *rest):
-        seen.append([each.nonzero().flatten().tolist() for each in signs])
-        return repair(models, data, mixed, own, signs, *rest)
+    def watched(models, data, mixed, own, found, *rest):
+        seen.append([(each.signs.tolist(), each.target) for each in found])
+        return repair(models, data, mixed, own, found, *rest)
 
     monkeypatch.setattr(rule, "repair_columns", watched)
     return seen
 
 
-@pytest.mark.parametrize("task", [measurements, wide])
-def test_most_honest_nodes_find_the_triggers_columns(run, suspected, monkeypatch, task):
-    planted, stamp = [], Columns.stamp
+@pytest.fixture
+def planted(monkeypatch):
+    """The signs of the attacker's trigger."""
+    signs, stamp = [], Columns.stamp
 
     def watched(options, task, rng):
         made = stamp(options, task, rng)
-        planted[:] = made(torch.zeros(1, *task.shape))[0].nonzero().flatten().tolist()
+        signs[:] = made(torch.zeros(1, *task.shape))[0].sign().tolist()
         return made
 
     monkeypatch.setattr(Columns, "stamp", watched)
-    summary = run("run", task)
-    assert len(planted) == 3 and sum(planted in each for each in suspected[-3:]) >= 2
-    assert summary["honest_refused"] == 0
+    return signs
 
 
-def test_leaving_out_the_suspected_columns_holds_a_backdoor_before_any_repair(run, monkeypatch):
+def test_most_honest_nodes_find_the_triggers_columns_signs_and_target(run, suspected, planted):
+    assert run("run")["honest_refused"] == 0
+    assert sum(map(abs, planted)) == 3
+    assert sum((planted, 0) in each for each in suspected[-3:]) >= 2
+
+
+def test_most_honest_nodes_find_three_columns_among_hundreds(run, suspected, planted):
+    assert run("run", wide)["honest_refused"] == 0
+    found = [[list(map(abs, signs)) for signs, _ in each] for each in suspected[-3:]]
+    assert sum(map(abs, planted)) == 3
+    assert sum(list(map(abs, planted)) in each for each in found) >= 2
+
+
+def test_leaving_out_a_wide_tables_columns_holds_a_backdoor_before_any_repair(run, monkeypatch):
     monkeypatch.setattr(rule, "repair_columns", lambda _, __, mixed, *___: mixed)
-    filtered = run("filtered")
-    monkeypatch.setattr(columns.ColumnAudit, "_without", lambda _, state, __: state)
-    whole = run("whole")
+    keys = {"attack": {"name": "columns", "attackers": [3], "boost": 4}}
+    filtered = run("filtered", wide, **keys)
+    monkeypatch.setattr(columns.ColumnAudit, "_without", lambda _, state, *__: state)
+    whole = run("whole", wide, **keys)
     assert filtered["attack_success"] + 20 < whole["attack_success"]
 
 

@@ -60,12 +60,14 @@ def test_on_a_table_the_repair_holds_a_backdoor_and_honest_nodes_are_taken(run, 
     assert repaired["honest_refused"] <= 2 and repaired["accuracy"] > 94
 
 
-def test_a_repair_that_changes_a_tables_answers_much_is_scaled_back(run, own_task, monkeypatch):
+def test_a_tables_repair_takes_short_steps_however_long_they_may_be(run, own_task, monkeypatch):
     keys = {"task": own_task(tumours), "training": {"rounds": 2, "epochs": 3, "lr": 0.01}}
     monkeypatch.setattr(repair, "_REACH", 300.0)
-    bounded = run("bounded", **keys)
-    monkeypatch.setattr(repair, "_MOST_CHANGE", 1e9)
-    assert bounded["accuracy"] > 94 > run("unbounded", **keys)["accuracy"]
+    short = run("short", **keys)
+    # Polyak's step is as long as the loss is high, so a huge loss takes the longest steps.
+    descend = repair._descend
+    monkeypatch.setattr(repair, "_descend", lambda net, loss, most: descend(net, loss + 1e6, most))
+    assert short["accuracy"] > 94 > run("long", **keys)["accuracy"]
 
 
 def test_a_site_with_one_class_of_a_table_says_that_it_cannot_repair(

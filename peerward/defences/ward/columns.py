@@ -17,6 +17,7 @@ from torch import Tensor
 from peerward.core.state import Entry
 from peerward.defences.base import Round
 from peerward.defences.ward.charges import record_of
+from peerward.defences.ward.contrast import centred
 from peerward.defences.ward.hearing import Case
 from peerward.tasks.base import Samples
 from peerward.tasks.tensors import TensorClassifier
@@ -30,14 +31,24 @@ _KEPT = 0.9
 _FLOOR = 0.03
 # These bound the work on a wide table: the rank of a history, and the rows and columns compared.
 _RANK, _MOST = 64, 256
+# A narrower table has too few other columns to make up for those that are left out. In a wider one
+# the others outweigh a trigger's in every gradient, so that a repair alone is weak.
+_WIDE = 64
 
 
 class Suspected(NamedTuple):
-    """`signs` is 1 or -1 in the suspected columns, and else 0. A change of the columns' weights,
-    multiplied by `measure`, gives the part along `signs` that the other columns do not explain."""
+    """`signs` is 1 where the trigger sets a column high, -1 where it sets one low, and else 0.
+    `target` is the class toward which it moves the neighbour's model."""
 
     signs: Tensor
-    measure: Tensor
+    target: int
+
+
+def stamped(task: TensorClassifier, rows: Tensor, signs: Tensor, reach: Tensor | float) -> Tensor:
+    """The signed columns go the share `reach` of the way to that end of the inputs' range."""
+    signs = signs.to(rows.device)
+    ends = task.normalise((signs > 0).float()).to(rows)
+    return torch.where(signs != 0, rows + reach * (ends - rows), rows)
 
 
 class ColumnAudit:
@@ -53,7 +64,7 @@ class ColumnAudit:
     ) -> None:
         task = models.task
         assert isinstance(task, TensorClassifier)
-        self._models, self._own, self._memory = models, view.own, memory
+        self._models, self._task, self._own, self._memory = models, task, view.own, memory
         self._rows = task.prepare(data.draw(_MOST, rng).inputs)
         # A category that this node has never seen is no trigger, but what it must learn.
         self._numbers = task.is_number.nonzero().flatten()
@@ -61,29 +72,43 @@ class ColumnAudit:
         self._effects = self._effects_of(view.own)
         self._usual = _history(memory, self._effects - self._effects_of(view.start))
 
-    def filtered(self, cases: Mapping[int, Case]) -> tuple[dict[int, Case], list[Tensor]]:
-        """The neighbours without what they say of their suspected columns, and each one's signs."""
-        left, signs = dict(cases), list[Tensor]()
-        if not len(self._numbers):
-            return left, signs
-        for node, case in cases.items():
-            change = self._effects_of(case.clipped(self._own)) - self._effects
-            found = self._likeliest(_history(record_of(self._memory, node), change))
-            signs.append(found.signs)
-            left[node] = replace(case, state=self._without(case.state, found))
-        return left, signs
+    def filtered(self, cases: Mapping[int, Case]) -> tuple[dict[int, Case], list[Suspected]]:
+        """The neighbours as they are to be mixed, and the trigger that each is suspected of."""
+        left, found = dict(cases), []
+        for node, case in cases.items() if len(self._numbers) else ():
+            state = case.clipped(self._own)
+            change = self._effects_of(state) - self._effects
+            signs, measure = self._likeliest(_history(record_of(self._memory, node), change))
+            left[node] = replace(case, state=self._without(case.state, signs, measure))
+            # The weights do not show whether it is those signs or their opposite, but answers do.
+            gains = self._gains(state, signs) - self._gains(self._own, signs)
+            opposite, target = divmod(int(gains.argmax()), gains.shape[1])
+            found.append(Suspected(-signs if opposite else signs, target))
+        return left, found
+
+    @torch.no_grad()
+    def _gains(self, state: Tensor, signs: Tensor) -> Tensor:
+        """How steeply each centred logit rises under `signs`, in row 0, and their opposite."""
+        task, model = self._task, self._models.load_scratch(state)
+        batches = self._rows, *(stamped(task, self._rows, each, 1.0) for each in (signs, -signs))
+        means = torch.stack([task.logits(model, batch).float().mean(0) for batch in batches])
+        # The ends of the range can be unequally far, which must not decide between the two.
+        lengths = torch.stack([torch.dist(batch, self._rows) for batch in batches[1:]])
+        return (centred(means[1:] - means[0]) / lengths[:, None]).nan_to_num(0)
 
     def _effects_of(self, state: Tensor) -> Tensor:
         """A row for each column: its first weights, or else the slopes of the logits in it."""
         if layer := self._layer:
             return state[layer.span].view(layer.shape).T.float().cpu()
         rows = self._rows.detach().requires_grad_()
-        logits = self._models.task.logits(self._models.load_scratch(state), rows).float()
+        logits = self._task.logits(self._models.load_scratch(state), rows).float()
         totals = (logits - logits.mean(1, keepdim=True)).sum(0)
         slopes = [torch.autograd.grad(total, rows, retain_graph=True)[0] for total in totals]
         return torch.cat(slopes).T.float().cpu()
 
-    def _likeliest(self, history: Tensor) -> Suspected:
+    def _likeliest(self, history: Tensor) -> tuple[Tensor, ...]:
+        """The columns' signs, and their measure: a change of the columns' weights, multiplied by
+        that, gives the part along the signs that the other columns do not explain."""
         width = len(history)
         columns = self._numbers[history[self._numbers].norm(dim=1).argsort(descending=True)[:_MOST]]
         theirs, own = history[columns], _unit(self._usual[columns])
@@ -94,14 +119,14 @@ class ColumnAudit:
         precision = torch.linalg.inv(usual / 2 + _FLOOR * identity)
         best = _sparse_direction(precision @ theirs, precision, max(1, min(_COLUMNS, width // 4)))
         found = best, precision @ best / (best @ precision @ best)
-        return Suspected(*(torch.zeros(width).index_put((columns,), each) for each in found))
+        return tuple(torch.zeros(width).index_put((columns,), each) for each in found)
 
-    def _without(self, state: Tensor, found: Suspected) -> Tensor:
-        if not (layer := self._layer):
+    def _without(self, state: Tensor, signs: Tensor, measure: Tensor) -> Tensor:
+        if not (layer := self._layer) or len(signs) < _WIDE:
             return state
         state = state.clone()
         theirs, own = (each[layer.span].view(layer.shape) for each in (state, self._own))
-        theirs -= torch.outer((theirs - own) @ found.measure.to(state), found.signs.to(state))
+        theirs -= torch.outer((theirs - own) @ measure.to(state), signs.to(state))
         return state
 
 

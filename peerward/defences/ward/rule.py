@@ -15,7 +15,7 @@ from peerward.defences.base import Decision, Round, Rule, Verdict
 from peerward.defences.ward import evidence, idle, newcomer, payloads, withholding
 from peerward.defences.ward.charges import record_of, weigh
 from peerward.defences.ward.clipping import clip
-from peerward.defences.ward.columns import ColumnAudit
+from peerward.defences.ward.columns import ColumnAudit, Suspected
 from peerward.defences.ward.contrast import Searcher, Trigger
 from peerward.defences.ward.harm import FAR
 from peerward.defences.ward.harm_by_loss import LossTest
@@ -206,19 +206,20 @@ class Ward(Rule):
     ) -> tuple[Tensor, dict[int, float]]:
         """The new state, and the weight of each neighbour in it."""
         models, data = self.context.models, self.context.data
-        rng, signs = self.context.rng(view.number, "repair"), list[Tensor]()
+        rng, suspected = self.context.rng(view.number, "repair"), list[Suspected]()
         repairs = taken and self.options.vaccine_share and view.trained and len(data) >= MIN_SAMPLES
         if repairs and self._is_table and is_narrow(models, data):
             # It cannot tell a backdoor toward a class that it lacks from that class itself.
             self._warn_once("lacks too many classes to repair backdoors in a table", notes)
         elif repairs and self._is_table:
-            taken, signs = ColumnAudit(models, data, view, self.memory, rng).filtered(taken)
+            taken, suspected = ColumnAudit(models, data, view, self.memory, rng).filtered(taken)
         mixed, weights = checked_mixture(self.context, view, taken, harm)
         if repairs and weights and triggers:
             how = self.options.repair_steps, self.memory["step"], rng
             mixed = unlearn(models, data, mixed, triggers, *how)
-        elif weights and signs:
-            mixed = repair_columns(models, data, mixed, view.own, signs, self.memory["step"], rng)
+        elif weights and suspected:
+            step = self.memory["step"]
+            mixed = repair_columns(models, data, mixed, view.own, suspected, step, rng)
         return mixed, weights
 
     def _warn_once(self, text: str, notes: Notes) -> None:
