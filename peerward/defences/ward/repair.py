@@ -41,7 +41,8 @@ def repair_columns(
     plain = _blends(task.prepare(data.draw(_STEPS * _BATCH, rng).inputs), rng)
     marked, targets = _with_triggers(task, plain, suspected, rng)
     with torch.no_grad():
-        wanted = task.logits(model, plain).float()
+        # A TorchScript model that has been trained can attach a graph even under `no_grad`.
+        wanted = task.logits(model, plain).float().detach()
         # Only a row's answer and its trigger's target are compared.
         pairs = torch.stack([wanted.argmax(1), targets], 1)
         effect = _lead(task.logits(unmixed, marked) - task.logits(unmixed, plain), pairs)
