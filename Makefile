@@ -8,6 +8,9 @@ demo: .venv/.product
 
 # Files go out in order, so the long ones with processes come first and short ones fill the end.
 # Some schedules run many processes against deadlines of a few seconds, so they get the cores alone.
+# tests/sitecustomize.py makes Python start faster, and threads that spin would hold up other tests.
+test: export PYTHONPATH = $(CURDIR)/tests
+test: export OMP_WAIT_POLICY = PASSIVE
 test: .venv/.dev
 	$(BIN)/python -m compileall -q peerward
 	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "not alone"

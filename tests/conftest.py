@@ -1,4 +1,3 @@
-import gc
 import os
 import shutil
 import sys
@@ -16,8 +15,6 @@ from peerward.cli import main
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
-# With torch and transformers loaded, each full collection takes most of a second.
-gc.set_threshold(50_000)
 ROW_LABELS_STAY = """[...document.querySelectorAll("div.scroll")].every(box => {
     box.scrollLeft = box.scrollWidth;
     const label = box.querySelector("td, th").getBoundingClientRect();
