@@ -31,8 +31,7 @@ _KEPT = 0.9
 _FLOOR = 0.03
 # These bound the work on a wide table: the rank of a history, and the rows and columns compared.
 _RANK, _MOST = 64, 256
-# A narrower table has too few other columns to make up for those that are left out. In a wider one
-# the others outweigh a trigger's in every gradient, so that a repair alone is weak.
+# To leave columns out costs a narrower table accuracy, and a repair alone is weak in a wide one.
 _WIDE = 64
 
 
