@@ -49,8 +49,10 @@ class Ratio:
         return f"{self.name}: {parts} = {self.ratio:.3g}{verdict}"
 
 
-def arguments(description: str | None, data: str | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=description)
+def arguments(
+    description: str | None, data: str | None = None, *parents: argparse.ArgumentParser
+) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description, parents=parents)
     parser.add_argument("--out", type=Path, default=ROOT / "runs" / "benchmarks")
     if data:
         parser.add_argument("--data", type=Path, required=True, help=f"Your copy of {data}.")

@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import torch
 import ward_tables
-from common import ROOT
+from common import ROOT, arguments
 from torch import Tensor
 
 import peerward
@@ -131,12 +131,10 @@ def summaries(part: Part, folder: Path) -> Iterator[dict[str, Any]]:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(add_help=False)
     parser.add_argument("--part", action="append", choices=PARTS, help="By default, all.")
     parser.add_argument("--data", type=Path, default=".", help="It holds gtsrb/ and pubmed/.")
-    parser.add_argument("--out", type=Path, default=ROOT / "runs" / "benchmarks")
-    options, found = parser.parse_args(), {}
-    options.out.mkdir(parents=True, exist_ok=True)
+    options, found = arguments(__doc__, None, parser), {}
     for name in options.part or PARTS:
         part = PARTS[name]
         whole = f"{part.data}, {part.case}"

@@ -73,8 +73,10 @@ class ColumnAudit:
 
     def filtered(self, cases: Mapping[int, Case]) -> tuple[dict[int, Case], list[Suspected]]:
         """The neighbours as they are to be mixed, and the trigger that each is suspected of."""
-        left, found = dict(cases), []
-        for node, case in cases.items() if len(self._numbers) else ():
+        left, found = dict(cases), list[Suspected]()
+        if not len(self._numbers):
+            return left, found
+        for node, case in cases.items():
             state = case.clipped(self._own)
             change = self._effects_of(state) - self._effects
             signs, measure = self._likeliest(_history(record_of(self._memory, node), change))
@@ -101,7 +103,7 @@ class ColumnAudit:
             return state[layer.span].view(layer.shape).T.float().cpu()
         rows = self._rows.detach().requires_grad_()
         logits = self._task.logits(self._models.load_scratch(state), rows).float()
-        totals = (logits - logits.mean(1, keepdim=True)).sum(0)
+        totals = centred(logits).sum(0)
         slopes = [torch.autograd.grad(total, rows, retain_graph=True)[0] for total in totals]
         return torch.cat(slopes).T.float().cpu()
 
