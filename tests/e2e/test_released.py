@@ -12,6 +12,11 @@ from safetensors.torch import load
 from scripts import sites
 from support import PEERWARD, ROOT, TESTS, log, models, summary_of, tiny, write
 
+import peerward
+from peerward.defences.ward import rule
+from peerward.defences.ward.charges import Charge
+from peerward.defences.ward.triggers import TriggerTest
+
 RELEASE = "6aa89d1"
 # This uses every public name of the release, and the members that its docs list.
 PROGRAM = """
@@ -116,6 +121,35 @@ def test_a_run_folder_resumes_reports_and_exports_with_its_numbering(
     assert '"0",' in (tmp_path / "shipped/model.json").read_text()
     for _ in range(2):
         assert cli("run", file, "--out", out, "--resume")[0] == 0 and models(out) == before
+
+
+STOPPED = """
+import sys, peerward
+from peerward.rules.ward import Ward
+
+mix = Ward.mix
+Ward.mix = lambda rule, view: mix(rule, view) if view.number < 4 else sys.exit()
+peerward.run(*sys.argv[1:], quiet=True)
+"""
+
+
+def test_a_checkpoint_of_ward_resumes_with_its_refusals(released, spawn, tmp_path, monkeypatch):
+    settings = tiny(task="digits", graph={"name": "complete", "nodes": 4}, defence="ward")
+    settings["attack"] = {"name": "patch", "attackers": [3]}
+    settings["training"] = {"rounds": 4, "epochs": 3}
+    file, out = write(tmp_path / "e.yaml", settings), tmp_path / "run"
+    spawn(sys.executable, "-c", STOPPED, file, out, **released).succeeds()
+    before = log(out, 0, "round")[-1]
+    # With no test left to find anything, only what the checkpoint holds can refuse a neighbour.
+    monkeypatch.setattr(TriggerTest, "_charge", lambda *_: Charge(0.0, ""))
+    screen = rule.screen
+    monkeypatch.setattr(rule, "screen", lambda *given: {node: {} for node in screen(*given)})
+    peerward.run(file, out, resume=True, quiet=True)
+    after = log(out, 0, "round")[-1]
+    assert (before.round, log(out, 0, "start")[-1].round, after.round) == (3, 3, 4)
+    for event in (before, after):
+        assert [n for n, verdict in event.data["neighbours"].items() if verdict["refused"]] == ["3"]
+    assert "earlier rounds" in after.data["neighbours"]["3"]["reason"]
 
 
 def test_a_released_node_and_a_new_one_mix(released, spawn, tmp_path):
