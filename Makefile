@@ -1,20 +1,26 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint gpu-check fault-check
+.PHONY: demo test test-slow test-external lint gpu-check fault-check
 
 demo: .venv/.product
 	$(BIN)/peerward demo
 
-# Files go out in order, so the long ones with processes come first and short ones fill the end.
-# Some schedules run many processes against deadlines of a few seconds, so they get the cores alone.
-# tests/sitecustomize.py makes Python start faster, and threads that spin would hold up other tests.
-test: export PYTHONPATH = $(CURDIR)/tests
-test: export OMP_WAIT_POLICY = PASSIVE
+# Tests with processes mostly wait, so there are more workers than cores.
+PYTEST := PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m pytest
+IN_PARALLEL := --numprocesses 4 --no-loadscope-reorder
+
 test: .venv/.dev
 	$(BIN)/python -m compileall -q peerward
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "not alone"
-	$(BIN)/python -m pytest -m alone tests/e2e/test_fault_schedules.py
+	$(PYTEST) $(IN_PARALLEL) --dist loadfile -m "not slow and not external"
+
+# Some schedules run many processes against deadlines of a few seconds, so they get the cores alone.
+test-slow: .venv/.dev
+	$(PYTEST) $(IN_PARALLEL) --dist worksteal -m "slow and not alone" tests/e2e
+	$(PYTEST) -m alone tests/e2e/test_fault_schedules.py
+
+test-external: .venv/.dev
+	$(PYTEST) -m external tests/e2e
 
 gpu-check: .venv/.dev
 	$(BIN)/python tests/device_check.py

@@ -18,6 +18,8 @@ from peerward.runs.store import Store
 P = TypeVar("P", bound=Peer)
 # This makes the transport, which is all that differs between the ways of starting a peer.
 Connect = Callable[[Codec, Mailbox], Transport]
+# A site waits this long at its start to learn how far its neighbours have come.
+_SETTLE_SECONDS = 3.0
 
 
 def start_peer(
@@ -84,7 +86,7 @@ def connect_site(
         place = f"listens on {site.listen}" if site.listen else "only dials out"
         security = "mutual TLS" if links.credentials else "plain text"
         say(f"node {site.id} {place} ({security}), after round {done}")
-        transport.connect(links.addresses, settle=3.0)
+        transport.connect(links.addresses, settle=min(_SETTLE_SECONDS, network.startup))
         return transport
 
     return connect

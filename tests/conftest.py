@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import sys
 from contextlib import suppress
 
@@ -7,14 +8,18 @@ import psutil
 import pytest
 import torch
 from consortium import Consortium
+from forks import Command
 from hypothesis import settings
-from support import Process, tiny_bert
+from support import ENVIRONMENT, PEERWARD, Process, skip_charts, tiny_bert
 
 from peerward.cli import main
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+os.environ.update(ENVIRONMENT)
+# A shell starts a background job with Ctrl-C ignored, which the tests' processes would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 ROW_LABELS_STAY = """[...document.querySelectorAll("div.scroll")].every(box => {
     box.scrollLeft = box.scrollWidth;
     const label = box.querySelector("td, th").getBoundingClientRect();
@@ -44,7 +49,11 @@ def spawn(tmp_path_factory):
     started, folder = [], tmp_path_factory.mktemp("output")
 
     def start(*command, **options):
-        started.append(Process(command, folder / f"{len(started)}.txt", **options))
+        output = folder / f"{len(started)}.txt"
+        if list(command[: len(PEERWARD)]) == PEERWARD:
+            started.append(Command(command[len(PEERWARD) :], output, **options))
+        else:
+            started.append(Process(command, output, **options))
         return started[-1]
 
     yield start
@@ -72,6 +81,12 @@ def program():
 @pytest.fixture(scope="session")
 def bert(tmp_path_factory):
     return tiny_bert(tmp_path_factory.mktemp("bert"))
+
+
+@pytest.fixture(autouse=True)
+def charts_only_for_a_browser(request, monkeypatch):
+    if "visit" not in request.fixturenames:
+        skip_charts(monkeypatch.setattr)
 
 
 @pytest.fixture

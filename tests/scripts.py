@@ -1,8 +1,6 @@
 """Users' training scripts, as functions that tests run in processes of their own."""
 
-import gc
 import json
-import multiprocessing
 import os
 import random
 import secrets
@@ -16,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
+from forks import CONTEXT, start_afresh
 from safetensors.torch import load_file, save_file
 from support import free_ports
 from torch import nn
@@ -23,10 +22,6 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
 
 import peerward
-
-# Forking from a server that has imported torch makes a process start in a moment.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "peerward.joining.join", "grpc"])
 
 
 class Script:
@@ -37,7 +32,7 @@ class Script:
         self.folder.mkdir(parents=True, exist_ok=True)
         (self.folder / "result.json").unlink(missing_ok=True)
         work = (self.folder, function, environment or {}, arguments)
-        self.process = _CONTEXT.Process(target=_main, args=work)
+        self.process = CONTEXT.Process(target=_main, args=work)
         self.process.start()
 
     def wait(self):
@@ -80,11 +75,8 @@ def _fix_the_audits_draws(folder):
 
 
 def _main(folder, function, environment, arguments):
-    gc.freeze()  # Collections would otherwise walk, and so copy, all that the server has imported.
-    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
-    os.chdir(folder)
+    start_afresh(folder, environment)
     _fix_the_audits_draws(folder)
-    multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)
     sys.stdout = sys.stderr = (folder / "output.txt").open("a", buffering=1)
     try:
@@ -194,7 +186,6 @@ def loop(
         "rounds_done": peer and peer.rounds_done,
         "verdicts": verdicts,
         "loss": squared_error(network.eval(), test).item(),
-        "modules": sorted({name.split(".")[0] for name in sys.modules}),
     }
 
 
@@ -262,13 +253,3 @@ def trainer(site, folder, kill_at=None, every=None):
     ).train()
     save_file(model.state_dict(), "weights.safetensors")
     return {"logits": model.eval()(**tokenizer(["apple"], return_tensors="pt")).logits.tolist()}
-
-
-def command(arguments, prepare=None):
-    """The `peerward` command, without the wait for torch to load."""
-    from peerward.cli import main
-
-    if prepare:
-        prepare()
-    sys.argv = ["peerward", *map(str, arguments)]
-    main()

@@ -2,22 +2,34 @@
 
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 import yaml
 
 from peerward.core import events
+from peerward.runs.report import figures
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 PEERWARD = [sys.executable, "-m", "peerward"]
-ENVIRONMENT = {**os.environ, "PYTHONPATH": str(TESTS), "CUDA_VISIBLE_DEVICES": ""}
+# This holds for every process of the tests, however they were started. sitecustomize.py in this
+# folder makes Python start faster, and threads that spin would hold up other tests.
+ENVIRONMENT = {
+    "PYTHONPATH": f"{TESTS}{os.pathsep}{ROOT}",
+    "CUDA_VISIBLE_DEVICES": "",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_WAIT_POLICY": "PASSIVE",
+}
+_CLAIMS = deque(maxlen=200)
 
 
 def tiny(**changes):
@@ -70,10 +82,16 @@ def until(condition, seconds=120):
 
 
 def free_ports(count):
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [each.getsockname()[1] for each in sockets]
-    for each in sockets:
-        each.close()
+    """The system hands out ports from 32768 up, so no connection takes one of these meanwhile. Nor
+    does another process of the tests, as each port is claimed by an abstract socket."""
+    ports = []
+    while len(ports) < count:
+        port, claim = random.SystemRandom().randrange(12_000, 32_000), socket.socket(socket.AF_UNIX)
+        with suppress(OSError):
+            claim.bind(f"\0peerward-tests-{port}")
+            socket.create_server(("127.0.0.1", port)).close()
+            _CLAIMS.append(claim)
+            ports.append(port)
     return ports
 
 
@@ -85,20 +103,14 @@ def has_ipv6():
     return True
 
 
-class Process(subprocess.Popen):
-    """Its output goes to a file, which cannot fill up and block it."""
+def skip_charts(patch):
+    """Drawing them takes longer than most of the tests' runs. The rest of a report is written."""
+    for name in ("scored_graph", "by_round", "exposure", "bars"):
+        patch(figures, name, lambda *_: None)
 
-    def __init__(self, command, output, env=None, **options):
-        self.output = output
-        with output.open("w") as file:
-            super().__init__(
-                [str(part) for part in command],
-                stdout=file,
-                stderr=subprocess.STDOUT,
-                env=ENVIRONMENT | (env or {}),
-                start_new_session=True,
-                **options,
-            )
+
+class Output:
+    """A process's output goes to a file, which cannot fill up and block it."""
 
     @property
     def text(self):
@@ -107,6 +119,20 @@ class Process(subprocess.Popen):
     def succeeds(self):
         assert self.wait(300) == 0, self.text
         return self.text
+
+
+class Process(Output, subprocess.Popen):
+    def __init__(self, command, output, env=None, **options):
+        self.output = output
+        with output.open("w") as file:
+            super().__init__(
+                [str(part) for part in command],
+                stdout=file,
+                stderr=subprocess.STDOUT,
+                env=os.environ | (env or {}),
+                start_new_session=True,
+                **options,
+            )
 
 
 def trainers_for(settings):

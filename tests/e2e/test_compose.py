@@ -41,6 +41,7 @@ def cluster(cli, tmp_path):
     return tmp_path / "cluster"
 
 
+@pytest.mark.external
 def test_compose_accepts_what_we_write(program, cluster):
     generated = services(program, cluster, "docker-compose.yml", "docker-compose.gpu.yml")
     shipped = services(program, ROOT)
@@ -56,6 +57,7 @@ def test_compose_accepts_what_we_write(program, cluster):
     )
 
 
+@pytest.mark.external
 def test_no_service_can_read_another_nodes_key(program, cli, tmp_path):
     (tmp_path / "rule_beside_keys.py").write_text("def first(states):\n    return states[0]\n")
     make_cluster(tmp_path / "earlier", 2)
@@ -104,6 +106,7 @@ def hosts(program):
             subprocess.run([ip, "netns", "delete", name], capture_output=True)
 
 
+@pytest.mark.external
 def test_the_services_run_as_written(program, cluster, hosts, spawn, tmp_path):
     """Each has its own addresses, finds the others by name, and sees only what it mounts."""
     names = tmp_path / "hosts"
@@ -132,6 +135,7 @@ def test_the_services_run_as_written(program, cluster, hosts, spawn, tmp_path):
         assert summary_of(tmp_path / f"node-{node}/state/run")["accuracy"] > 80
 
 
+@pytest.mark.slow
 def test_a_late_name_and_a_healed_partition_carry_states_within_patience(hosts, spawn, tmp_path):
     make_cluster(tmp_path / "certs", 2)
     names, patience, nodes = tmp_path / "hosts", 6, []

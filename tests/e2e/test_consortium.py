@@ -4,7 +4,9 @@ import json
 import os
 import signal
 
-from scripts import Script, command
+import pytest
+from forks import command
+from scripts import Script
 from support import summary_of, until, write
 
 ROUNDS = 20
@@ -25,6 +27,7 @@ EXPERIMENT = {
 }
 
 
+@pytest.mark.slow
 def test_the_honest_sites_end_with_one_clean_model(consortium, tmp_path, cli):
     group = consortium(6)
     group.addresses[DIALS_OUT] = "inbound"

@@ -5,14 +5,16 @@ import sys
 
 import pytest
 import torch
+from forks import command
 from mishaps import gpu_with_an_old_driver, nccl_on_the_cpu, no_room_for_a_state, out_of_memory
-from scripts import Script, command
+from scripts import Script
 from support import TESTS, models, tiny, write
 
 import peerward
 from peerward.core import machine
 
 
+@pytest.mark.slow
 def test_every_rule_attack_and_task_runs_on_a_stand_in_device(spawn, tmp_path):
     file = tmp_path / "check.json"
     arguments = ("--stand-in", "--out", file, "--only", "^(?!demo)")

@@ -69,10 +69,11 @@ def test_the_trainer_with_lora(example, spawn, bert):
     assert len(rounds) == 3 and any(each.data["neighbours"]["1"]["weight"] for each in rounds)
 
 
+@pytest.mark.slow
 def test_a_two_rank_ddp_site(example, spawn):
     folder, _ = example("ddp")
     torchrun = (sys.executable, "-m", "torch.distributed.run", "--standalone")
-    options = {"cwd": folder, "env": ONE_THREAD | {"GLOO_SOCKET_IFNAME": "lo"}}
+    options = {"cwd": folder, "env": ONE_THREAD}
     jobs = [
         spawn(
             *torchrun,

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
 SHARES = {"simulated": (1, 150, 1), "grpc": (1, 8, 4), "gloo": (1, 4, 4)}
 
 

@@ -7,7 +7,7 @@ import sys
 from contextlib import suppress
 
 import pytest
-from support import ENVIRONMENT, ROOT, summary_of, write
+from support import ROOT, summary_of, write
 
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 
@@ -22,6 +22,7 @@ def install(source, folder):
     return folder / "site/bin/peerward", environment
 
 
+@pytest.mark.slow
 def test_the_demo_from_a_wheel_shows_the_backdoor_without_the_defence_and_not_with_it(
     spawn, tmp_path
 ):
@@ -34,6 +35,7 @@ def test_the_demo_from_a_wheel_shows_the_backdoor_without_the_defence_and_not_wi
     assert len({node["pid"] for node in defended["nodes"]}) == len(defended["nodes"])
 
 
+@pytest.mark.slow
 def test_from_a_git_url_a_run_draws_its_live_table_on_a_terminal(tmp_path):
     if not (ROOT / ".git").exists():
         pytest.skip("not a git checkout")
@@ -43,7 +45,7 @@ def test_from_a_git_url_a_run_draws_its_live_table_on_a_terminal(tmp_path):
     run = subprocess.Popen(
         [command, "run", write(tmp_path / "e.yaml", settings), "--out", "out"],
         cwd=tmp_path,
-        env=ENVIRONMENT | environment | {"TERM": "xterm", "COLUMNS": "100"},
+        env=os.environ | environment | {"TERM": "xterm", "COLUMNS": "100"},
         stdout=theirs,
     )
     os.close(theirs)

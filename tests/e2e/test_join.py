@@ -1,5 +1,7 @@
 """Scripts that call `join`, as real processes: at sites, as ranks, and as a job."""
 
+import sys
+
 import pytest
 import scripts
 import torch
@@ -32,7 +34,19 @@ def test_alone_gives_the_bits_of_the_plain_script_also_across_a_kill(tmp_path, w
     assert (again.result()["first"], again.result()["rounds_done"]) == (3, 6)
     plain.result(), other.result()
     assert same(again.weights, plain.weights) and same(other.weights, plain.weights)
-    assert not {"transformers", "matplotlib"} & set(other.result()["modules"])
+
+
+def test_a_script_loads_neither_transformers_nor_matplotlib(spawn, tmp_path):
+    program = f"""
+import sys, torch, peerward
+rows = [(torch.randn(32, 4), torch.arange(32) % 2)]
+loss = lambda model, batch: torch.nn.functional.cross_entropy(model(batch[0]), batch[1])
+site = {sites(2, defence="alone", network={"startup": 0.01})[0]}
+with peerward.join(torch.nn.Linear(4, 2), site, audit=rows, loss=loss) as peer:
+    peer.sync()
+assert "grpc" in sys.modules and not {{"transformers", "matplotlib"}} & set(sys.modules)
+"""
+    spawn(sys.executable, "-c", program, cwd=tmp_path).succeeds()
 
 
 def test_sites_with_tls_learn_together_and_refuse_noise(tmp_path, cli):

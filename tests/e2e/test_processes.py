@@ -20,7 +20,7 @@ SETTINGS = tiny(
     training={"rounds": 8, "lr": 0.02, "participation": 0.75},
 )
 TORCHRUN = ROOT / "launch/torchrun.sh"
-LOOPBACK = {"PYTHON": sys.executable, "GLOO_SOCKET_IFNAME": "lo"}
+LOOPBACK = {"PYTHON": sys.executable}
 
 
 @pytest.fixture(scope="module")
@@ -60,15 +60,18 @@ def test_the_same_seed_gives_the_same_bits(file, simulated, tmp_path, transport)
     )
 
 
-def test_compact_runs_give_the_same_bits_on_every_transport_and_across_a_resume(file, tmp_path):
-    changes, found = {"network.wire": "compact", "defence.name": "mean"}, []
+def test_compact_runs_give_the_same_bits_on_every_transport_and_across_a_resume(
+    file, spawn, tmp_path
+):
+    changes, found = ("--set", "network.wire=compact", "--set", "defence.name=mean"), []
+    run = (*PEERWARD, "run", file, *changes, "--resume", "--set")
     for transport in ("memory", "grpc", "gloo"):
-        peerward.run(file, tmp_path / transport, overrides=changes | {"transport": transport})
+        spawn(*run, f"transport={transport}", "--out", tmp_path / transport).succeeds()
         found.append(models(tmp_path / transport))
     # Every node loses its last checkpoint, and so runs its last round again.
     for checkpoint in tmp_path.glob("gloo/nodes/*/checkpoint.safetensors"):
         checkpoint.unlink()
-    peerward.run(file, tmp_path / "gloo", overrides=changes | {"transport": "grpc"}, resume=True)
+    spawn(*run, "transport=grpc", "--out", tmp_path / "gloo").succeeds()
     assert log(tmp_path / "gloo", 0, "start")[-1].round == 7
     assert found == [models(tmp_path / "gloo")] * 3
 
@@ -98,6 +101,7 @@ def test_stopped_again_and_again_it_resumes_to_the_same_bits(file, simulated, sp
     assert all([e.round for e in log(tmp_path, n, "round")] == list(range(1, 9)) for n in range(4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["grpc", "gloo"])
 def test_with_a_quarter_killed_or_frozen_the_rest_finish(spawn, tmp_path, transport):
     settings = tiny(
@@ -145,6 +149,7 @@ def test_errors_reach_a_python_caller(tmp_path):
         peerward.run(tiny(defence=defence, transport="gloo"), tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_torchrun_on_one_host(file, simulated, spawn, tmp_path):
     process = spawn(
         TORCHRUN, file, "--out", tmp_path, env=LOOPBACK | {"PROCS": "4", "RESTARTS": "0"}
@@ -153,6 +158,7 @@ def test_torchrun_on_one_host(file, simulated, spawn, tmp_path):
     assert models(tmp_path) == simulated and not summary_of(tmp_path)["fallen"]
 
 
+@pytest.mark.slow
 def test_two_torchrun_agents_without_a_shared_disk_restart_from_checkpoints(
     file, simulated, spawn, tmp_path
 ):
@@ -171,6 +177,7 @@ def test_two_torchrun_agents_without_a_shared_disk_restart_from_checkpoints(
     assert log(outs[1], 2, "start")[-1].round >= 1
 
 
+@pytest.mark.slow
 def test_a_stalled_rank_is_reported_with_its_round(spawn, tmp_path):
     task, graph = {"name": "plugins:blobs", "pause": 0.05}, {"name": "ring", "nodes": 2}
     file = write(tmp_path / "e.yaml", tiny(task=task, graph=graph, network={"patience": 2}))
@@ -227,6 +234,7 @@ def test_bench_here_and_under_torchrun(spawn):
         assert all(row["bytes"] == 10**6 and 0 < row["p50_ms"] <= row["p99_ms"] for row in rows)
 
 
+@pytest.mark.slow
 def test_a_node_that_thaws_long_after_it_froze_catches_up(spawn, tmp_path):
     task, out = {"name": "plugins:blobs", "samples": 96, "pause": 0.1}, tmp_path / "out"
     settings = tiny(task=task, graph={"name": "complete", "nodes": 3}, transport="grpc")

@@ -4,8 +4,9 @@ import sys
 import time
 
 import pytest
+from forks import command
 from mishaps import nodes_lost_at_the_start
-from scripts import Script, command, sites
+from scripts import Script, sites
 from support import log, summary_of, tiny, until, write
 
 from peerward.net.certificates import make_cluster

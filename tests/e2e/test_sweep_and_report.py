@@ -102,7 +102,10 @@ def test_a_sweep_survives_a_failure_and_then_runs_only_what_is_left(visit, spawn
     verdict = visit(out / "report.html").inner_text("#verdict")
     assert "9 of 10 runs finished" in verdict and "flaky · 1, seed 0, failed" in verdict
     assert "a bug in a user's rule" in verdict and "Traceback" not in verdict
-    assert "10 cells, 1 to run" in spawn(*PEERWARD, "sweep", file, "--out", out).succeeds()
+    assert (
+        "10 cells, 1 to run"
+        in spawn(*PEERWARD, "sweep", file, "--out", out, charts=True).succeeds()
+    )
     assert {row["status"] for row in rows()} == {"done"}
     assert sorted(len(log(out / row["folder"], 0, "start")) for row in rows()) == [1] * 9 + [2]
 
@@ -142,7 +145,7 @@ def test_a_run_that_lost_a_node_and_one_that_was_interrupted(visit, spawn, cli, 
     task, out = {"name": "plugins:blobs", "pause": 0.1}, tmp_path / "out"
     settings = tiny(task=task, transport="grpc", training={"rounds": 6}, network={"patience": 4})
     run = (*PEERWARD, "run", write(tmp_path / "e.yaml", settings), "--out", out, "--resume")
-    process = spawn(*run)
+    process = spawn(*run, charts=True)
     until(lambda: log(out, 1, "round"))
     os.kill(pid_of(out, 1), signal.SIGKILL)
     process.succeeds()

@@ -1,7 +1,8 @@
 """Sites that differ in speed, size and training, and that end with one model."""
 
 import pytest
-from scripts import Script, command, sites
+from forks import command
+from scripts import Script, sites
 from support import log, summary_of, write
 
 

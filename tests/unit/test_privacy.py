@@ -7,11 +7,12 @@ import signal
 
 import pytest
 import torch
+from forks import command
 from opacus import GradSampleModule
 from opacus.accountants import RDPAccountant
 from plugins import points
 from scipy import stats
-from scripts import Script, command, sites
+from scripts import Script, sites
 from support import log, models, tiny, trainers_for, write
 from torch import nn
 from torch.nn import functional
