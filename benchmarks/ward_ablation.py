@@ -29,7 +29,6 @@ from peerward.defences.ward import (
 )
 from peerward.defences.ward.by_class import ClassScores
 from peerward.defences.ward.clipping import clip
-from peerward.defences.ward.columns import ColumnAudit
 from peerward.defences.ward.mixture import checked_mixture
 from peerward.defences.ward.trial import Trial
 from peerward.defences.ward.trigger_scores import TriggerScores
@@ -69,7 +68,6 @@ class Halves(peerward.Attack):
 
 
 TABLE_ATTACKS: dict[str, dict[str, Any]] = {
-    "columns": {"attack": "columns"},
     "columns, boosted 20 times": {"attack": "columns", "boost": 20},
     "logit-shift": {"attack": "logit-shift"},
     "halves": {"attack": f"{Path(__file__).stem}:Halves", "attackers": [2, 3]},
@@ -107,12 +105,6 @@ PARTS = {
     "leaving out the idle": Part("gtsrb", "free-rider", idle, "is_idle", lambda *_: False),
     "unlearning": Part(
         "gtsrb", "one-class at dirichlet 0.5", rule, "unlearn", lambda _, __, mixed, *___: mixed
-    ),
-    "leaving out columns": Part(
-        "wide", "columns", ColumnAudit, "_without", lambda _, state, *__: state
-    ),
-    "repair of columns": Part(
-        "breast_cancer", "columns", rule, "repair_columns", lambda _, __, mixed, *___: mixed
     ),
 }
 

@@ -37,14 +37,6 @@ def wine() -> Any:
     return task_of(*map(torch.tensor, load_wine(return_X_y=True)))
 
 
-def wide() -> Any:
-    """Made-up rows whose 600 columns reflect four hidden factors. The first decides the class."""
-    rng = torch.Generator().manual_seed(1)
-    factors = torch.randn(800, 4, generator=rng)
-    rows = factors @ torch.randn(4, 600, generator=rng) + torch.randn(800, 600, generator=rng)
-    return task_of(rows, (factors[:, 0] > 0).long())
-
-
 def summary(table: str, attack: str, rule: str, seed: int, **options: Any) -> dict[str, Any]:
     """`options` are the attack's."""
     settings = {

@@ -142,7 +142,7 @@ def test_a_node_with_little_data_says_so_and_clips(tmp_path):
     )
     peerward.run(tiny(task=task, defence="ward", attack=attack), tmp_path)
     assert [e.data["text"] for e in log(tmp_path, 0, "warning")] == [
-        "has 10 samples and ward needs 24 to search, so it only clips"
+        "checks only clipping, since it has 10 samples and ward needs 24"
     ]
     weights = log(tmp_path, 0, "round")[0].data["neighbours"]
     assert weights["1"]["weight"] < 0.01 and weights["3"]["weight"] == pytest.approx(1 / 3)

@@ -5,13 +5,14 @@ from types import SimpleNamespace
 import plugins
 import pytest
 import torch
+from safetensors.torch import load
 from sklearn.datasets import load_breast_cancer
-from support import log, tiny
+from support import log, models, tiny
 from torch import nn
 
 import peerward
 from peerward.defences.base import Verdict
-from peerward.defences.ward import edits, harm, repair, rule, trigger_scores
+from peerward.defences.ward import edits, harm, rule, trigger_scores
 from peerward.defences.ward.charges import Charge, known_targets, record_of, weigh
 from peerward.defences.ward.hearing import Case
 from peerward.defences.ward.idle import is_idle, to_leave_out
@@ -48,38 +49,19 @@ def run(tmp_path):
     return summary
 
 
-def test_on_a_table_the_repair_holds_a_backdoor_and_honest_nodes_are_taken(run, own_task):
-    table = {
-        "task": own_task(tumours),
-        "training": {"rounds": 10, "epochs": 5, "lr": 0.01},
-        "attack": {"name": "columns", "attackers": [3]},
-    }
-    repaired = run("with", **table)
-    unrepaired = run("without", **table, defence={"name": "ward", "vaccine_share": 0})
-    assert 3 * repaired["attack_success"] < unrepaired["attack_success"]
-    assert repaired["honest_refused"] <= 2 and repaired["accuracy"] > 94
-
-
-def test_a_tables_repair_takes_short_steps_however_long_they_may_be(run, own_task, monkeypatch):
-    keys = {"task": own_task(tumours), "training": {"rounds": 2, "epochs": 3, "lr": 0.01}}
-    monkeypatch.setattr(repair, "_REACH", 300.0)
-    short = run("short", **keys)
-    # Polyak's step is as long as the loss is high, so a huge loss takes the longest steps.
-    descend = repair._descend
-    monkeypatch.setattr(repair, "_descend", lambda net, loss, most: descend(net, loss + 1e6, most))
-    assert short["accuracy"] > 94 > run("long", **keys)["accuracy"]
-
-
-def test_a_site_with_one_class_of_a_table_says_that_it_cannot_repair(
-    run, own_task, monkeypatch, tmp_path
+@pytest.mark.parametrize("partition", ["iid", {"name": "dirichlet", "alpha": 2}])
+def test_a_tables_model_is_the_plain_average_where_nobody_is_refused(
+    run, own_task, tmp_path, partition
 ):
     keys = {"task": own_task(tumours), "training": {"rounds": 4, "epochs": 3, "lr": 0.01}}
-    keys["partition"] = {"rare": {1: 0}}
-    spared = run("spared", **keys)
-    assert "too many classes to repair" in log(tmp_path / "spared", 1, "warning")[0].data["text"]
-    assert not log(tmp_path / "spared", 0, "warning")
-    monkeypatch.setattr(rule, "is_narrow", lambda *_: False)
-    assert spared["accuracy"] > run("repaired", **keys)["accuracy"] + 5
+    for name in ("ward", "mean"):
+        assert not run(name, defence=name, partition=partition, **keys)["honest_refused"]
+    ward, mean = (
+        {n: load(file) for n, file in models(tmp_path / name).items()} for name in ("ward", "mean")
+    )
+    torch.testing.assert_close(ward, mean)
+    assert len(set(models(tmp_path / "ward").values())) == 1
+    assert "not backdoors" in log(tmp_path / "ward", 0, "warning")[0].data["text"]
 
 
 def test_a_few_samples_that_another_model_gets_wrong_are_no_harm():

@@ -75,13 +75,16 @@ def compare(
     )
     decision = ward.mix(Round(1, reference, reference, {1: suspect}, counted=False, trained=False))
     verdict, facts = decision.verdicts[1], ("name", "target", "source", "size", "text", "png")
-    scores = {key: verdict.scores[key] for key in ("guilt", "slope") if key in verdict.scores}
+    # A model that does harm has no trust left, and is not searched.
+    keys = ("guilt", "slope") if verdict.trust else ()
+    scores = {key: verdict.scores[key] for key in keys if key in verdict.scores}
     triggers = [
         {key: found[key] for key in facts if key in found}
         for kind, found in decision.notes
         if kind == "trigger"
     ]
-    checks = "harm and backdoors" if scores else "harm only, as no search suits this task"
+    why = "no search suits this task" if verdict.trust else "that is a finding already"
+    checks = "harm and backdoors" if "guilt" in scores else f"harm only, as {why}"
     scores |= {"accuracy": theirs, "reference_accuracy": ours}
     finding = verdict.reason
     # A node judges harm beside its own update. A reference has none, so the outcome has to tell.

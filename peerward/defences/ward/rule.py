@@ -15,15 +15,13 @@ from peerward.defences.base import Decision, Round, Rule, Verdict
 from peerward.defences.ward import evidence, idle, newcomer, payloads, withholding
 from peerward.defences.ward.charges import record_of, weigh
 from peerward.defences.ward.clipping import clip
-from peerward.defences.ward.columns import ColumnAudit, Suspected
 from peerward.defences.ward.contrast import Searcher, Trigger
 from peerward.defences.ward.harm import FAR
 from peerward.defences.ward.harm_by_loss import LossTest
 from peerward.defences.ward.hearing import Case, Hearing
 from peerward.defences.ward.mixture import checked_mixture
 from peerward.defences.ward.options import WardOptions
-from peerward.defences.ward.rare_classes import is_narrow, is_skewed
-from peerward.defences.ward.repair import repair_columns
+from peerward.defences.ward.rare_classes import is_skewed
 from peerward.defences.ward.screening import Charges, layers_to_read, screen
 from peerward.defences.ward.trigger_scores import TriggerScores
 from peerward.defences.ward.triggers import Notes, TriggerTest
@@ -35,8 +33,6 @@ from peerward.tasks.tensors import TensorClassifier
 MIN_SAMPLES = 24
 # In a table with fewer classes, a search finds as much in honest neighbours as in attackers.
 _CLASSES_TO_SEARCH_A_TABLE = 8
-# Programs read these from the events of any classifier that has a gradient.
-_NO_EVIDENCE = dict.fromkeys(("guilt", "doubt", "alarm"), 0.0)
 
 
 class Ward(Rule):
@@ -51,18 +47,20 @@ class Ward(Rule):
         task = models.classifier
         return bool(task and evidence.can_search(task, models.model.eval(), self.context.data))
 
-    @cached_property
-    def _is_table(self) -> bool:
-        """Whether it is a table of few classes, which is repaired and not searched."""
+    @property
+    def _is_table_of_few_classes(self) -> bool:
         task = self.context.models.classifier
-        if not isinstance(task, TensorClassifier) or len(task.shape) != 1:
-            return False
-        return task.classes < _CLASSES_TO_SEARCH_A_TABLE and self._has_gradient
+        is_table = isinstance(task, TensorClassifier) and len(task.shape) == 1
+        return bool(task and is_table and task.classes < _CLASSES_TO_SEARCH_A_TABLE)
+
+    @property
+    def _has_few_samples(self) -> bool:
+        return self.context.models.classifier is not None and len(self.context.data) < MIN_SAMPLES
 
     @cached_property
     def _searcher(self) -> Searcher | None:
         models = self.context.models
-        if self._has_gradient and not self._is_table:
+        if not self._is_table_of_few_classes and self._has_gradient:
             return evidence.searcher_for(models.task, models.device, self.options.trigger_size)
         return None
 
@@ -71,6 +69,9 @@ class Ward(Rule):
         return payloads.can_search(self.context)
 
     def checks(self) -> str:
+        if self._has_few_samples:
+            held = len(self.context.data)
+            return f"only clipping, since it has {held} samples and ward needs {MIN_SAMPLES}"
         own = f"{', '.join(self.options.tests)}, " if self.options.tests else ""
         return own + self._built_in_checks()
 
@@ -85,9 +86,9 @@ class Ward(Rule):
             return f"clipping, harm and {payloads.CHECKED}"
         if objective.language:
             return f"clipping and harm, and not backdoors, which need {payloads.PROMPTS} answers"
-        if self._is_table:
-            return "clipping, harm and backdoors in a few columns, which are repaired, not refused"
         reason = objective.why_no_classifier or "the model gives no gradient for its inputs"
+        if self._is_table_of_few_classes:
+            reason = f"a search of a table needs {_CLASSES_TO_SEARCH_A_TABLE} classes"
         return f"clipping and harm, and not backdoors, since {reason}"
 
     def evidence(self) -> tuple[bytes, ...]:
@@ -103,12 +104,10 @@ class Ward(Rule):
         untrained = idle.to_leave_out(cases, self.memory) if view.trained else []
         left_out = {node: self._left_out(node, cases.pop(node), notes) for node in untrained}
         verdicts = dict.fromkeys(cases, Verdict(0.0))
-        classifies = self.context.models.classifier is not None
         harm: Hearing | LossTest | None = None
         triggers = None
-        if classifies and len(self.context.data) < MIN_SAMPLES:
-            held = f"has {len(self.context.data)} samples and ward needs {MIN_SAMPLES} to search"
-            self._warn_once(f"{held}, so it only clips", notes)
+        if self._has_few_samples:
+            self._warn_once(f"checks {self.checks()}", notes)
         elif cases:
             triggers = self._trigger_test()
             harm, verdicts = self._run_tests(view, cases, triggers, notes)
@@ -130,7 +129,7 @@ class Ward(Rule):
         if not record.get("warned"):
             record["warned"] = True
             notes.append(("warning", {"text": f"leaves out node {node} until it trains"}))
-        scores = _NO_EVIDENCE | {"cosine": case.cosine, "clipping": case.clipping}
+        scores = {"cosine": case.cosine, "clipping": case.clipping}
         return Verdict(0.0, False, "it does not train", 1 / (1 + record["doubt"]), scores)
 
     def _run_tests(
@@ -146,8 +145,6 @@ class Ward(Rule):
             harm = self._harm_test(view, rng)
             scores = {n: harm.examine(c, records[n]["harmed"]) or {} for n, c in cases.items()}
             charges = self._test_for_payloads(view, cases, notes)
-        if self._is_table:
-            scores = dict.fromkeys(cases, _NO_EVIDENCE)
         if self.options.tests and 0 < self.memory.get("step", 0) < math.inf:
             nulls = self.memory.setdefault("stand-ins", {})
             tests = UsersTests(context, self.options, view, self.memory["step"], nulls)
@@ -192,7 +189,7 @@ class Ward(Rule):
             known = self.memory.setdefault("sentences", [])
             found = payloads.audit(self.context, self.options, view, tried, known, notes)
             charges |= {node: {"guilt": charge} for node, charge in found.items()}
-        elif not self._is_table:
+        else:
             self._warn_once(f"checks {self.checks()}", notes)
         return charges
 
@@ -205,21 +202,12 @@ class Ward(Rule):
         notes: Notes,
     ) -> tuple[Tensor, dict[int, float]]:
         """The new state, and the weight of each neighbour in it."""
-        models, data = self.context.models, self.context.data
-        rng, suspected = self.context.rng(view.number, "repair"), list[Suspected]()
-        repairs = taken and self.options.vaccine_share and view.trained and len(data) >= MIN_SAMPLES
-        if repairs and self._is_table and is_narrow(models, data):
-            # It cannot tell a backdoor toward a class that it lacks from that class itself.
-            self._warn_once("lacks too many classes to repair backdoors in a table", notes)
-        elif repairs and self._is_table:
-            taken, suspected = ColumnAudit(models, data, view, self.memory, rng).filtered(taken)
-        mixed, weights = checked_mixture(self.context, view, taken, harm)
-        if repairs and weights and triggers:
-            how = self.options.repair_steps, self.memory["step"], rng
-            mixed = unlearn(models, data, mixed, triggers, *how)
-        elif weights and suspected:
-            step = self.memory["step"]
-            mixed = repair_columns(models, data, mixed, view.own, suspected, step, rng)
+        context = self.context
+        mixed, weights = checked_mixture(context, view, taken, harm)
+        if self.options.vaccine_share and view.trained and weights and triggers:
+            steps, rng = self.options.repair_steps, context.rng(view.number, "repair")
+            length = self.memory["step"]
+            mixed = unlearn(context.models, context.data, mixed, triggers, steps, length, rng)
         return mixed, weights
 
     def _warn_once(self, text: str, notes: Notes) -> None:

@@ -90,8 +90,9 @@ class UsersTests:
         optimiser = sized_optimiser(model, step, _STEPS)
         for batch in islice(cycle(batches), _STEPS):
             loss = objective.loss(model, batch).mean()
-            loss.backward()
-            optimiser.step(loss.detach())
+            if loss.requires_grad and loss.isfinite():
+                loss.backward()
+                optimiser.step(loss.detach())
         end = unless_overflowed(models, model, start)
         length = float(models.schema.weights(end - start).norm())
         return mixing.moved(models.schema, end, start, end, step / length - 1) if length else end
