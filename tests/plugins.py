@@ -60,7 +60,7 @@ class Corrupt(peerward.Attack):
         if self.options.how == "shape":
             return state[:-1]
         if self.options.how == "variance":
-            floats = self.arena.bench.schema.floats
+            floats = self.context.models.schema.floats
             state[next(entry.span for entry in floats if "running_var" in entry.name)] = -1
         else:
             state[-1] = float(self.options.how)  # The last class's bias.

@@ -13,7 +13,7 @@ from torch import Tensor
 from peerward.core.options import Index, Options, Share
 from peerward.core.seeds import derive
 from peerward.core.state import generator
-from peerward.tasks.base import Recipe, TrainingHook
+from peerward.tasks.base import Recipe
 from peerward.tasks.working_models import WorkingModels
 
 
@@ -50,11 +50,6 @@ class NodeContext:
         It is read when first asked for, as most rules never look at it.
         """
         return self.read_data()
-
-    @property
-    def bench(self) -> WorkingModels:
-        """The name under which `models` was first released."""
-        return self.models
 
     def weight(self, node: int) -> float:
         """A node's data size over the mean size. One that is not listed counts as the mean."""
@@ -127,8 +122,7 @@ class Rule:
 
     def __init__(self, options: Any, context: NodeContext) -> None:
         self.options = options
-        # `seat` is the name under which the context was first released.
-        self.context = self.seat = context
+        self.context = context
         self.memory: dict[str, Any] = {}
 
     @classmethod
@@ -141,10 +135,6 @@ class Rule:
 
     def mix(self, view: Round) -> Decision:
         raise NotImplementedError
-
-    def lesson(self, number: int) -> TrainingHook:
-        """How this round's training is to be changed."""
-        return TrainingHook()
 
     def evidence(self) -> tuple[bytes, ...]:
         """What goes to the neighbours beside the state."""

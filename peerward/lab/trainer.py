@@ -11,7 +11,7 @@ from peerward.lab.attacks.base import Attack
 from peerward.lab.evaluate import Scorer
 from peerward.peer import Peer
 from peerward.privacy.trainer import PrivateTrainer
-from peerward.tasks.base import Data, OwnOptimizer, Recipe
+from peerward.tasks.base import Data, OwnOptimizer, Recipe, TrainingHook
 from peerward.tasks.training import Optimiser, train
 
 
@@ -72,7 +72,7 @@ class Trainer:
         """The peer's state after one round of training, and the loss."""
         peer, start, models = self.peer, self.peer.state, self.peer.spec.models
         assert models.objective is not None
-        hook = attack.lesson(number, start.vector) if attack else peer.rule.lesson(number)
+        hook = attack.lesson(number, start.vector) if attack else TrainingHook()
         model = models.load(start.vector, start.extras)
         # An attack that trains in its own way does not use the task's optimiser.
         own = self.own_optimizer if recipe == self.recipe else None

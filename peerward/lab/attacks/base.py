@@ -49,11 +49,6 @@ class AttackContext:
     seed: int
     initial: Callable[[int], Tensor]
 
-    @property
-    def bench(self) -> WorkingModels:
-        """The name under which `models` was first released."""
-        return self.models
-
     def rng(self, number: int, purpose: str) -> torch.Generator:
         return generator(derive(self.seed, self.node, number, purpose))
 
@@ -91,8 +86,7 @@ class Attack:
 
     def __init__(self, options: Any, context: AttackContext, backdoor: Backdoor | None) -> None:
         self.options = options
-        # `arena` is the name under which the context was first released.
-        self.context = self.arena = context
+        self.context = context
         self.planted = backdoor
         self.memory: dict[str, Any] = {}
 
