@@ -27,7 +27,7 @@ def _clipping(norms: np.ndarray, limit: float) -> np.ndarray:
 class CosL2(MatrixRule):
     """Drops the share β of neighbours least like the node; clips the rest to the median norm."""
 
-    needs_own = uses_f = True
+    needs_own = measures_against_own = uses_f = True
     refusal = "its update points away from this node's"
 
     @classmethod
@@ -93,7 +93,7 @@ def _majority_cluster(distances: np.ndarray) -> np.ndarray:
 class FlTrust(MatrixRule):
     """Cao et al. 2021, with the node's own update as the root of trust."""
 
-    needs_own = True
+    needs_own = measures_against_own = True
     refusal = "its update points away from this node's"
 
     @classmethod

@@ -29,7 +29,8 @@ def aggregate(
 
     Row `own` is the node's own, for the rules that measure against it. Updates are taken from
     `start`; by default the rows are the updates. `options` are the rule's `defence` keys. Rows
-    that hold NaN or infinity are left out, with a warning that names them.
+    that hold NaN or infinity are left out, with a warning that names them. It is an error if
+    the rule needs row `own` and that is one of them.
     """
     rule = registry.find("defence", canonical(name))
     stateless = isinstance(rule, type) and issubclass(rule, MatrixRule) and not rule.honest_only
@@ -49,6 +50,11 @@ def aggregate(
     good = [i for i in range(len(rows)) if i not in bad]
     if not good:
         raise InputError("Every row holds NaN or infinity.")
+    if own in bad and rule.measures_against_own:
+        raise InputError(
+            f"Row {own} holds NaN or infinity, and {name} measures the others against it. Give a "
+            "finite row as own=."
+        )
     if bad:
         warnings.warn(f"Left out row {listed(bad)}: NaN or infinity.", stacklevel=3)
         rows = [rows[i] for i in good]

@@ -60,6 +60,8 @@ class MatrixRule(Rule):
     # These say whether the formula uses f, and whether it measures against the node's own update.
     uses_f: ClassVar[bool] = False
     needs_own: ClassVar[bool] = False
+    # This says whether its result depends on which input is the node's own.
+    measures_against_own: ClassVar[bool] = False
     # A formula that treats each coordinate apart measures no distances between states.
     by_coordinate: ClassVar[bool] = False
 

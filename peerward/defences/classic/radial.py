@@ -50,6 +50,7 @@ class CenteredClipping(MatrixRule):
     """Karimireddy et al. 2021, from the node's own state. The radius defaults to the median."""
 
     Options = ClippingOptions
+    measures_against_own = True
 
     @classmethod
     def combine(cls, inputs: Inputs, options: Any) -> Mixed:
@@ -73,6 +74,7 @@ class Balance(MatrixRule):
     """Fang et al. 2024: takes neighbours within γ·exp(−κt/T) of the length of its own state."""
 
     Options = BalanceOptions
+    measures_against_own = True
     refusal = "too far from this node's state"
 
     @classmethod
