@@ -19,7 +19,7 @@ from peerward.cli.common import (
     print_table,
     say,
 )
-from peerward.core.errors import InputError, brief
+from peerward.core.errors import InputError, brief, listed
 from peerward.core.files import require_empty
 from peerward.core.settings import assignments
 
@@ -28,6 +28,9 @@ certs = typer.Typer(help="Makes an authority, certificates and rosters.", no_arg
 app.add_typer(certs, name="certs")
 Id = Annotated[int, typer.Option("--id", min=0, max=999_999_999, help="The node's id.")]
 Days = Annotated[int, typer.Option(min=1, max=36_500, help="How long it is valid.")]
+Consortium = Annotated[
+    str | None, typer.Option(help="The one consortium in which the certificate serves.")
+]
 
 
 @app.command()
@@ -101,11 +104,11 @@ def authority(out: Out, days: Days = 3650) -> None:
 
 
 @certs.command()
-def request(node: Id, out: Out) -> None:
+def request(node: Id, out: Out, consortium: Consortium = None) -> None:
     """At a site: makes its key, which stays there, and a request to send for signing."""
     from peerward.net.certificates import REQUEST, make_request
 
-    make_request(out, node)
+    make_request(out, node, consortium)
     say(f"Send {out / REQUEST} to whoever holds the authority")
 
 
@@ -116,11 +119,15 @@ def sign(
     authority: Annotated[Path, typer.Option(help="The authority's folder.")],
     out: Out,
     days: Days = 365,
+    consortium: Consortium = None,
 ) -> None:
     """Signs a site's request."""
     from peerward.net import certificates
 
-    say(f"Signed node {node}, serial number {certificates.sign(authority, csr, node, out, days)}")
+    signed = certificates.sign(authority, csr, node, out, days, consortium)
+    name = certificates.consortium_of(signed.subject)
+    scope = f"the consortium {brief(name)}" if name else "any consortium of this authority"
+    say(f"Signed node {node}, serial number {signed.serial_number:x}, for {scope}")
     say(f"Send node.pem and authority.pem from {out} to the site, to go beside its key")
 
 
@@ -135,6 +142,11 @@ def roster(
     from peerward.net.roster_signing import sign_roster
 
     signed = sign_roster(members, authority, out, days)
+    if unknown := [serial for serial, node in signed.revoked.items() if node is None]:
+        say(
+            f"warning: {authority} has no record of the serial number {listed(unknown)}. If that "
+            "is mistyped, the key that was meant still works."
+        )
     say(
         f"Signed roster {signed.number}: {len(signed.members)} members, {len(signed.edges)} edges, "
         f"{len(signed.revoked)} revoked, until {signed.expires:%Y-%m-%d}. Put it at any one site, "
@@ -144,13 +156,16 @@ def roster(
 
 @certs.command()
 def cluster(
-    nodes: Annotated[int, typer.Option(min=1, max=10_000)], out: Out, days: Days = 365
+    nodes: Annotated[int, typer.Option(min=1, max=10_000)],
+    out: Out,
+    days: Days = 365,
+    consortium: Consortium = None,
 ) -> None:
     """Makes an authority and every node's files at once, for nodes that you run yourself."""
     from peerward.net.certificates import make_cluster
 
     require_empty(out)
-    make_cluster(out, nodes, days)
+    make_cluster(out, nodes, days, consortium)
     say(f"Wrote authority/ and node-0/ to node-{nodes - 1}/ in {out}")
 
 

@@ -23,6 +23,7 @@ AUTHORITY, AUTHORITY_KEY = "authority.pem", "authority.key"
 CERTIFICATE, KEY, REQUEST = "node.pem", "node.key", "node.csr"
 # The authority keeps a copy of each certificate here, to revoke it after its site has lost it.
 ISSUED = "issued"
+LONGEST_NAME = 200
 _PEM = serialization.Encoding.PEM
 _load_key = partial(serialization.load_pem_private_key, password=None)
 T = TypeVar("T")
@@ -77,6 +78,14 @@ def has_signed(signer: x509.Certificate, purpose: bytes, data: bytes, signed: by
     return True
 
 
+def has_issued(authority: x509.Certificate, certificate: x509.Certificate) -> bool:
+    try:
+        certificate.verify_directly_issued_by(authority)
+    except (ValueError, TypeError, InvalidSignature):
+        return False
+    return True
+
+
 def read_certificate(path: Path) -> x509.Certificate:
     return _read(path, x509.load_pem_x509_certificate)
 
@@ -89,18 +98,20 @@ def holder(certificate: x509.Certificate) -> int | None:
     return node_of(_common_name(certificate.subject))
 
 
+def consortium_of(subject: x509.Name) -> str | None:
+    """A certificate that names no consortium serves in any of its authority's."""
+    names = subject.get_attributes_for_oid(NameOID.ORGANIZATION_NAME)
+    return str(names[0].value) if names else None
+
+
 def load_credentials(folder: Path, node: int | None) -> Credentials:
     """A site's three files, checked against each other and against its id."""
     if missing := [name for name in (AUTHORITY, CERTIFICATE, KEY) if not (folder / name).is_file()]:
         raise InputError(f"{folder} has no {', '.join(missing)}. Make them with `peerward certs`.")
     authority, certificate = (read_certificate(folder / name) for name in (AUTHORITY, CERTIFICATE))
     key = read_key(folder / KEY)
-    try:
-        certificate.verify_directly_issued_by(authority)
-    except (ValueError, TypeError, InvalidSignature):
-        raise InputError(
-            f"{folder / CERTIFICATE} was not signed by {folder / AUTHORITY}."
-        ) from None
+    if not has_issued(authority, certificate):
+        raise InputError(f"{folder / CERTIFICATE} was not signed by {folder / AUTHORITY}.")
     if certificate.public_key() != key.public_key():
         raise InputError(f"{folder / KEY} is not the key of {folder / CERTIFICATE}.")
     if node is not None and (name := _common_name(certificate.subject)) != node_name(node):
@@ -126,16 +137,25 @@ def make_authority(folder: Path, days: int = 3650) -> None:
     _write(folder, {AUTHORITY_KEY: _pem(key), AUTHORITY: certificate.public_bytes(_PEM)})
 
 
-def make_request(folder: Path, node: int) -> None:
+def make_request(folder: Path, node: int, consortium: str | None = None) -> None:
     """A key that stays in `folder`, and a request to send to the authority."""
     key = ec.generate_private_key(ec.SECP256R1())
-    builder = x509.CertificateSigningRequestBuilder().subject_name(_name(node_name(node)))
+    builder = x509.CertificateSigningRequestBuilder().subject_name(
+        _name(node_name(node), consortium)
+    )
     _write(folder, {KEY: _pem(key), REQUEST: builder.sign(key, hashes.SHA256()).public_bytes(_PEM)})
 
 
-def sign(authority: Path, request: Path, node: int, out: Path, days: int = 365) -> str:
-    """Returns the serial number. Only the request's key is taken from it: the signer says which
-    node it is for."""
+def sign(
+    authority: Path,
+    request: Path,
+    node: int,
+    out: Path,
+    days: int = 365,
+    consortium: str | None = None,
+) -> x509.Certificate:
+    """The signer says which node the request's key is for, and in which consortium. Where it names
+    none, that of the request holds, since a name can only narrow where a certificate serves."""
     issuer, key = read_certificate(authority / AUTHORITY), read_key(authority / AUTHORITY_KEY)
     asked = _read(request, x509.load_pem_x509_csr)
     name = node_name(node)
@@ -143,9 +163,15 @@ def sign(authority: Path, request: Path, node: int, out: Path, days: int = 365) 
         raise InputError(f"{request} was changed after it was made. Ask the site for a new one.")
     if (wanted := _common_name(asked.subject)) != name:
         raise InputError(f"{request} asks to be {wanted!r}, not {name}. Check who sent it.")
+    asked_for = consortium_of(asked.subject)
+    if consortium and asked_for not in (None, consortium):
+        raise InputError(
+            f"{request} asks to join {asked_for!r}, not {consortium!r}. Check who sent it."
+        )
+    subject = _name(name, consortium or asked_for)
     usage = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
     certificate = (
-        _builder(_name(name), issuer.subject, asked.public_key(), days)
+        _builder(subject, issuer.subject, asked.public_key(), days)
         .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
         .add_extension(x509.SubjectAlternativeName([x509.DNSName(name)]), critical=False)
         .add_extension(x509.ExtendedKeyUsage(usage), critical=False)
@@ -156,20 +182,25 @@ def sign(authority: Path, request: Path, node: int, out: Path, days: int = 365) 
     # An authority on read-only media still signs.
     with suppress(InputError, OSError):
         _write(authority / ISSUED, {f"{name}-{serial}.pem": certificate.public_bytes(_PEM)})
-    return serial
+    return certificate
 
 
-def make_cluster(out: Path, nodes: int, days: int = 365) -> None:
+def make_cluster(out: Path, nodes: int, days: int = 365, consortium: str | None = None) -> None:
     """`authority/`, and a folder `node-<id>/` for each node."""
     make_authority(out / "authority")
     for node in range(nodes):
         folder = out / node_name(node)
-        make_request(folder, node)
+        make_request(folder, node, consortium)
         sign(out / "authority", folder / REQUEST, node, folder, days)
 
 
-def _name(common: str) -> x509.Name:
-    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common)])
+def _name(common: str, consortium: str | None = None) -> x509.Name:
+    parts = [x509.NameAttribute(NameOID.COMMON_NAME, common)]
+    if consortium is not None:
+        if not 0 < len(consortium) <= LONGEST_NAME:
+            raise InputError(f"A consortium's name has from 1 to {LONGEST_NAME} characters.")
+        parts.insert(0, x509.NameAttribute(NameOID.ORGANIZATION_NAME, consortium))
+    return x509.Name(parts)
 
 
 def _common_name(name: x509.Name) -> str:

@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Greeting(_message.Message):
-    __slots__ = ("protocol", "sender", "settings", "round", "starting", "boot", "leaving", "starting_hops", "features", "roster", "pull")
+    __slots__ = ("protocol", "sender", "settings", "round", "boot", "leaving", "starting_hops", "features", "roster", "pull")
     class SettingsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -18,7 +18,6 @@ class Greeting(_message.Message):
     SENDER_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
-    STARTING_FIELD_NUMBER: _ClassVar[int]
     BOOT_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     STARTING_HOPS_FIELD_NUMBER: _ClassVar[int]
@@ -29,14 +28,13 @@ class Greeting(_message.Message):
     sender: int
     settings: _containers.ScalarMap[str, str]
     round: int
-    starting: bool
     boot: int
     leaving: bool
     starting_hops: int
     features: _containers.RepeatedScalarFieldContainer[str]
     roster: int
     pull: bool
-    def __init__(self, protocol: _Optional[int] = ..., sender: _Optional[int] = ..., settings: _Optional[_Mapping[str, str]] = ..., round: _Optional[int] = ..., starting: bool = ..., boot: _Optional[int] = ..., leaving: bool = ..., starting_hops: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., roster: _Optional[int] = ..., pull: bool = ...) -> None: ...
+    def __init__(self, protocol: _Optional[int] = ..., sender: _Optional[int] = ..., settings: _Optional[_Mapping[str, str]] = ..., round: _Optional[int] = ..., boot: _Optional[int] = ..., leaving: bool = ..., starting_hops: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., roster: _Optional[int] = ..., pull: bool = ...) -> None: ...
 
 class Header(_message.Message):
     __slots__ = ("protocol", "sender", "settings", "round", "size", "checksum", "evidence", "features", "form", "base")

@@ -11,7 +11,7 @@ from pydantic import AwareDatetime, Field, model_validator
 from peerward.core.errors import InputError, brief
 from peerward.core.options import Options, Positive, parse
 from peerward.net.addresses import INBOUND, MAX_NEIGHBOURS, NeighbourAddress, NodeId
-from peerward.net.certificates import has_signed, signature
+from peerward.net.certificates import LONGEST_NAME, has_signed, signature
 from peerward.net.refusal import Refused
 
 FILE = "roster.json"
@@ -29,7 +29,7 @@ class Roster(Options):
     """`revoked` maps a serial number to the node that held it, where the authority knew."""
 
     format: Literal[1] = 1
-    consortium: Annotated[str, Field(min_length=1, max_length=200)]
+    consortium: Annotated[str, Field(min_length=1, max_length=LONGEST_NAME)]
     number: Annotated[int, Field(ge=1, lt=1 << 32)]
     expires: AwareDatetime
     members: Annotated[dict[NodeId, Member], Field(min_length=1)]
@@ -63,13 +63,6 @@ class Roster(Options):
 
     def weights(self) -> dict[int, float]:
         return {node: member.weight for node, member in self.members.items() if member.weight}
-
-    def revokes(self, serial: int | None) -> bool:
-        return f"{serial or 0:x}" in self.revoked
-
-    def revoked_of(self, node: int) -> set[str]:
-        """The revoked serial numbers that may be this node's."""
-        return {serial for serial, holder in self.revoked.items() if holder in (node, None)}
 
     def signed(self, key: Any) -> bytes:
         content = self.model_dump(mode="json")

@@ -101,4 +101,13 @@ def _revocation(entry: Any, folder: Path, authority: Path) -> tuple[str, int | N
     elif not (path := folder / Path(entry).expanduser()).is_file():
         raise InputError(f"'revoked' lists {brief(entry)}, which is no file and no serial number.")
     certificate = certificates.read_certificate(path)
-    return f"{certificate.serial_number:x}", certificates.holder(certificate)
+    issuer, node = (
+        certificates.read_certificate(authority / certificates.AUTHORITY),
+        certificates.holder(certificate),
+    )
+    if node is None or not certificates.has_issued(issuer, certificate):
+        raise InputError(
+            f"'revoked' lists {path}, which is no certificate that this authority gave a node. It "
+            f"keeps a copy of each in {authority / certificates.ISSUED}."
+        )
+    return f"{certificate.serial_number:x}", node

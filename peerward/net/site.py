@@ -43,6 +43,7 @@ class Site(Options):
     plaintext: bool = False
     metrics: Address | None = None
     experiment: Path | None = None
+    show_samples: bool = False
 
     def credentials(self) -> Credentials | None:
         """Never falls back to plain text by itself, except on loopback."""
@@ -67,7 +68,7 @@ class Site(Options):
             if self.roster and not self.roster.is_file():
                 raise InputError(f"The roster {self.roster} is no file. Check the path.")
             files = self.roster or self.tls.folder / roster.FILE, folder / roster.FILE
-            membership = Membership(self.id, credentials, self.consortium, *files)
+            membership = Membership(self.id, credentials, self.consortium, *files, self.tls.folder)
             membership.warn = warn
             membership.look_for_file()
             if reason := membership.exclusion():

@@ -172,7 +172,7 @@ def test_a_flood_is_cut_off_and_counted_in_few_lines(node):
     ("fields", "message"),
     [
         ({"protocol": 2}, "protocol is '1' at node 0 and '2' at node 1"),
-        ({"training.rounds": "9"}, "training.rounds is '4' at node 0 and '9'"),
+        ({"seed": "9"}, "seed is '0' at node 0 and '9'"),
         ({"model": "x"}, "model is '"),
     ],
 )

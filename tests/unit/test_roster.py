@@ -71,6 +71,7 @@ def test_a_members_file_as_it_is_typed(sign, site):
         ({"members": {0: {"address": "a:1", "weight": 3}, 1: "b:1"}}, "some have none"),
         ({"members": {0: "a.example"}}, "is not an address"),
         ({"revoked": ["lost.pem"]}, "no file and no serial number"),
+        ({"revoked": ["authority/authority.pem"]}, "no certificate that this authority gave"),
         ({"member": {}}, "Did you mean 'members'"),
     ],
 )
@@ -108,3 +109,20 @@ def test_a_site_is_warned_once_a_day_before_its_certificate_or_roster_expires(si
     member.roster = member.roster.model_copy(update={"expires": soon})
     member.warn_of_expiry()
     assert f"roster 1 expires on {soon:%Y-%m-%d}" in warnings[1]
+
+
+def test_a_roster_that_is_refused_still_revokes_for_good(sign, site, tmp_path):
+    serial = certificates.read_certificate(tmp_path / "node-1/node.pem").serial_number
+    roster = sign(consortium="d", revoked=["node-1/node.pem"])
+    with pytest.raises(Refused, match="the consortium 'd'"):
+        site("c").offer(roster)
+    assert site("c").roster is None and serial in site("c").revoked
+
+
+def test_a_serial_number_that_was_never_issued_is_pointed_out(sign, cli, tmp_path):
+    sign(revoked=["abc123"])
+    flags = "--authority", tmp_path / "authority", "--out", tmp_path / "out"
+    assert (
+        "no record of the serial number abc123"
+        in cli("certs", "roster", tmp_path / "members.yaml", *flags)[1]
+    )

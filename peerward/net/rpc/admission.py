@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from cryptography import x509
 
-from peerward.net.certificates import holder
+from peerward.net.certificates import consortium_of, holder
 from peerward.net.refusal import Refused
 
 OPEN_CALLS = 4
@@ -20,10 +20,11 @@ _REMEMBERED = 4096
 
 
 class Caller(NamedTuple):
-    """`serial` is that of its certificate, and None in plain text."""
+    """`serial` is that of its certificate, and None in plain text. So is `consortium`."""
 
     node: int
     serial: int | None = None
+    consortium: str | None = None
 
 
 class Admission:
@@ -43,7 +44,7 @@ class Admission:
         certificate = x509.load_pem_x509_certificate(context.auth_context()["x509_pem_cert"][0])
         if (node := holder(certificate)) is None:
             raise Refused("identity", "the certificate names no node")
-        return Caller(node, certificate.serial_number)
+        return Caller(node, certificate.serial_number, consortium_of(certificate.subject))
 
     @contextmanager
     def call(self, caller: object) -> Iterator[None]:

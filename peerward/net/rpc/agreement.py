@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from peerward.core.errors import brief
+from peerward.net.membership import Membership
 from peerward.net.refusal import Refused
 from peerward.net.rpc import wire
 
 _FIRST_MODEL = "model.first"
-_ALWAYS_COMPARED = ("model", "model.frozen", "network.wire")
+_REQUIRED = ("model", "model.frozen", "network.wire")
 
 
 class Agreement:
@@ -20,36 +21,48 @@ class Agreement:
     """
 
     def __init__(
-        self, node: int, settings: Mapping[str, str], first_model: str | None = None
+        self,
+        node: int,
+        settings: Mapping[str, str],
+        first_model: str | None = None,
+        membership: Membership | None = None,
     ) -> None:
         self.first_model = first_model
         self.agreed: set[int] = set()
         self.differences: dict[int, str] = {}
         self.on_difference: Callable[[int], None] = lambda _: None
-        self._node, self._settings = node, settings
+        self._node, self._fixed, self._membership = node, settings, membership
         self._boots: dict[int, int] = {}
         self._other_start: set[int] = set()
 
     def offer(self) -> dict[str, str]:
         first = self.first_model
-        return {**self._settings, **({_FIRST_MODEL: first} if first else {})}
+        return {**self._settings(), **({_FIRST_MODEL: first} if first else {})}
 
     def check(self, message: Any) -> None:
         """Raises unless a neighbour's Greeting or Header agrees with this node."""
         sender = message.sender
         difference = self._other_settings(message) or self._other_first_model(message)
         if difference:
-            self.differences[sender] = difference
-            self.on_difference(sender)
+            self.note_difference(sender, difference)
             raise Refused("settings", difference)
         self.differences.pop(sender, None)
         self.agreed.add(sender)
 
+    def note_difference(self, node: int, difference: str) -> None:
+        self.differences[node] = difference
+        self.on_difference(node)
+
+    def _settings(self) -> dict[str, str]:
+        """A node may learn its consortium from a roster while it runs."""
+        name = self._membership and self._membership.consortium
+        return {**({"consortium": name} if name else {}), **self._fixed}
+
     def _other_settings(self, message: Any) -> str:
-        keys = list(self._settings)
-        if "unequal" in message.features:
-            keys = [key for key in keys if _matters(key, message.settings)]
-        ours = {"protocol": str(wire.PROTOCOL), **{key: self._settings[key] for key in keys}}
+        # A script and a node know different things of their model, so most keys may be absent.
+        settings = self._settings()
+        keys = [key for key in settings if key in message.settings or key in _REQUIRED]
+        ours = {"protocol": str(wire.PROTOCOL), **{key: settings[key] for key in keys}}
         theirs = {key: message.settings.get(key, "unset") for key in keys}
         theirs["protocol"] = str(message.protocol)
         differing = [key for key in ours if ours[key] != theirs[key]]
@@ -74,10 +87,3 @@ class Agreement:
             "torch.manual_seed with the same seed at every site before the model is built, or "
             "load the same initial weights"
         )
-
-
-def _matters(key: str, theirs: Mapping[str, str]) -> bool:
-    """Whether mixing needs it. The rest is still sent, since an older node compares it all."""
-    if key.startswith(("training.", "defence.")) and key != "training.same_init":
-        return False
-    return key in theirs or key in _ALWAYS_COMPARED

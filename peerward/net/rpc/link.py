@@ -14,6 +14,7 @@ from peerward.net.membership import Membership
 from peerward.net.peer_pb2 import Greeting, SignedRoster
 from peerward.net.refusal import Refused
 from peerward.net.rpc import wire
+from peerward.net.rpc.agreement import Agreement
 from peerward.net.rpc.outbox import Outbox
 from peerward.net.rpc.receiver import Receiver
 from peerward.net.rpc.routes import Dialled, Inbound
@@ -28,6 +29,7 @@ _GOODBYE_SECONDS = 1.0
 class Node(Protocol):
     """What a link needs of its own node."""
 
+    agreement: Agreement
     mailbox: Mailbox
     membership: Membership | None
     receiver: Receiver
@@ -95,19 +97,20 @@ class Link:
         self.boot, self.reachable, self.roster = greeting.boot, True, greeting.roster
         self._heard_at, self._failing_since = time.monotonic(), None
         self.position = greeting.round if greeting.round <= self._mailbox.rounds else 0
-        self._mailbox.heard(self.node, greeting.starting_hops or greeting.starting, greeting.round)
+        self._mailbox.heard(self.node, greeting.starting_hops, greeting.round)
 
     async def close(self, goodbye: bool = True) -> None:
         """A last greeting tells the neighbour that this node is leaving."""
         for task in filter(None, (*self._tasks, self._swapping)):
             task.cancel()
-        if goodbye and self.reachable:
+        if goodbye and self.reachable and self.boot is not None:
             with suppress(*wire.FAILURES, Refused, TimeoutError):
-                await self._greet(_GOODBYE_SECONDS)
+                await self._greet(_GOODBYE_SECONDS, is_last=True)
         await self.route.disconnect()
 
-    async def _greet(self, timeout: float) -> bytes:
-        return await self.route.greet(self._own.greeting(self.node).SerializeToString(), timeout)
+    async def _greet(self, timeout: float, is_last: bool = False) -> bytes:
+        greeting = self._own.greeting(self.node).SerializeToString()
+        return await self.route.greet(greeting, timeout, is_last)
 
     async def _watch(self) -> None:
         """Greets whenever it matters whether the neighbour is alive. Slow is not dead: a node
@@ -155,14 +158,15 @@ class Link:
             if greeting.sender != self.node:
                 raise Refused("identity", f"its address is answered by node {greeting.sender}")
             if self._own.membership and greeting.roster != self._own.membership.number:
-                ours_is_newer = greeting.roster < self._own.membership.number
-                self._swap_rosters("roster" in greeting.features, ours_is_newer)
+                self._swap_rosters(shows=greeting.roster < self._own.membership.number)
             if isinstance(self.route, Dialled):  # Otherwise the server has acted on it already.
                 self._own.learn(greeting)
             self.exclusion = None
             return True
         except Refused as refusal:
             self._mailbox.refuse(self.node, refusal)
+            if refusal.reason == "consortium":
+                self._own.agreement.note_difference(self.node, refusal.detail)
         except grpc.aio.AioRpcError as error:
             self._note_error(error.code(), error.details() or "")
         except TimeoutError:
@@ -174,10 +178,15 @@ class Link:
     def _note_error(self, code: grpc.StatusCode, detail: str) -> None:
         if code == grpc.StatusCode.PERMISSION_DENIED:
             reason, membership = detail.partition(":")[0], self._own.membership
-            self._swap_rosters(reason in ("stranger", "unlisted", "elsewhere"))
+            if reason in ("stranger", "unlisted", "elsewhere"):
+                self._swap_rosters()
             if reason == "elsewhere":  # This node is a member, and the roster will say where.
                 return
             self._mailbox.refuse(self.node, Refused("unwelcome", f"it answered {detail!r}"))
+            if reason == "consortium":
+                self._own.agreement.note_difference(
+                    self.node, f"node {self.node} answered {detail[:600]!r}"
+                )
             self.exclusion = detail[:200] if reason in ("unlisted", "revoked") else None
             if reason == "revoked" or (
                 reason == "stranger" and not (membership and membership.file)
@@ -189,10 +198,10 @@ class Link:
         elif any(word in detail.lower() for word in ("ssl", "tls", "certificate", "verification")):
             self._mailbox.refuse(self.node, Refused("tls", repr(detail)))
 
-    def _swap_rosters(self, wanted: bool, shows: bool = True) -> None:
+    def _swap_rosters(self, shows: bool = True) -> None:
         """In a task of its own, since greetings must go on while a large roster travels."""
         membership, busy = self._own.membership, self._swapping and not self._swapping.done()
-        if wanted and membership and isinstance(self.route, Dialled) and not busy:
+        if membership and isinstance(self.route, Dialled) and not busy:
             self._swapping = asyncio.create_task(self._swap(self.route, membership, shows))
 
     async def _swap(self, route: Dialled, membership: Membership, shows: bool) -> None:

@@ -1,7 +1,8 @@
 """How a node shows a caller which certificate it holds.
 
 TLS tells a server its caller's certificate. It tells a gRPC client only that the name was right,
-which is also true of a revoked certificate. So the server signs a challenge in each call.
+which is also true of a revoked certificate and of another consortium's. So the server signs a
+challenge in each call.
 """
 
 import secrets
@@ -11,7 +12,8 @@ from typing import Any
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 
-from peerward.net.certificates import Credentials, has_signed, holder, signature
+from peerward.core.errors import brief
+from peerward.net.certificates import Credentials, consortium_of, has_signed, holder, signature
 from peerward.net.refusal import Refused
 
 _PURPOSE = b"peerward proof 1\n"
@@ -25,11 +27,21 @@ async def answer(context: Any, caller: int, own: Credentials) -> None:
         await context.send_initial_metadata([(_CERTIFICATE, own.certificate), (_PROOF, signed)])
 
 
-class Challenge:
-    """For one call to `node`, whose certificate must have none of the `revoked` serial numbers."""
+def foreign(node: int, theirs: str | None, own: int | None, ours: str | None) -> Refused:
+    names = (
+        f"node {node} belongs to the consortium {brief(theirs)}, and node {own} to {brief(ours)}"
+    )
+    return Refused("consortium", f"{names}. Check the neighbours' addresses")
 
-    def __init__(self, node: int, own: Credentials, revoked: Collection[str]) -> None:
-        self._node, self._own, self._revoked = node, own, revoked
+
+class Challenge:
+    """For one call to `node`, whose certificate must have none of the `revoked` serial numbers, and
+    name no other `consortium` than this one."""
+
+    def __init__(
+        self, node: int, own: Credentials, revoked: Collection[str], consortium: str | None
+    ) -> None:
+        self._node, self._own, self._revoked, self._consortium = node, own, revoked, consortium
         self._nonce = secrets.token_bytes(32)
         self.metadata = [(_CHALLENGE, self._nonce)]
 
@@ -48,3 +60,6 @@ class Challenge:
             raise Refused("revoked", "it does not show that its certificate is not a revoked one")
         if f"{shown.serial_number:x}" in self._revoked:
             raise Refused("revoked", f"its certificate {shown.serial_number:x} is revoked")
+        theirs = consortium_of(shown.subject)
+        if self._consortium and theirs not in (None, self._consortium):
+            raise foreign(self._node, theirs, holder(self._own.own), self._consortium)

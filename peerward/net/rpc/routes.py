@@ -37,13 +37,18 @@ class Dialled:
             self._channels[method] = self._dial(wire.MAX_FRAME if large else wire.MAX_GREETING)
         return self._channels[method]
 
-    async def greet(self, greeting: bytes, timeout: float) -> bytes:
-        return await self.ask("Greet", greeting, timeout)
+    async def greet(self, greeting: bytes, timeout: float, is_last: bool = False) -> bytes:
+        """A last greeting gets no second try, so it waits for a channel that is still
+        connecting."""
+        return await self.ask("Greet", greeting, timeout, wait_for_ready=is_last)
 
-    async def ask(self, method: str, request: bytes, timeout: float) -> bytes:
+    async def ask(
+        self, method: str, request: bytes, timeout: float, wait_for_ready: bool = False
+    ) -> bytes:
         challenge = self._challenge()
         stub = self._channel(method).unary_unary(f"/{wire.SERVICE}/{method}")
-        call = stub(request, timeout=timeout, metadata=challenge and challenge.metadata)
+        metadata = challenge and challenge.metadata
+        call = stub(request, timeout=timeout, metadata=metadata, wait_for_ready=wait_for_ready)
         reply = await call
         if challenge:
             await challenge.check(call)
@@ -79,7 +84,7 @@ class Inbound:
         self._greeting = greeting
         self._greeted.set()
 
-    async def greet(self, _: bytes, timeout: float) -> bytes:
+    async def greet(self, _: bytes, timeout: float, is_last: bool = False) -> bytes:
         """The neighbour's next greeting, whose reply is this node's."""
         self._greeted.clear()
         await asyncio.wait_for(self._greeted.wait(), timeout)

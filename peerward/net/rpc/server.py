@@ -13,7 +13,6 @@ from peerward.net.peer_pb2 import Greeting, Header, SignedRoster
 from peerward.net.refusal import Refused
 from peerward.net.rpc import link, proof, wire
 from peerward.net.rpc.admission import Admission, Caller
-from peerward.net.rpc.agreement import Agreement
 from peerward.net.rpc.routes import Inbound
 
 _OPTIONS = [
@@ -32,7 +31,6 @@ class Node(link.Node, Protocol):
 
     id: int
     neighbours: tuple[int, ...]
-    agreement: Agreement
     credentials: Credentials | None
 
     def inbound(self, node: int) -> Inbound | None: ...
@@ -86,10 +84,15 @@ class Server:
                 self._mailbox.refuse(None, refusal)
 
     def _is_member(self, caller: Caller) -> bool:
-        roster = self._node.membership and self._node.membership.roster
-        if not roster:
-            return caller.node in self._node.neighbours
-        return caller.node in roster.members and not roster.revokes(caller.serial)
+        membership = self._node.membership
+        if membership and (caller.serial in membership.revoked or self._is_foreign(caller)):
+            return False
+        roster = membership and membership.roster
+        return caller.node in (roster.members if roster else self._node.neighbours)
+
+    def _is_foreign(self, caller: Caller) -> bool:
+        ours = self._node.membership and self._node.membership.consortium
+        return bool(ours) and caller.consortium not in (None, ours)
 
     async def _open(self, context: Any, certified: Caller | None) -> None:
         """In plain text a call is charged later, once its first frame has named the caller."""
@@ -98,10 +101,12 @@ class Server:
             await proof.answer(context, certified.node, self._credentials)
 
     def _permit(self, caller: Caller, neighbours_only: bool = True) -> None:
-        node, roster = caller.node, self._node.membership and self._node.membership.roster
-        if roster and roster.revokes(caller.serial):
-            serial = f"{caller.serial:x}"
-            raise Refused("revoked", f"roster {roster.number} revokes the certificate {serial}")
+        node, membership = caller.node, self._node.membership
+        roster = membership and membership.roster
+        if membership and caller.serial in membership.revoked:
+            raise Refused("revoked", f"a roster revokes the certificate {caller.serial:x}")
+        if membership and self._is_foreign(caller):
+            raise proof.foreign(node, caller.consortium, self._node.id, membership.consortium)
         if roster and node not in roster.members:
             raise Refused("unlisted", f"node {node} is no member in roster {roster.number}")
         if neighbours_only and node not in self._node.neighbours:
@@ -132,6 +137,8 @@ class Server:
             if route := self._node.inbound(sender):
                 route.heard(request)
         except Refused as refusal:
+            if refusal.reason == "consortium" and sender in self._node.neighbours:
+                self._node.agreement.note_difference(sender, refusal.detail)
             if refusal.reason != "elsewhere":  # That is how a newcomer asks for the roster.
                 self._mailbox.refuse(sender, refusal)
             # A neighbour with other settings is shown ours, so that it too can name the difference.

@@ -4,13 +4,13 @@ import asyncio
 import secrets
 import threading
 import time
-from collections.abc import Coroutine, Mapping
+from collections.abc import Coroutine, Mapping, Set
 from functools import partial
 from typing import Any, TypeVar
 
 import grpc
 
-from peerward.core.errors import RunError, listed
+from peerward.core.errors import RunError
 from peerward.net.addresses import INBOUND
 from peerward.net.certificates import Credentials
 from peerward.net.codec import Codec
@@ -19,7 +19,6 @@ from peerward.net.membership import Membership
 from peerward.net.messages import Message
 from peerward.net.peer_pb2 import Greeting, Header
 from peerward.net.refusal import Refused
-from peerward.net.roster import Roster
 from peerward.net.rpc import wire
 from peerward.net.rpc.agreement import Agreement
 from peerward.net.rpc.link import Link
@@ -73,7 +72,7 @@ class GrpcTransport(Transport):
     ) -> None:
         super().__init__(neighbours, codec, mailbox)
         self.id, self.credentials, self.membership = node, credentials, membership
-        self.agreement = Agreement(node, settings, first_model)
+        self.agreement = Agreement(node, settings, first_model, membership)
         if first_model:
             # A user's script goes on without a neighbour that differs, where a node would wait.
             self.agreement.on_difference = mailbox.lost
@@ -86,6 +85,7 @@ class GrpcTransport(Transport):
         # This is replaced and never edited, as the node's own thread reads it.
         self._links: dict[int, Link] = {}
         self._latest: Outgoing | None = None
+        self._roster_noted = 0
         self._told: set[int] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._loop = _shared_loop()
@@ -113,7 +113,7 @@ class GrpcTransport(Transport):
                 membership.warn = lambda text: self.mailbox.note("warning", text=text)
                 membership.on_change = self._follow_roster
                 membership.save()
-                self._follow_roster(membership.roster)
+                self._follow_roster(set())
                 self._spawn(self._watch_membership(membership))
 
         self._wait(link())
@@ -133,9 +133,11 @@ class GrpcTransport(Transport):
             self._links[node].outbox.send(self._latest)
 
     def _challenge(self, node: int) -> Challenge | None:
-        roster = self.membership and self.membership.roster
-        revoked = roster and roster.revoked_of(node)
-        return Challenge(node, self.credentials, revoked) if revoked and self.credentials else None
+        if not (self.membership and self.credentials):
+            return None
+        revoked, consortium = self.membership.revoked.of(node), self.membership.consortium
+        is_needed = revoked or consortium
+        return Challenge(node, self.credentials, revoked, consortium) if is_needed else None
 
     async def _watch_membership(self, membership: Membership) -> None:
         while True:
@@ -143,27 +145,35 @@ class GrpcTransport(Transport):
             membership.warn_of_expiry()
             await asyncio.sleep(_ROSTER_SECONDS)
 
-    def _follow_roster(self, before: Roster | None) -> None:
-        """A link is made anew if its node has moved or has had a certificate revoked."""
-        if not (roster := self.membership and self.membership.roster) or self._leaving:
+    def _follow_roster(self, revoked: Set[int | None]) -> None:
+        """A link is made anew if its node has moved, or is among those that have newly had a
+        certificate `revoked`."""
+        if self.membership is None or self._leaving:
             return
-        addresses = roster.neighbours(self.id)
+        roster, addresses = (
+            self.membership.roster,
+            {n: each.address for n, each in self._links.items()},
+        )
+        addresses = roster.neighbours(self.id) if roster else addresses
         for node, link in self._links.items():
-            revoked = roster.revoked_of(node) - (before.revoked_of(node) if before else set())
-            if revoked or addresses.get(node) != link.address:
+            is_revoked = node in revoked or None in revoked
+            if is_revoked or addresses.get(node) != link.address:
                 self._links = {n: each for n, each in self._links.items() if n != node}
                 self._bytes_sent += link.outbox.written
                 self._spawn(link.close(goodbye=False))
                 self.receiver.forget(node)
-                if revoked:
+                if is_revoked:
                     self.mailbox.discard(node)
-        self.mailbox.set_members(addresses)
-        self.neighbours, self.weights = tuple(addresses), roster.weights()
+        if roster:
+            self.mailbox.set_members(addresses)
+            self.neighbours, self.weights = tuple(addresses), roster.weights()
         for node, address in addresses.items():
             if node not in self._links:
                 self._add_link(node, address)
             self._links[node].greet_soon()
-        self.mailbox.note("roster", number=roster.number, neighbours=self.neighbours)
+        if roster and roster.number != self._roster_noted:
+            self._roster_noted = roster.number
+            self.mailbox.note("roster", number=roster.number, neighbours=self.neighbours)
 
     def inbound(self, node: int) -> Inbound | None:
         route = self._links[node].route if node in self._links else None
@@ -268,14 +278,12 @@ class GrpcTransport(Transport):
         self._wait(finish())
 
     def greeting(self, to: int | None) -> Greeting:
-        hops = self.mailbox.starting_hops()
         return Greeting(
             protocol=wire.PROTOCOL,
             sender=self.id,
             settings=self.agreement.offer(),
             round=self.mailbox.round,
-            starting=hops == 1,
-            starting_hops=hops,
+            starting_hops=self.mailbox.starting_hops(),
             boot=self._boot,
             leaving=self._leaving,
             features=self._features,
@@ -286,21 +294,18 @@ class GrpcTransport(Transport):
     def learn(self, greeting: Greeting) -> None:
         self.agreement.check(greeting)
         if link := self._links.get(greeting.sender):
-            self._check_features(greeting)
+            self._check_link(greeting)
             link.heard(greeting)
             if self.frontier() >= self.mailbox.round + 2:
                 self.mailbox.end_startup()  # The others have gone on; so must this node.
 
-    def _check_features(self, greeting: Greeting) -> None:
-        node, features = greeting.sender, greeting.features
+    def _check_link(self, greeting: Greeting) -> None:
+        node = greeting.sender
         if self._server is None and not greeting.pull:
-            fix = f"list node {self.id} as '{INBOUND}'" if "pull" in features else "be upgraded"
             self.mailbox.lost(node)
-            raise Refused("settings", f"node {self.id} only dials out, so node {node} must {fix}")
-        lacking = [words for name, words in wire.FEATURES.items() if name not in features]
-        cause = "runs an older release" if lacking else "has another network.wire"
-        lacking += ["compact states"] * bool(self.codec.copies and wire.COMPACT not in features)
-        if lacking and node not in self._told:
+            fix = f"node {node} must list node {self.id} as '{INBOUND}'"
+            raise Refused("settings", f"node {self.id} only dials out, so {fix}")
+        if self.codec.copies and wire.COMPACT not in greeting.features and node not in self._told:
             self._told.add(node)
-            text = f"node {node} {cause}, so the link to it does without {listed(lacking)}"
+            text = f"node {node} has another network.wire, so the link to it is not compact"
             self.mailbox.note("warning", text=text)

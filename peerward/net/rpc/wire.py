@@ -19,12 +19,8 @@ MAX_GREETING = 16 << 10
 MAX_EVIDENCE = 8
 # After one of these refusals, the same message may be offered again.
 RETRYABLE = frozenset({"future", "busy", "flood", "truncated", "checksum", "slow", "copy"})
-# A link uses a feature only if both ends announce it. The values name them for a user.
-FEATURES = {
-    "unequal": "training settings of its own",
-    "pull": "sites that only dial out",
-    "roster": "rosters",
-}
+# Protocol 1 has every node announce these.
+FEATURES = ("unequal", "pull", "roster")
 # These two are announced only by a node that is set to use them.
 COMPACT, QUORUM = "compact", "quorum"
 
