@@ -19,9 +19,18 @@ OutFile = Annotated[Path, typer.Option(help="The JSON file to write.", show_defa
 
 
 @app.command()
-def columns(file: File, out: OutFile, changes: Set = None) -> None:
-    """Writes a summary of a site's table: counts, means, deviations and categories, but no row."""
+def columns(
+    file: File,
+    out: OutFile,
+    changes: Set = None,
+    min_rows: Annotated[
+        int | None,
+        typer.Option(min=1, help="A value that fewer rows hold is withheld. Default: 5."),
+    ] = None,
+) -> None:
+    """Writes a summary of a site's table: counts, means, deviations and common categories."""
     from peerward.lab.experiment import read_tree
+    from peerward.tasks.table.disclosure import MIN_ROWS
     from peerward.tasks.table.options import TableOptions
     from peerward.tasks.table.source import summarise
 
@@ -29,7 +38,7 @@ def columns(file: File, out: OutFile, changes: Set = None) -> None:
     task = tree.get("task")
     if not isinstance(task, dict) or canonical(str(task.get("name"))) != "table":
         raise InputError(f"{file} has no table. Give it 'task: {{name: table, data: FILE}}'.")
-    _write(out, *summarise(parse(TableOptions, task, "task")))
+    _write(out, *summarise(parse(TableOptions, task, "task"), min_rows or MIN_ROWS))
 
 
 @app.command()

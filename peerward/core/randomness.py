@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from peerward.core.attributes import reachable
+
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
-# A generator may sit as deep as loader.dataset.dataset.transform.transforms[0].rng.
-_SEARCH_DEPTH = 6
-# A longer list holds the data itself, and is not searched.
-_LONGEST_SEARCHED = 64
 
 
 def state_of(source: Any) -> Any:
@@ -50,22 +48,9 @@ def global_generators(device: torch.device) -> list[Any]:
 
 def generators_in(holder: object) -> list[Any]:
     """The generators among an object's attributes and theirs, always in the same order."""
-    found, level, seen = [], [holder], {id(torch.default_generator)}
-    for _ in range(_SEARCH_DEPTH):
-        below: list[Any] = []
-        for item in level:
-            if id(item) in seen or isinstance(item, torch.Tensor | type | random.SystemRandom):
-                continue
-            seen.add(id(item))
-            if isinstance(item, Generator):
-                found.append(item)
-            elif isinstance(item, list | tuple):
-                below += item if len(item) <= _LONGEST_SEARCHED else []
-            elif not isinstance(item, type(random)):
-                # A loader's live iterator refers to the same generators, and comes and goes.
-                below += [v for k, v in getattr(item, "__dict__", {}).items() if k != "_iterator"]
-        level = below
-    return found
+    found = (item for item in reachable(holder) if isinstance(item, Generator))
+    own = (item for item in found if item is not torch.default_generator)
+    return [item for item in own if not isinstance(item, random.SystemRandom)]
 
 
 @contextmanager

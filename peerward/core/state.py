@@ -181,6 +181,13 @@ def checksum(tensors: Iterable[Tensor]) -> str:
     return total.hexdigest()
 
 
+def sum_of_bits(tensor: Tensor) -> int:
+    """It shows a change without a copy to the host. torch's own counter misses one through
+    `.data`."""
+    whole = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]
+    return int(tensor.detach().view(whole).sum(dtype=whole))
+
+
 def magnitude(values: Tensor) -> float:
     """The largest absolute value, or NaN if there is one. It is far quicker than `isfinite`."""
     low, high = torch.aminmax(values)

@@ -1,22 +1,28 @@
 """Reads a sample of the user's `audit` batches once, and tries their loss on it."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from peerward.core.errors import InputError, users_code
 from peerward.core.randomness import generators_in, global_generators, reseeded, seeded
-from peerward.core.state import generator
+from peerward.core.state import checksum, generator
 from peerward.defences.ward.rule import MIN_SAMPLES
 from peerward.tasks.base import Recipe
 from peerward.tasks.batches import audit_sample, length_of, tensors_of, to_device
 from peerward.tasks.streaming import reloaded
 from peerward.tasks.text import TextClassifier
-from peerward.tasks.user_objective import Loss, Outputs, UserObjective, is_transformers_model
+from peerward.tasks.user_objective import (
+    Loss,
+    Outputs,
+    UserObjective,
+    is_transformers_model,
+    usual_outputs,
+)
 from peerward.tasks.working_models import WorkingModels
 
 _BATCH_SIZE = 32
@@ -62,26 +68,56 @@ def usual_recipe(models: WorkingModels) -> Recipe:
     return Recipe(lr=5e-5) if isinstance(models.classifier, TextClassifier) else Recipe()
 
 
+def checksum_of(audit: Any, batches: list[Any]) -> str:
+    """Of the audit data: its length, where it has one, and the batches that were read."""
+    data = getattr(audit, "dataset", audit)
+    size = len(data) if isinstance(data, Sized) and not isinstance(data, IterableDataset) else 0
+    tensors = (
+        t for batch in batches for t in tensors_of(batch).values() if t.layout == torch.strided
+    )
+    return f"{size} {checksum(tensors)}"
+
+
+def class_names_of(audit: Any) -> list[Any]:
+    """Those of a torchvision or a Hugging Face data set, in the order of their labels."""
+    data = getattr(audit, "dataset", audit) if isinstance(audit, DataLoader) else audit
+    while isinstance(data, Subset):
+        data = data.dataset
+    features = getattr(data, "features", None)
+    if isinstance(features, Mapping):
+        return list(getattr(features.get("labels", features.get("label")), "names", ()))
+    names = getattr(data, "classes", None)
+    is_remapped = getattr(data, "target_transform", None) is not None
+    return (
+        names
+        if isinstance(names, list) and hasattr(data, "class_to_idx") and not is_remapped
+        else []
+    )
+
+
 def find_objective(
     models: WorkingModels,
     batches: list[Any],
     loss: Loss | None,
-    logits: Outputs | None,
+    logits: Outputs | Literal[False] | None,
     tokenizer: Any,
 ) -> UserObjective:
     """Tries the user's functions on a copy of the model, and raises if they cannot serve."""
-    with users_code("The model cannot be copied for its audits", "Make copy.deepcopy work on it."):
-        model = models.model.eval()
     first = to_device(batches[0], models.device)
+    with users_code("The model cannot be copied for its audits", "Make copy.deepcopy work on it."):
+        models.shed_autocast(lambda model: (loss or logits or usual_outputs)(model, first))
+        model = models.model.eval()
     has_own_loss = is_transformers_model(model) and ("labels",) in tensors_of(first)
     if not callable(loss) and not (loss is None and (has_own_loss or logits)):
         raise InputError("Give loss=, a function loss(model, batch) that returns a scalar.")
-    if logits is not None:
+    if logits:
         fix = "It is called as logits(model, batch), with one audit batch."
         with users_code("logits= fails on the first batch", fix), torch.no_grad():
             logits(model, first)
-    objective = UserObjective(model, batches, loss, logits, tokenizer=tokenizer)
-    _require_own_model(models, objective, first)
+    objective = UserObjective(
+        model, batches, loss, logits or None, tokenizer=tokenizer, may_classify=logits is not False
+    )
+    _require_own_model(models, objective, batches)
     if objective.classifier and sum(map(length_of, batches)) < MIN_SAMPLES:
         objective.classifier = None
         objective.why_no_classifier = f"a search needs {MIN_SAMPLES} audit samples"
@@ -89,27 +125,35 @@ def find_objective(
 
 
 @torch.no_grad()
-def _require_own_model(models: WorkingModels, objective: UserObjective, batch: Any) -> None:
-    """A function that uses the script's own model would give every neighbour the same score."""
-    state = models.schema.read(models.model).vector
-    moved = state + 0.1 * torch.randn(len(state), generator=generator(0)).to(state)
+def _require_own_model(models: WorkingModels, objective: UserObjective, batches: list[Any]) -> None:
+    """A function that uses the script's own model would give every neighbour the same score.
 
-    def answers(vector: Tensor) -> dict[str, Tensor]:
-        model = models.load(models.schema.repair(vector))
+    One batch cannot show that: a survival loss is the same for any model where nobody has an event.
+    """
+    state = models.schema.read(models.model).vector
+    moved = models.schema.repair(
+        state + 0.1 * torch.randn(len(state), generator=generator(0)).to(state)
+    )
+
+    def answers(vector: Tensor, batch: Any) -> dict[str, Tensor]:
+        model = models.load(vector)
         with seeded(0, models.device):
             found: dict[str, Any] = {"loss": torch.as_tensor(objective.loss(model, batch))}
             if objective.classifier:
                 found["logits"] = objective.predict(model, batch).outputs
         return found
 
-    try:
-        after = answers(moved)
-    except Exception:  # A function that fails on other weights does depend on them.
-        after = {}
-    before = answers(state)
-    for name in after:
-        if torch.equal(before[name], after[name]):
-            raise InputError(
-                f"{name}= gives the same result whatever model it is given. Use its first "
-                "argument, and not the script's own model, so that neighbours' can be tested."
-            )
+    constant = {"loss", "logits"}
+    for batch in (to_device(each, models.device) for each in batches):
+        try:
+            after = answers(moved, batch)
+        except Exception:  # A function that fails on other weights does depend on them.
+            after = {}
+        before = answers(state, batch)
+        constant &= {n for n in after if torch.allclose(before[n], after[n], 0, 0, equal_nan=True)}
+        if not constant:
+            return
+    raise InputError(
+        f"{max(constant)}= gives the same result whatever model it is given, on every audit batch. "
+        "Use its first argument, and not the script's own model, so that neighbours' can be tested."
+    )

@@ -132,7 +132,7 @@ class OwnOptimizer:
 
 
 class TrainingHook:
-    """How a rule or an attack changes one round of training. This one changes nothing."""
+    """How an attack changes one round of training. This one changes nothing."""
 
     def batch(self, inputs: Batch, labels: Tensor) -> tuple[Batch, Tensor]:
         return inputs, labels
@@ -307,8 +307,11 @@ class Source(ABC):
     recipe: ClassVar[Recipe] = Recipe()
 
     @abstractmethod
-    def load(self, options: Any, group_column: str | None, renumber: bool = True) -> Workload:
-        """Without `renumber`, a label that is a number stays the index of its class."""
+    def load(
+        self, options: Any, group_column: str | None, renumber: bool = True, private: bool = False
+    ) -> Workload:
+        """Without `renumber`, a label that is a number stays the index of its class. With
+        `private`, no row decides whether another is trained on, or how it is read."""
 
     def rebuild(self, options: Any, description: Mapping[str, Any]) -> Callable[[], nn.Module]:
         """How to build the model of a stored run. A built-in task needs no data for that."""

@@ -28,7 +28,7 @@ from peerward.tasks.networks import SmallCnn, torchvision_model
 from peerward.tasks.picture_folders import picture_splits
 from peerward.tasks.pictures import Decoder
 from peerward.tasks.pretrained import Pretrained, hub_name
-from peerward.tasks.splits import Splits, classes_of, groups_of, labels_of, sample
+from peerward.tasks.splits import Splits, classes_of, content_of, groups_of, labels_of, sample
 from peerward.tasks.tables import Row
 from peerward.tasks.targets import require_classes
 from peerward.tasks.tensors import TensorClassifier
@@ -60,12 +60,16 @@ class ImageSet(Source):
     recipe = Recipe(rounds=15, epochs=2)
 
     def load(
-        self, options: ImageOptions, group_column: str | None, renumber: bool = True
+        self,
+        options: ImageOptions,
+        group_column: str | None,
+        renumber: bool = True,
+        private: bool = False,
     ) -> Workload:
         splits = self.rows(options, group_column)
         require_classes(splits.train, options)
         classes = classes_of(options.classes or self.classes, splits, renumber)
-        train, test = sample(splits.train, splits.test, options)
+        train, test = sample(splits.train, splits.test, options, content_of if private else None)
         pretrained = _pretrained(options)
         shape, mean, deviation = self._inputs(options, pretrained)
         resize = pretrained.pixels if pretrained and not options.size else None
@@ -80,6 +84,12 @@ class ImageSet(Source):
             "mean": list(mean),
             "std": list(deviation),
         }
+        if private and decoder.white and not options.white:
+            raise InputError(
+                "Some pictures have over 8 bits, and under 'privacy' the brightest must not set "
+                "the scale of the rest. Set task.white to the value of white, such as 4095 or "
+                "65535."
+            )
         if decoder.white:
             preprocessing["white"] = decoder.white
             notes.append(f"In pictures of over 8 bits, {decoder.white:g} is white (task.white).")

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from peerward.core.errors import PREFIX, InputError
 from peerward.core.state import checksum
+from peerward.tasks import meaning
 from peerward.tasks.answer_loss import Precision, answer_losses, base_weights, in_bfloat16
 from peerward.tasks.base import (
     DataOptions,
@@ -104,7 +105,11 @@ class Instruct(Source):
     recipe = Recipe(rounds=5, epochs=1, batch_size=8, optimizer="adamw", lr=1e-3)
 
     def load(
-        self, options: InstructOptions, group_column: str | None, renumber: bool = True
+        self,
+        options: InstructOptions,
+        group_column: str | None,
+        renumber: bool = True,
+        private: bool = False,
     ) -> Workload:
         read = table_splits(options, [*COLUMNS], group_column, labelled=False)
         train, test = read.train, read.test
@@ -120,6 +125,7 @@ class Instruct(Source):
         build = partial(_causal_model, options)
         # Sites may hold the base in different precisions, so they compare it in the lower one.
         agreement = {"model.frozen": checksum(each.bfloat16() for each in base_weights(model))}
+        agreement |= meaning.of_tokenizer(chat.tokenizer)
         return Workload(
             build,
             objective,

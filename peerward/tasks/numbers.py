@@ -81,9 +81,12 @@ class Cells:
         where: Callable[[int], str],
         fix: str,
         point_is_usual: bool = True,
+        apart: bool = False,
     ) -> np.ndarray:
-        """NaN where a cell is empty. `decimal` settles a column that fits both marks."""
-        decimal = self.decimal or decimal or self._usual_mark(where, point_is_usual)
+        """NaN where a cell is empty. `decimal` settles a column that fits both marks. With
+        `apart`, no cell has a say in how another is read."""
+        shown = None if apart and not self._is_typed else self.decimal
+        decimal = shown or decimal or self._usual_mark(where, point_is_usual)
         fits = self._fits[decimal]
         mark, grouping = _MARKS[decimal]
         digits = compute.if_else(fits, self._bare, None)

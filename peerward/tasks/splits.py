@@ -1,14 +1,16 @@
 """Finds a data set's training and test rows, and takes fair samples of them."""
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from peerward.core.errors import InputError, brief, listed
@@ -152,21 +154,58 @@ def _labelled(rows: list[Row], options: DataOptions, notes: list[str]) -> list[R
     return [row for row, lacking in zip(rows, lacks, strict=True) if not lacking]
 
 
-def sample(train: Sequence[T], test: Sequence[T], options: TaskOptions) -> tuple[list[T], list[T]]:
-    """Both splits in a fixed random order, cut to size. With no test rows, a fifth is held out."""
+def sample(
+    train: Sequence[T],
+    test: Sequence[T],
+    options: TaskOptions,
+    content: Callable[[T], bytes] | None = None,
+) -> tuple[list[T], list[T]]:
+    """Both splits in a fixed random order, cut to size. With no test rows, a fifth is held out.
+
+    With `content`, each row is placed by a hash of its own, so that no row moves another.
+    """
 
     def shuffled(rows: Sequence[T]) -> list[T]:
         return [rows[i] for i in np.random.RandomState(0).permutation(len(rows))]
 
-    train, test = shuffled(train), shuffled(test)
+    if content:
+        draws = _draws(map(content, train))
+        order, held = draws.argsort(), int((draws < _HELD_OUT).sum())
+        train, test = [train[at] for at in order], shuffled(test)
+    else:
+        train, test, held = shuffled(train), shuffled(test), round(len(train) * _HELD_OUT)
     if not test:
-        held = round(len(train) * _HELD_OUT)
         train, test = train[held:], train[:held]
     if not train or not test:
         raise InputError(f"The data of '{options.name}' has too few rows to train and test on.")
     for key, rows in (("train_size", train), ("test_size", test)):
         check_size(options, key, len(rows))
     return train[: options.train_size], test[: options.test_size]
+
+
+def _draws(contents: Iterable[bytes]) -> np.ndarray:
+    """A number from 0 to 1 for each row. Equal rows are numbered, or they would all go one way."""
+    seen, draws = Counter[int](), []
+    for content in contents:
+        seen[digest := xxhash.xxh3_64_intdigest(content)] += 1
+        draws.append(xxhash.xxh3_64_intdigest(content, seed=seen[digest]) / 2**64)
+    return np.array(draws)
+
+
+def content_of(row: Row) -> bytes:
+    """Its text or picture, and its label."""
+    given = row.cells[0]
+    if isinstance(given, dict):
+        given = given.get("bytes")
+    elif isinstance(given, Path):
+        with suppress(OSError):  # The picture's reader names what is wrong with the file.
+            given = given.read_bytes()
+    data = (
+        bytes(given)
+        if isinstance(given, bytes | np.ndarray)
+        else str(given).encode(errors="replace")
+    )
+    return data + tidy(row.cells[1]).encode(errors="replace")
 
 
 def check_size(options: TaskOptions, key: str, size: int) -> None:

@@ -11,6 +11,7 @@ from torch import nn
 
 from peerward.core.errors import InputError
 from peerward.core.options import Count, Options, Positive
+from peerward.tasks import meaning
 from peerward.tasks.base import (
     PAD,
     Classification,
@@ -25,7 +26,15 @@ from peerward.tasks.base import (
     Workload,
 )
 from peerward.tasks.pretrained import SAFELY, quiet_transformers
-from peerward.tasks.splits import Splits, classes_of, groups_of, labels_of, sample, table_splits
+from peerward.tasks.splits import (
+    Splits,
+    classes_of,
+    content_of,
+    groups_of,
+    labels_of,
+    sample,
+    table_splits,
+)
 from peerward.tasks.streaming import as_data
 from peerward.tasks.tables import Row
 from peerward.tasks.targets import LabelSets, kind_of, quantities
@@ -58,7 +67,11 @@ class TextSet(Source):
     classes: tuple[str, ...] = ()
 
     def load(
-        self, options: TextOptions, group_column: str | None, renumber: bool = True
+        self,
+        options: TextOptions,
+        group_column: str | None,
+        renumber: bool = True,
+        private: bool = False,
     ) -> Workload:
         splits = _read(options, group_column)
         tokenizer = load_tokenizer(options.model)
@@ -66,7 +79,7 @@ class TextSet(Source):
         kind = options.kind or (
             "classification" if self.classes else kind_of(splits.train, options)
         )
-        labelled = sample(splits.train, splits.test, options)
+        labelled = sample(splits.train, splits.test, options, content_of if private else None)
         names: tuple[str, ...] = ()
         if kind == "classification":
             classes = classes_of(setting, splits, renumber, _trained_outputs(options.model))
@@ -99,7 +112,7 @@ class TextSet(Source):
             description | {"preprocessing": {"max_tokens": options.max_tokens}},
             notes=splits.notes,
             in_words=lambda row: task.decode(row[row != PAD].tolist()),
-            agreement=task.agreement(),
+            agreement=task.agreement() | meaning.of_tokenizer(tokenizer),
         )
 
     def rebuild(self, options: Any, description: Mapping[str, Any]) -> Callable[[], nn.Module]:
@@ -201,6 +214,10 @@ def with_adapters(model: nn.Module, setting: Lora | bool, task_type: str) -> Any
         r=lora.rank,
         lora_alpha=lora.alpha,
         target_modules=lora.modules or "all-linear",
+        # Before 0.22, PEFT takes the first layer of DistilBERT's head for one of the body.
+        exclude_modules=["pre_classifier"]
+        if hasattr(model, "pre_classifier") and not lora.modules
+        else None,
     )
     adapted = get_peft_model(model, adapters)
     for name, weight in adapted.named_parameters():

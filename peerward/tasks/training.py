@@ -108,7 +108,9 @@ def train(
         for batch in data.batches(recipe.batch_size, rng):
             with _statistics_for_one(model) if length_of(batch) == 1 else ExitStack():
                 loss = objective.loss(model, to_device(batch, device), hook).mean()
-            (loss + hook.penalty(model)).backward()
+            # A loss may be a constant on some batches, as a survival loss is without an event.
+            if (whole := loss + hook.penalty(model)).requires_grad:
+                whole.backward()
             optimiser.step(loss.detach())
             total, steps = total + loss.detach(), steps + 1
         if not steps:

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from peerward.tasks.base import PAD, Classifier, Samples, TrainingHook
 from peerward.tasks.batches import Path, length_of, map_tensors, target_key, tensors_of, to_device
+from peerward.tasks.classifier_loss import is_for_classes
 from peerward.tasks.outputs import as_logits, main_output
 from peerward.tasks.tensors import TensorClassifier, extremes_of
 from peerward.tasks.text import SPARE_TOKENS, TextClassifier
@@ -26,6 +27,10 @@ class NotAClassifier(Exception):
     def __init__(self, reason: str, label: Path | None = None) -> None:
         super().__init__(reason)
         self.label = label
+
+
+class OtherLoss(NotAClassifier):
+    """The batches have a field like class labels, and the loss may read it as something else."""
 
 
 class UserClassifier(ABC):
@@ -169,10 +174,17 @@ def find_classifier(
         raise NotAClassifier(f"the model's output of shape {shape} is not one logit a class")
     classes = logits.shape[1]
     candidates = list(_label_fields(batches, classes))
-    used = (path for path in candidates if loss is None or _uses(loss, model, first, path, classes))
-    label = next(used, candidates[0] if candidates and declared else None)
-    if label is None:
+    label = next(
+        (p for p in candidates if loss is None or _uses(loss, model, first, p, classes)), None
+    )
+    if label is None and not (candidates and declared):
         raise NotAClassifier("the batches hold no class labels for the model's outputs")
+    label = label or candidates[0]
+    if loss and not declared and not is_for_classes(loss, model, first, label, logits):
+        raise OtherLoss(
+            "the loss may not be a classifier's. If it is, say so with logits= in a script, or "
+            "kind= in a Task"
+        )
     if (
         isinstance(first, Mapping)
         and "input_ids" in first

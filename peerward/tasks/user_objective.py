@@ -13,7 +13,12 @@ from peerward.tasks.base import Kind, Language, Objective, Prediction, Samples, 
 from peerward.tasks.batches import Path, length_of, map_tensors, target_key, tensors_of, to_device
 from peerward.tasks.continuation import is_causal
 from peerward.tasks.outputs import as_logits, main_output
-from peerward.tasks.user_classifier import NotAClassifier, UserClassifier, find_classifier
+from peerward.tasks.user_classifier import (
+    NotAClassifier,
+    OtherLoss,
+    UserClassifier,
+    find_classifier,
+)
 
 Loss = Callable[[nn.Module, Any], Tensor]
 Outputs = Callable[[nn.Module, Any], Any]
@@ -51,6 +56,7 @@ class UserObjective(Objective):
         targets: Callable[[Any], Tensor] | None = None,
         kind: Kind | None = None,
         tokenizer: Any = None,
+        may_classify: bool = True,
     ) -> None:
         first = to_device(batches[0], next(model.parameters()).device)
         if loss is None and is_transformers_model(model) and isinstance(first, Mapping):
@@ -59,13 +65,16 @@ class UserObjective(Objective):
         self._adapter: UserClassifier | None = None
         self._label: Path | None = None
         if loss is not None:
-            check_loss(model, first, loss)
+            first = first_with_a_loss(model, batches, loss)
         is_text = isinstance(first, Mapping) and {"input_ids", "labels"} <= first.keys()
         if is_text and first["labels"].shape == first["input_ids"].shape and is_causal(model):
             self.language, self._predicts = Language.of(model, tokenizer), False
             self.why_no_classifier = "the task is a language model"
             return
-        if kind in (None, "classification"):
+        has_other_loss = not may_classify
+        if not may_classify:
+            self.why_no_classifier = "logits=False says that it is no classifier"
+        elif kind in (None, "classification"):
             try:
                 given = outputs is not None or kind is not None
                 self._adapter = find_classifier(
@@ -74,9 +83,12 @@ class UserObjective(Objective):
                 self.classifier, self._label = self._adapter.classifier, self._adapter.label
             except NotAClassifier as reason:
                 self.why_no_classifier, self._label = str(reason), reason.label
+                has_other_loss = isinstance(reason, OtherLoss)
         else:
             self.why_no_classifier = f"the task is {kind}"
-        self.kind = kind or ("classification" if self._label else self._guess_kind(model, first))
+        self.kind = kind or ("classification" if self._label else None)
+        if not (self.kind or has_other_loss):
+            self.kind = self._guess_kind(model, first)
         self._predicts = bool(self.kind) or self._pair_or_none(model, first) is not None
         if loss is None and self.kind is None:
             raise InputError(
@@ -161,7 +173,20 @@ def _edited(batch: Any, hook: TrainingHook) -> Any:
 
 
 @torch.no_grad()
-def check_loss(model: nn.Module, batch: Any, loss: Loss) -> None:
+def first_with_a_loss(model: nn.Module, batches: Sequence[Any], loss: Loss) -> Any:
+    """The first batch on which the loss is finite. Some have none, such as a survival loss's batch
+    without an event. Raises if the loss cannot serve."""
+    for batch in batches:
+        batch = to_device(batch, next(model.parameters()).device)
+        if math.isfinite(value := _tried(model, batch, loss)):
+            return batch
+    raise InputError(
+        f"The loss is {value} on every batch that was tried. Look for NaN or infinity in the data "
+        "and in the model."
+    )
+
+
+def _tried(model: nn.Module, batch: Any, loss: Loss) -> float:
     fix = "It is called as loss(model, batch), with one batch of the data, and returns a scalar."
     if isinstance(loss, nn.modules.loss._Loss):
         raise InputError(
@@ -176,8 +201,4 @@ def check_loss(model: nn.Module, batch: Any, loss: Loss) -> None:
             f"The loss returns {found} for {length_of(batch)} samples, and must return a scalar. "
             "Take its mean."
         )
-    if not math.isfinite(value):
-        raise InputError(
-            f"The loss is {float(value)} on the first batch. Look for NaN or infinity in the data "
-            "and in the model."
-        )
+    return float(value)

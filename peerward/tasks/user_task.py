@@ -125,7 +125,11 @@ class UserSource(Source):
         self._factory = factory
 
     def load(
-        self, options: UserOptions, group_column: str | None, renumber: bool = True
+        self,
+        options: UserOptions,
+        group_column: str | None,
+        renumber: bool = True,
+        private: bool = False,
     ) -> Workload:
         # Every process must get the same samples.
         with seeded(0, CPU):

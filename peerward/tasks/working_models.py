@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from peerward.core.autocast import ignore_autocast, outside_autocast
 from peerward.core.state import MAX_VALUE, Schema
 from peerward.tasks.base import Batch, Classifier, Objective, Samples
 from peerward.tasks.batches import to_device
@@ -33,6 +34,7 @@ class WorkingModels:
         self.device = model.state_dict()[self.schema.floats[0].name].device
         self.frozen_norms = frozen_norms(model)
         self._source, self._borrowed = model, borrowed
+        self._ignores_autocast = False
 
     @property
     def classifier(self) -> Classifier | None:
@@ -46,11 +48,37 @@ class WorkingModels:
 
     @cached_property
     def model(self) -> nn.Module:
-        return copy_of(self._source) if self._borrowed else self._source
+        return self._copy() if self._borrowed else self._source
 
     @cached_property
     def _scratch(self) -> nn.Module:
-        return copy_of(self._source)
+        return self._copy()
+
+    def _copy(self) -> nn.Module:
+        twin = copy_of(self._source)
+        if self._ignores_autocast:
+            ignore_autocast(twin, self.device)
+        return twin
+
+    def shed_autocast(self, trial: Callable[[nn.Module], object]) -> None:
+        """Audits go without the mixed precision of a user's model or loss, if `trial` shows that
+        they can. In half precision, rounding can be larger than all that a round has changed."""
+        used: list[bool] = []
+
+        def note(*_: object) -> None:
+            used.append(torch.is_autocast_enabled(self.device.type))
+
+        twin = copy_of(self._source).eval()
+        for module in twin.modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                module.register_forward_pre_hook(note)
+        ignore_autocast(twin, self.device)
+        try:
+            with torch.no_grad():
+                trial(twin)
+        except Exception:  # Its layers differ in dtype, or a kernel takes only half precision.
+            return
+        self._ignores_autocast = any(used)
 
     def load(self, vector: Tensor, extras: Tensor | None = None) -> nn.Module:
         """The working model with this state, in evaluation mode."""
@@ -70,10 +98,7 @@ class WorkingModels:
             stack.enter_context(torch.enable_grad())
             stack.enter_context(run_eagerly(self._source))
             if torch.amp.is_autocast_available(self.device.type):
-                # A loss may switch autocast on again. Its cache of cast weights would last until
-                # this block ends, and every state would then be scored as the first one.
-                off = torch.autocast(self.device.type, enabled=False, cache_enabled=False)
-                stack.enter_context(off)
+                stack.enter_context(outside_autocast(self.device))
             if any(isinstance(module, nn.RNNBase) for module in self._source.modules()):
                 # cuDNN refuses a backward pass through a recurrent layer in evaluation mode.
                 stack.enter_context(torch.backends.cudnn.flags(enabled=False))

@@ -5,11 +5,11 @@ learnt: the fall from the loss of its first model to the lowest loss that it has
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from peerward.defences.base import Round
 from peerward.defences.ward.harm import FAR, OPPOSED, STILL_OPPOSED
@@ -42,8 +42,12 @@ class LossTest:
         self._models, self._own = models, view.own
         is_language = models.objective and models.objective.language
         count = math.ceil((_ANSWERS if is_language else _SAMPLES) / length_of(batches[0]))
-        self._batches = [batches[i] for i in torch.randperm(len(batches), generator=rng)[:count]]
-        self._before, self.own_loss = self._loss(view.start), self._loss(view.own)
+        drawn = (batches[i] for i in torch.randperm(len(batches), generator=rng))
+        model = models.load_scratch(view.own)
+        usable = _usable(((batch, self._on_batch(model, batch)) for batch in drawn), count)
+        self._batches = [batch for batch, _ in usable]
+        self.own_loss = sum(loss for _, loss in usable) / len(usable)
+        self._before = self._loss(view.start)
         for loss in filter(math.isfinite, (self._before, self.own_loss)):
             memory["first"] = memory.get("first", loss)
             memory["lowest"] = min(memory.get("lowest", loss), loss)
@@ -81,8 +85,26 @@ class LossTest:
             return "it undoes this node's training and raises its loss"
         return "it has lost what the node's model knew" if rise > _LOST * self._learnt else None
 
-    @torch.no_grad()
     def _loss(self, vector: Tensor) -> float:
-        objective, model = self._models.objective, self._models.load_scratch(vector)
-        assert objective is not None
-        return sum(float(objective.loss(model, b)) for b in self._batches) / len(self._batches)
+        model = self._models.load_scratch(vector)
+        return sum(self._on_batch(model, batch) for batch in self._batches) / len(self._batches)
+
+    @torch.no_grad()
+    def _on_batch(self, model: nn.Module, batch: Any) -> float:
+        assert self._models.objective is not None
+        return float(self._models.objective.loss(model, batch))
+
+
+def _usable(losses: Iterable[tuple[Any, float]], count: int) -> list[tuple[Any, float]]:
+    """The first batches that tell models apart, each with the node's own loss.
+
+    A survival loss is NaN or 0 on a batch without an event, whatever the model. One NaN would hide
+    every neighbour's loss, so such batches serve only where there are no others.
+    """
+    usable: list[tuple[Any, float]] = []
+    rest: list[tuple[Any, float]] = []
+    for batch, loss in losses:
+        (usable if loss and math.isfinite(loss) else rest).append((batch, loss))
+        if len(usable) == count:
+            break
+    return usable or [pair for pair in rest if pair[1] == 0][:count] or rest[:1]

@@ -10,6 +10,7 @@ from peerward.core.errors import InputError, brief, listed
 from peerward.tasks.delimited import column_key
 from peerward.tasks.labels import NO_VALUE, spelt_as_in, tidy
 from peerward.tasks.numbers import Cells
+from peerward.tasks.table import disclosure
 from peerward.tasks.table.frames import Files, Frame
 from peerward.tasks.table.options import TableOptions
 from peerward.tasks.table.schema import Described, TableSchema, in_order
@@ -23,12 +24,15 @@ _DATE = r"^\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ T].*)?$"
 
 
 class Columns:
-    """Reads the columns of the rows in `frame`, whose decimal mark then holds for other rows."""
+    """Reads the columns of the rows in `frame`, whose decimal mark then holds for other rows. That
+    of a `private` table is never taken from its rows."""
 
-    def __init__(self, files: Files, frame: Frame, options: TableOptions) -> None:
-        self._files, self._frame, self._options = files, frame, options
+    def __init__(
+        self, files: Files, frame: Frame, options: TableOptions, private: bool = False
+    ) -> None:
+        self._files, self._frame, self._options, self._private = files, frame, options, private
         marks = {c.decimal for c in frame.columns.values() if c.share >= _MOSTLY} - {None}
-        self.decimal = options.decimal or (marks.pop() if len(marks) == 1 else None)
+        self.decimal = options.decimal or (marks.pop() if len(marks) == 1 and not private else None)
 
     def numbers(self, frame: Frame, name: str, cells: Cells) -> np.ndarray:
         fix = (
@@ -36,7 +40,9 @@ class Columns:
             "task.ignore."
         )
         usual = self._files.point_is_usual
-        return cells.numbers(self.decimal, lambda at: f"{frame.where(at)}, {name!r}", fix, usual)
+        return cells.numbers(
+            self.decimal, lambda at: f"{frame.where(at)}, {name!r}", fix, usual, self._private
+        )
 
     def categories(self, cells: Cells) -> tuple[list[str], np.ndarray]:
         """The values, of which an empty one stands for no value, and the index of each cell's."""
@@ -47,6 +53,35 @@ class Columns:
     def summary(self) -> TableSchema:
         names = sorted(self._frame.columns, key=column_key)
         return TableSchema(label=self._label(), columns=list(map(self._described, names)))
+
+    def summary_to_send(self, least: int) -> TableSchema:
+        """Without what may name a person, or what fewer than `least` rows hold."""
+        whole, options = self.summary(), self._options
+        label, rows = whole.label, self._files.splits.train
+        if label.kind == "number":
+            values = quantities(self._frame.rows, options, self.decimal).numpy()
+            label = disclosure.without_lone_values(label, values, least)
+        elif not options.classes:
+            label = disclosure.without_rare(label, [tidy(row.cells[1]) for row in rows], least)
+        return TableSchema(label=label, columns=[self._to_send(c, least) for c in whole.columns])
+
+    def _to_send(self, column: Described, least: int) -> Described:
+        name, cells = column.name, self._frame.columns[column.name]
+        if column.kind == "number":
+            return disclosure.without_lone_values(
+                column, self.numbers(self._frame, name, cells), least
+            )
+        if column.kind != "category":
+            return column
+        values, codes = self.categories(cells)
+        written = dict(zip(values, cells.distinct.dictionary.to_pylist(), strict=True))
+        texts = [text for value, text in written.items() if value]
+        if column_key(name) not in self._files.categories and disclosure.may_name_people(
+            name, texts
+        ):
+            reason = "it may name people (if it does not, list it in task.categories)"
+            return Described(name=name, kind="left out", reason=reason)
+        return disclosure.without_rare(column, [values[code] for code in codes], least)
 
     def _label(self) -> Described:
         options, rows = self._options, self._files.splits.train
@@ -151,8 +186,13 @@ def notes_on(schema: TableSchema) -> list[str]:
         "With empty cells": [column for column in schema.used if column.empty],
     }
     notes = [f"{what} ({len(some)}): {names(some)}." for what, some in kinds.items() if some]
-    unused = [column for column in schema.columns if column.kind in ("empty", "left out")]
-    for reason in dict.fromkeys(column.reason for column in unused):
-        some = [column for column in unused if column.reason == reason]
-        notes.append(f"Left out, as {reason or 'it is empty'}: {names(some)}.")
+    used = {column.name for column in schema.used}
+    unused = [column for column in schema.columns if column.name not in used]
+    for reason in dict.fromkeys(map(_why_unused, unused)):
+        some = [column for column in unused if _why_unused(column) == reason]
+        notes.append(f"Left out, as {reason}: {names(some)}.")
     return notes
+
+
+def _why_unused(column: Described) -> str:
+    return column.reason or ("too few rows share a value" if column.withheld else "it is empty")

@@ -64,13 +64,15 @@ class Encoding:
             found = np.array([places.get(value, -2) for value in values])[codes]
             inputs[np.flatnonzero(found >= 0), span.start + found[found >= 0]] = 1
             if (new := np.flatnonzero(found == -2)).size:
-                first = f"{frame.where(new[0])}: {column.name!r} is {brief(values[codes[new[0]]])}"
-                if strict:
+                place = f"{frame.where(new[0])}: {column.name!r}"
+                # A summary leaves out what few rows hold, so the schema may rightly lack it.
+                if strict and not column.withheld:
                     raise InputError(
-                        f"{first}, and the schema has only {listed(column.categories)}. Correct "
-                        "it, or make the schema again with this site's summary."
+                        f"{place} is {brief(values[codes[new[0]]])}, and the schema has only "
+                        f"{listed(column.categories)}. Correct it, or make the schema again with "
+                        "this site's summary."
                     )
-                notes.append(f"Read {new.size:,} unknown categories as empty, such as {first}.")
+                notes.append(f"Read {new.size:,} unknown categories as empty, such as {place}.")
         return torch.from_numpy(inputs)
 
     def cell(self, name: str, value: object) -> tuple[slice, Tensor]:

@@ -73,6 +73,18 @@ class Files:
             columns[name] = Cells(pa.concat_arrays(parts).take(order), missing)
         return Frame(rows, columns)
 
+    def content_of(self, row: Row) -> bytes:
+        """Its cells and its label."""
+        return f"{self._texts[row.cells[0]]}\x1f{tidy(row.cells[1])}".encode(errors="replace")
+
+    @cached_property
+    def _texts(self) -> list[str]:
+        texts = []
+        for count, part in self._parts:
+            columns = [column.to_pylist() for column in part.values()] or [[None] * count]
+            texts += ["\x1f".join(map(str, cells)) for cells in zip(*columns, strict=True)]
+        return texts
+
     def _read(self, path: Path, is_train: bool) -> list[Row]:
         options = self._options
         names, columns, places = self._columns(path)

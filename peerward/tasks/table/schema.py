@@ -22,7 +22,8 @@ class _Stored(BaseModel):
 
 
 class Described(_Stored):
-    """A column. `filled` and `empty` count its cells, and `reason` says why it is left out."""
+    """A column. `filled` and `empty` count its cells, and `reason` says why it is left out.
+    `withheld` counts the values that too few rows hold for a site to have sent them."""
 
     name: str
     kind: Literal["number", "category", "empty", "left out"]
@@ -32,6 +33,7 @@ class Described(_Stored):
     deviation: Annotated[float, Field(ge=0, le=1e100)] = 0.0
     categories: list[str] = Field(default_factory=list)
     reason: str = ""
+    withheld: Annotated[int, Field(ge=0, le=10**15)] = 0
 
 
 class TableSchema(_Stored):
@@ -41,7 +43,7 @@ class TableSchema(_Stored):
 
     @property
     def used(self) -> list[Described]:
-        return [column for column in self.columns if column.kind in ("number", "category")]
+        return [column for column in self.columns if column.kind == "number" or column.categories]
 
 
 def read_schema(path: Path) -> TableSchema:
@@ -105,6 +107,7 @@ def _merged(parts: Mapping[str, Described], fix: str) -> Described:
         mean=mean,
         deviation=math.sqrt(squares / max(1, filled)),
         categories=in_order(value for part in each for value in part.categories),
+        withheld=sum(part.withheld for part in each),
     )
 
 

@@ -15,6 +15,7 @@ from peerward.tasks.base import Classification, Data, Objective, Recipe, Samples
 from peerward.tasks.labels import Classes
 from peerward.tasks.splits import groups_of, labels_of, sample
 from peerward.tasks.streaming import as_data
+from peerward.tasks.table import disclosure
 from peerward.tasks.table.columns import Columns, notes_on
 from peerward.tasks.table.encoding import Encoding, TableClassifier
 from peerward.tasks.table.frames import Files
@@ -45,12 +46,18 @@ class Table(Source):
     recipe = Recipe(rounds=20, epochs=2, optimizer="adamw", lr=2e-3, lr_decay=0.9)
 
     def load(
-        self, options: TableOptions, group_column: str | None, renumber: bool = True
+        self,
+        options: TableOptions,
+        group_column: str | None,
+        renumber: bool = True,
+        private: bool = False,
     ) -> Workload:
         files = Files(options, group_column)
-        rows = sample(files.splits.train, files.splits.test, options)
+        rows = sample(
+            files.splits.train, files.splits.test, options, files.content_of if private else None
+        )
         frames = [files.frame(each) for each in rows]
-        reader = Columns(files, frames[0], options)
+        reader = Columns(files, frames[0], options, private)
         schema = read_schema(options.schema_file) if options.schema_file else reader.summary()
         reader.require_fit(schema)
         encoding, notes = Encoding(schema), files.splits.notes + notes_on(schema)
@@ -62,6 +69,11 @@ class Table(Source):
             "preprocessing": encoding.describe(),
         }
         label, data = schema.label, list[Data]()
+        if label.kind == "empty":
+            raise InputError(
+                f"{options.schema_file} has no scale for the label, as every site withheld its few "
+                "values. Make the summaries again, with a lower --min-rows."
+            )
         objective: Objective
         if label.kind == "category":
             named = options.classes if isinstance(options.classes, list) else label.categories
@@ -103,13 +115,17 @@ class Table(Source):
             )
 
 
-def summarise(options: TableOptions) -> tuple[TableSchema, list[str]]:
-    """The schema of every training row, and notes on how the rows were read."""
+def summarise(
+    options: TableOptions, least: int = disclosure.MIN_ROWS
+) -> tuple[TableSchema, list[str]]:
+    """What a site may send of its training rows, and notes on how they were read. A value is in it
+    only if `least` rows hold it."""
     files = Files(options, None)
     if not files.splits.train:
         raise InputError(f"{options.data} has no rows.")
-    schema = Columns(files, files.frame(files.splits.train), options).summary()
-    return schema, files.splits.notes + notes_on(schema)
+    schema = Columns(files, files.frame(files.splits.train), options).summary_to_send(least)
+    sent = disclosure.notes_on(schema.label, schema.columns, least)
+    return schema, files.splits.notes + notes_on(schema) + sent
 
 
 def _scaled_error(model: Any, batch: Any) -> Tensor:

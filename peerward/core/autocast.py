@@ -1,0 +1,43 @@
+"""Keeps torch's mixed precision out of work whose result must not depend on it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import nn
+
+
+@contextmanager
+def outside_autocast(device: torch.device) -> Iterator[None]:
+    """Runs a block as if no `autocast` block were open around it.
+
+    torch caches cast weights until the outermost such block ends, and does not notice when a weight
+    changes. Here each block that a model or a loss opens is the outermost, so its cache ends with
+    it.
+    """
+    was_enabled = torch.is_autocast_enabled(device.type)
+    depth = torch.autocast_increment_nesting() - 1
+    for _ in range(depth + 1):
+        torch.autocast_decrement_nesting()
+    torch.set_autocast_enabled(device.type, False)
+    torch.clear_autocast_cache()
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled(device.type, was_enabled)
+        for _ in range(depth):
+            torch.autocast_increment_nesting()
+
+
+def ignore_autocast(model: nn.Module, device: torch.device) -> ExitStack:
+    """Makes each layer run in its own dtype, whoever has opened an `autocast` block around it.
+    Closing the result undoes that."""
+
+    def switch_off(*_: object) -> None:
+        torch.set_autocast_enabled(device.type, False)
+
+    hooks = ExitStack()
+    for module in model.modules():
+        if not isinstance(module, torch.jit.ScriptModule):
+            hooks.enter_context(module.register_forward_pre_hook(switch_off))
+    return hooks
