@@ -18,8 +18,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from peerward.core.errors import InputError, RunError
+from peerward.core.errors import InputError, RunError, listed
+from peerward.core.machine import CPU
 from peerward.core.randomness import seeded
+from peerward.core.rounding import Rounding
 from peerward.core.seeds import derive
 from peerward.core.state import State
 from peerward.defences import mixing
@@ -69,6 +71,8 @@ class PeerSpec:
     weights: Mapping[int, float] = field(default_factory=dict)
     # This is whether the neighbours start from the same state.
     same_start: bool = True
+    # This is whether an experiment draws the nodes that send in each round.
+    take_turns: bool = False
 
 
 class Peer:
@@ -89,7 +93,11 @@ class Peer:
         self.round = self.rounds_done = self.offset = 0
         # Closing rounds come after `round`, and add to the number of a message too.
         self.closing_done = self._closing = 0
-        self._isolation = Isolation()
+        self._isolation = Isolation(spec.take_turns)
+        self._in_model = Rounding(self.schema)
+        self._on_wire = Rounding(
+            self.schema, torch.bfloat16 if spec.network.wire == "bf16" else None
+        )
         self.copies: Copies | None = None
         if spec.network.wire == "compact":
             self.copies = Copies(self.schema, self.state.vector, self.neighbours)
@@ -131,14 +139,15 @@ class Peer:
             trained = self.schema.read(self.spec.model)
             self.begin_round()
             self.take_update(trained)
-            for _ in self.steps():
+            del trained
+            for _ in self.steps(self._load_model):
                 pass
-            if self.state is not trained:
-                self.schema.load(self.spec.model, self.state.vector, self.state.extras)
-        torch.clear_autocast_cache()
         # The neighbours' next states can then arrive while this node trains.
         self.transport.open(self.next_message)
         return self._verdicts
+
+    def _load_model(self) -> None:
+        self.schema.load(self.spec.model, self.state.vector, self.state.extras)
 
     def make_private(self, optimizer: Any, loader: Any, epochs: int) -> tuple[Any, Any]:
         """An optimiser and a loader that keep `epochs` passes within the site's privacy budget."""
@@ -160,15 +169,18 @@ class Peer:
         self._closed = True
         try:
             self._save_model(finished)
-            if not finished:
-                self.store.interrupt(self.round)
-            elif self.isolation:
-                self.store.end(isolated=self.isolation)
-            else:
-                self.store.end()
+            self._record_end(finished)
         finally:
             # A round that was broken off has nothing in it that a neighbour needs.
             self.transport.close(flush=self._number == self.round)
+
+    def _record_end(self, finished: bool) -> None:
+        if not finished:
+            self.store.interrupt(self.round)
+        elif self.isolation:
+            self.store.end(isolated=self.isolation)
+        else:
+            self.store.end()
 
     @property
     def isolation(self) -> str | None:
@@ -198,7 +210,7 @@ class Peer:
 
     def resend(self) -> None:
         """After a restart, a neighbour may be one round behind and still need the last message."""
-        if self.sent:
+        if self.sent and not self._is_alone:
             self.transport.publish(self.sent)
 
     def begin_round(self) -> int:
@@ -231,6 +243,10 @@ class Peer:
         if frontier > self._message + 1:
             self._closing += frontier - self._message
         self.transport.mailbox.await_all()
+        if self._on_wire and not self._is_alone:
+            # Nodes can only agree on values that the wire can carry.
+            vector = self._on_wire.stochastic(self.state.vector, seed=self._message)
+            self.state = State(vector, self.state.extras)
         self._begin()
         self._sends = self._counted = not self._mixer.is_newcomer
         return self._number + self._closing
@@ -270,8 +286,12 @@ class Peer:
     def take_update(self, trained: State, **facts: Any) -> None:
         """The state after this round's training. `facts` go into the round's event."""
         start = self._start.vector
+        if self._in_model:
+            # The model began from the rounded state, and that rounding is no part of its training.
+            trained = State(self._in_model.dropped(start).add_(trained.vector), trained.extras)
         norm = distance(self.schema.weights(trained.vector), self.schema.weights(start))
         if fault := self._fault(trained.vector, norm):
+            self._undo_training(fault)
             self.store.note("warning", text=f"training ended in {fault} and was undone")
             self.sit_out()
             return
@@ -279,6 +299,22 @@ class Peer:
         self._record = {**facts, "update_norm": norm}
         if self._trained:
             self._mixer.note_training(start, trained.vector)
+
+    def _undo_training(self, fault: str) -> None:
+        """What is kept goes back with the model, or it would spoil every later round too."""
+        if not self.spec.kept.is_finite() and (
+            spoilt := self.spec.kept.roll_back(self._last_kept())
+        ):
+            raise RunError(
+                f"Training ended in {fault} at node {self.id}, which {listed(spoilt)} holds too, "
+                "and no checkpoint has that from before. Finished rounds are safe. Lower the "
+                "learning rate, or look for NaN in the data."
+            )
+
+    def _last_kept(self) -> Mapping[str, Any]:
+        """The state of the kept objects after the last finished round, as far as it is known."""
+        saved = self.store.saved(CPU) if self.store.checkpoints else None
+        return saved["node"]["kept"] if saved else {}
 
     def sit_out(self) -> None:
         """The node sends no state in this round, and still mixes."""
@@ -337,8 +373,12 @@ class Peer:
         if warning := self._isolation.after(collected, self.expects_to_mix(), self._note_refusals):
             self.store.note("warning", text=warning)
 
+    @property
+    def _is_alone(self) -> bool:
+        return isinstance(self.rule, Alone)
+
     def expects_to_mix(self) -> bool:
-        return bool(self.neighbours) and not isinstance(self.rule, Alone)
+        return bool(self.neighbours) and not self._is_alone
 
     def _send(self) -> Iterator[None]:
         self._publish(self.state if self._sends else None, self.rule.evidence())
@@ -346,6 +386,9 @@ class Peer:
         yield
 
     def _publish(self, state: State | None, evidence: tuple[bytes, ...]) -> None:
+        if self._is_alone:
+            # The neighbours still get a message, so that they do not wait for one.
+            state = None
         with self.store.timing("send"):
             change = None
             # An attack may craft what no change can carry. That goes as it is, to be refused.
@@ -388,10 +431,15 @@ class Peer:
             yield
 
     def _mix(self, collected: Collected) -> None:
+        start, own = self._start.vector, self.state.vector
+        dropped = self._dropped_on_wire(collected)
+        if dropped is not None:
+            # The rule compares the neighbours' rounded states with the node's own rounded state.
+            start, own = start - dropped, own - dropped
         view = Round(
             self._number + self._closing,
-            self._start.vector,
-            self.state.vector,
+            start,
+            own,
             self._states_of(collected),
             self._counted,
             self._trained,
@@ -405,11 +453,18 @@ class Peer:
             self.store.note(kind, **data)
         self._verdicts = dict(decision.verdicts)
         self._note_verdicts(view, collected)
-        norm = length(self.schema.weights(decision.vector))
-        if self._fault(decision.vector, norm):
+        vector = decision.vector if dropped is None else dropped.add_(decision.vector)
+        norm = length(self.schema.weights(vector))
+        if self._fault(vector, norm):
             self.store.note("warning", text="the mixed state was not finite, so it kept its own")
         else:
-            self.state, self._record["norm"] = State(decision.vector, self.state.extras), norm
+            self.state, self._record["norm"] = State(vector, self.state.extras), norm
+
+    def _dropped_on_wire(self, collected: Collected) -> Tensor | None:
+        """What the neighbours were not told of the node's state. It is kept out of the mix and
+        added to its result, so a later round sends it. A compact link has a residual of its own."""
+        is_rounded = any(m.state and not m.is_copy for m in collected.messages.values())
+        return self._on_wire.dropped(self.state.vector) if self._on_wire and is_rounded else None
 
     def _states_of(self, collected: Collected) -> dict[int, Tensor]:
         """Over a compact link, a state is the neighbour's copy plus a share of what the node's
@@ -458,6 +513,7 @@ class Peer:
         self._note_refusals()
         rounds_done += not self._closing
         self.store.commit(lambda: self.snapshot(self._number, rounds_done))
+        self.store.discard_model()
         self.round, self.rounds_done, self._start = self._number, rounds_done, self.state
         self.closing_done = self._closing
 
@@ -491,23 +547,23 @@ class Peer:
             )
         node = saved["node"]
         self.round = self._number = node["round"]
-        self.rounds_done = node.get("rounds_done", self.round)
-        self.offset = node.get("offset", 0)
-        self._isolation.has_mixed = node.get("has_mixed", self.round > 0)
+        self.rounds_done = node["rounds_done"]
+        self.offset = node["offset"]
+        self._isolation.has_mixed = node["has_mixed"]
         self._mixer.load_state_dict(node)
-        if self.copies and node.get("copies"):
+        if self.copies and node["copies"]:
             self.copies.load_state_dict(node["copies"])
         elif self.copies:
             self.copies.restart()
         self.state = self._start = State(**node["state"])
-        self.spec.kept.restore(node.get("kept", {}))
+        self.spec.kept.restore(node["kept"])
         # A run that goes on with more rounds numbers them as if it had never closed.
-        closing, goes_on = node.get("closing", 0), self.round < self.spec.last_round
+        closing, goes_on = node["closing"], self.round < self.spec.last_round
         self.closing_done = self._closing = 0 if goes_on else closing
         if (sent := node["sent"]) and closing == self.closing_done:
             evidence = tuple(item.cpu().numpy().tobytes() for item in sent["evidence"])
             state = sent["state"] and State(**sent["state"])
-            change = self.copies.whole() if self.copies and sent.get("is_compact") else None
+            change = self.copies.whole() if self.copies and sent["is_compact"] else None
             self.sent = Message(self.id, self._message, state, evidence, change)
 
 

@@ -14,6 +14,7 @@ from peerward.net.site import Links
 from peerward.net.transport import Transport
 from peerward.peer import Peer, PeerSpec
 from peerward.runs.store import Store
+from peerward.tasks import meaning
 
 P = TypeVar("P", bound=Peer)
 # This makes the transport, which is all that differs between the ways of starting a peer.
@@ -49,6 +50,7 @@ def model_agreement(model: nn.Module, schema: Schema, network: NetworkOptions) -
         "model.frozen": checksum(p for p in model.parameters() if not p.requires_grad),
         # A compact link is a feature that both ends announce. Any other link is exact.
         "network.wire": "exact" if network.wire == "compact" else network.wire,
+        **meaning.of_model(model),
     }
 
 

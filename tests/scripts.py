@@ -237,7 +237,7 @@ def trainer(site, folder, kill_at=None, every=None):
     rows = [{**tokenizer(words[n % 6]), "labels": n % 3} for n in range(48)]
     transformers.set_seed(0)
     base = transformers.AutoModelForSequenceClassification.from_pretrained(folder, num_labels=3)
-    model = get_peft_model(base, LoraConfig(task_type="SEQ_CLS", target_modules="all-linear"))
+    model = get_peft_model(base, LoraConfig(task_type="SEQ_CLS", target_modules=["q_lin", "v_lin"]))
 
     class Kill(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **_):

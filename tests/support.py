@@ -75,10 +75,13 @@ def models(out):
 
 def until(condition, seconds=120):
     ends = time.monotonic() + seconds
-    while not (result := condition()):
+    while True:
+        began = time.process_time()
+        if result := condition():
+            return result
         assert time.monotonic() < ends, "timed out"
-        time.sleep(0.02)
-    return result
+        # Reading a long log again and again would take a core from the nodes.
+        time.sleep(0.02 + 5 * (time.process_time() - began))
 
 
 def free_ports(count):

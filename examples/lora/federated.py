@@ -27,7 +27,10 @@ rows = [
 
 set_seed(0)
 base = AutoModelForSequenceClassification.from_pretrained(name, num_labels=3)
-model = get_peft_model(base, LoraConfig(task_type="SEQ_CLS", target_modules="all-linear"))
+lora = LoraConfig(
+    task_type="SEQ_CLS", target_modules="all-linear", exclude_modules="pre_classifier"
+)
+model = get_peft_model(base, lora)
 arguments = TrainingArguments(f"trainer-{part}-run", learning_rate=3e-3, save_strategy="no")
 trainer = Trainer(model, arguments, train_dataset=rows[:240], processing_class=tokenizer)
 trainer.add_callback(peerward.PeerCallback(f"site-{part}.yaml"))

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -47,6 +48,34 @@ def atomically(path: Path, keep: Path | None = None) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def whole_folder(path: Path) -> Iterator[Path]:
+    """Yields an empty folder to fill. It takes the place of `path` only once it is whole."""
+    partial, replaced = (path.with_name(f"{path.name}{end}.partial") for end in ("", ".old"))
+    try:
+        partial.mkdir()
+        yield partial
+        if path.exists():
+            path.rename(replaced)
+        partial.rename(path)
+    finally:
+        remove(partial)
+        remove(replaced)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def remove_unfinished_writes(folder: Path) -> None:
+    """Those of a process that was killed. safetensors writes through a hidden file of its own."""
+    for path in (*folder.glob("*.partial"), *folder.glob(".tmp??????")):
+        remove(path)
 
 
 def write_text(path: Path, text: str) -> None:

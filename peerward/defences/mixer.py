@@ -79,7 +79,6 @@ class Mixer:
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.is_newcomer = saved.get("is_newcomer", False)
-        self.distrusted = set(saved.get("distrusted", ()))
-        self._constants, self.rule.memory = saved.get("constants", []), saved["rule"]
-        self._slow.memory = saved.get("slow", {})
+        self.is_newcomer, self.distrusted = saved["is_newcomer"], set(saved["distrusted"])
+        self._constants, self.rule.memory = saved["constants"], saved["rule"]
+        self._slow.memory = saved["slow"]

@@ -1,7 +1,8 @@
 """A callback that makes a Hugging Face `Trainer` a peer."""
 
 from collections.abc import Callable
-from typing import Any
+from contextlib import ExitStack
+from typing import Any, Literal
 
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -10,9 +11,11 @@ from transformers import TrainerCallback
 from peerward.core.errors import InputError
 from peerward.core.state import Schema
 from peerward.defences.base import Verdict
+from peerward.integrations.trainer_resume import Replay, steps_an_epoch
 from peerward.joining.join import join
 from peerward.joining.settings import SiteArgument, read_settings
 from peerward.joining.wrappers import refusal, require_one_site
+from peerward.net.rendezvous import Ranks
 from peerward.peer import Peer
 
 
@@ -30,14 +33,16 @@ class PeerCallback(TrainerCallback):
         every: int | None = None,
         audit: Any = None,
         loss: Callable[[nn.Module, Any], Tensor] | None = None,
-        logits: Callable[[nn.Module, Any], Any] | None = None,
+        logits: Callable[[nn.Module, Any], Any] | Literal[False] | None = None,
     ) -> None:
         if every is not None and (not isinstance(every, int) or every < 1):
             raise InputError(f"every is {every!r}. Give a number of steps, or leave it out.")
         self._site, self._every = site, every
         self._audit, self._loss, self._logits = audit, loss, logits
         self._progress = _Progress()
-        self._undo: Callable[[], None] | None = None
+        self._replay: Replay | None = None
+        # This is the step of the last round from before this start.
+        self._began_at, self._is_resumed = 0, False
         self.peer: Peer | None = None
         self.verdicts: dict[int, Verdict] = {}
 
@@ -49,8 +54,14 @@ class PeerCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self.on_init_end(args, state, control)
+        settings = read_settings(self._site, ranked=Ranks.find() is not None)
         if args.world_size > 1:
-            require_one_site(read_settings(self._site, ranked=True).id)
+            require_one_site(settings.id)
+        if settings.privacy:
+            raise InputError(
+                "The Trainer makes its own optimiser and loader, so it cannot train under "
+                "'privacy'. Write the loop yourself, with peerward.join and peer.make_private."
+            )
         if self.peer:
             # An earlier `train()` ended in an exception, of which a callback is not told.
             self.peer.close(finished=False)
@@ -73,39 +84,55 @@ class PeerCallback(TrainerCallback):
         if resumed and self._progress.step < resumed_at:
             # The Trainer's own checkpoint is newer than the last round, so it is the one to keep.
             schema.load(model, resumed.vector, resumed.extras)
-        state.global_step = max(resumed_at, self._progress.step)
-        if state.global_step >= state.max_steps:
-            # The Trainer takes one step before it sees that it has finished.
-            final = schema.read(model)
-            self._undo = lambda: schema.load(model, final.vector, final.extras)
+        step, self._replay = self._progress.step, None
+        if step >= state.max_steps:
+            with ExitStack() as on_failure:
+                on_failure.callback(self.peer.close, finished=False)
+                self.peer.require_same_run()  # type: ignore[attr-defined]
+                on_failure.pop_all()
+        self._began_at, self._is_resumed = step, step > resumed_at
+        if self._is_resumed:
+            self._replay = Replay(step, model, self._progress.parts, args, state)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        """The Trainer counts epochs from 0 again after a restart, and shuffles by that count."""
-        loader = parts["train_dataloader"]
-        if self._progress.restored and hasattr(loader, "set_epoch"):
-            epoch, set_epoch = self._progress.epochs, type(loader).set_epoch
-            loader.set_epoch = lambda _: set_epoch(loader, epoch)
+        """After a restart the Trainer counts epochs from its own checkpoint, and shuffles by
+        that."""
+        if not self._is_resumed:
+            return
+        loader, epoch = parts["train_dataloader"], self._progress.epochs
+        loader.skip_batches = 0
+        if self._replay:
+            epoch = self._replay.begin_epoch(args, state, loader) or 0
+        elif length := steps_an_epoch(args, loader):
+            epoch = state.global_step // length
+        if hasattr(loader, "set_epoch"):
+            loader.set_epoch = lambda _: type(loader).set_epoch(loader, epoch)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._every and (state.global_step % self._every == 0 or control.should_training_stop):
+    def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self._is_resumed and (length := steps_an_epoch(args, parts["train_dataloader"])):
+            state.epoch = state.global_step / length
+        if self._replay:
+            self._replay = None if self._replay.end_step(state, control) else self._replay
+        elif self._every and (state.global_step % self._every == 0 or control.should_training_stop):
             self._sync(state)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._progress.epochs += 1
+        if self._replay:
+            control.should_log = control.should_evaluate = control.should_save = False
+            return
+        self._progress.epochs += state.global_step > self._began_at
         if not self._every:
             self._sync(state)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if not args.load_best_model_at_end:
             self._sync(state)
-        if self.peer:
-            self.peer.close()
-        self.peer = self._undo = None
+        peer, self.peer = self.peer, None
+        if peer:
+            peer.close()
 
     def _sync(self, state: Any) -> None:
-        if self._undo:
-            self._undo()
-        elif self.peer and state.global_step > self._progress.step:
+        if self.peer and state.global_step > self._progress.step:
             self._progress.step = state.global_step
             self.verdicts = self.peer.sync()
 
@@ -115,20 +142,16 @@ class _Progress:
 
     def __init__(self, resumed_at: int = 0, *parts: Any) -> None:
         self.step = self.epochs = 0
-        self.restored = False
-        self._resumed_at, self._parts = resumed_at, [part for part in parts if part is not None]
-        # A defence that trains a copy of the model takes its learning rate from these.
-        self.param_groups = parts[0].param_groups if parts else []
+        self._resumed_at, self.parts = resumed_at, [part for part in parts if part is not None]
 
     def state_dict(self) -> dict[str, Any]:
-        states = [part.state_dict() for part in self._parts]
+        states = [part.state_dict() for part in self.parts]
         return {"step": self.step, "epochs": self.epochs, "parts": states}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.step, self.epochs = state["step"], state["epochs"]
-        self.restored = self.step > self._resumed_at
-        if self.restored:
-            for part, own in zip(self._parts, state["parts"], strict=True):
+        if self.step > self._resumed_at:
+            for part, own in zip(self.parts, state["parts"], strict=True):
                 part.load_state_dict(own)
 
 

@@ -22,11 +22,18 @@ def hold_folder(settings: Settings, node: int) -> Iterator[None]:
             f"{out} holds an experiment's run. Set the site's 'out' to another folder."
         )
     with locked(home, ORPHAN_SECONDS):
-        defence = settings.defence.model_dump(mode="json")
-        try:
-            # Every node writes the same marker, so each makes it in its own folder and moves it.
-            write_json(home / JOINED, {"format": FORMAT, "defence": defence})
-            (home / JOINED).replace(out / JOINED)
-        except OSError as error:
-            raise InputError(f"Cannot write in {out}: {error.strerror}. Change 'out'.") from None
+        if not (out / JOINED).exists():
+            mark_folder(settings, node)
         yield
+
+
+def mark_folder(settings: Settings, node: int) -> None:
+    """Records the defence. Every node writes the same file, so each makes it in its own folder."""
+    out, home = settings.out, node_folder(settings.out, node)
+    try:
+        write_json(
+            home / JOINED, {"format": FORMAT, "defence": settings.defence.model_dump(mode="json")}
+        )
+        (home / JOINED).replace(out / JOINED)
+    except OSError as error:
+        raise InputError(f"Cannot write in {out}: {error.strerror}. Change 'out'.") from None

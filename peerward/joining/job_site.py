@@ -1,17 +1,18 @@
 """A job of several ranks as one site. Rank 0 is the peer, and the others get its results."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
 from types import TracebackType
 from typing import Any, Self
 
 import torch
-from torch import nn
 
 from peerward.core.errors import InputError, RunError
 from peerward.core.machine import CPU
-from peerward.core.state import Schema, blank
+from peerward.core.state import Schema, State, blank
 from peerward.defences.base import Verdict
+from peerward.joining.live_model import LiveModel
 from peerward.joining.ranks import Job
 from peerward.joining.script_peer import ScriptPeer
 from peerward.runs.kept import Generators, Kept, pack, unpack
@@ -38,7 +39,7 @@ class JobSite:
         self,
         job: Job,
         peer: ScriptPeer | None,
-        model: nn.Module,
+        model: LiveModel,
         schema: Schema,
         kept: Kept,
         generators: Generators,
@@ -48,13 +49,16 @@ class JobSite:
         self._closes = closes
         self._job: Job | None = job
         self._peer, self._model, self._schema = peer, model, schema
-        self._generators, self._of_all_ranks = generators, of_all_ranks
+        self._kept, self._generators, self._of_all_ranks = kept, generators, of_all_ranks
+        self._watching = ExitStack()
+        if not peer:
+            self._watching.enter_context(model.watch_optimisers())
         self._share_position(job)
-        self._share_model(job)
+        self._share_model(job, model.reset_to)
         if self.rounds_done:
-            saved, states = job.share_value(peer and [kept.state(), pack(of_all_ranks.states)])
-            job.together(lambda: None if peer else kept.restore(saved))
-            if job.rank < len(states := unpack(states)):
+            self._share_kept(job)
+            states = unpack(job.share_value(peer and pack(of_all_ranks.states)))
+            if job.rank < len(states):
                 generators.load_state_dict(states[job.rank])
 
     def sync(self) -> dict[int, Verdict]:
@@ -65,12 +69,23 @@ class JobSite:
         self._of_all_ranks.states = [unpack(state) for state in states]
         verdicts = job.together(lambda: peer.sync() if peer else {})
         shared = unpack(job.share_value(pack({n: asdict(v) for n, v in verdicts.items()})))
-        self._share_model(job)
+        was_undone = job.share_value(peer and peer.was_undone)
+        self._share_model(job, self._model.undo_training if was_undone else self._model.move_to)
+        if was_undone:
+            self._share_kept(job)
         self._share_position(job)
         return {node: Verdict(**fields) for node, fields in shared.items()}
 
     def make_private(self, optimizer: Any, loader: Any, epochs: int) -> tuple[Any, Any]:
         raise InputError("Private training needs a site of one process. Start it without torchrun.")
+
+    def require_same_run(self) -> None:
+        if job := self._job:
+            job.together(lambda: self._peer.require_same_run() if self._peer else None)
+
+    def _share_kept(self, job: Job) -> None:
+        saved = job.share_value(self._peer and self._kept.state())
+        job.together(lambda: None if self._peer else self._kept.restore(saved))
 
     def _share_position(self, job: Job) -> None:
         peer = self._peer
@@ -79,7 +94,7 @@ class JobSite:
         )
         self.neighbours = tuple(neighbours)
 
-    def _share_model(self, job: Job) -> None:
+    def _share_model(self, job: Job, load: Callable[[State], None]) -> None:
         schema = self._schema
         if self._peer:
             job.share(self._peer.state.vector)
@@ -87,18 +102,18 @@ class JobSite:
         else:
             vector = job.share(blank(schema.size, schema.dtype, CPU))
             extras = job.share(blank(schema.extra_bytes, torch.uint8, CPU))
-            schema.load(self._model, vector, extras)
+            load(State(vector, extras))
 
     def close(self, finished: bool = True) -> None:
         job, self._job, peer = self._job, None, self._peer
-        with ExitStack() as closing:
+        with self._watching as closing:
             if peer:
                 closing.callback(peer.close, finished)
             if job:
                 closing.callback(job.close)
             if job and finished and self._closes:
                 job.together(lambda: peer.run_closing_rounds() if peer else None)
-                self._share_model(job)
+                self._share_model(job, self._model.move_to)
 
     def __enter__(self) -> Self:
         return self

@@ -2,27 +2,35 @@
 
 import atexit
 import secrets
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
 
-from peerward.core.errors import PREFIX, InputError
+from peerward.core.attributes import reachable
+from peerward.core.errors import InputError, listed
 from peerward.core.randomness import seeded
 from peerward.core.state import checksum
 from peerward.defences.base import NodeContext, Rule
 from peerward.defences.lookup import check_inputs, defenders_at_site, refuse_unmet
 from peerward.joining import loop_state
-from peerward.joining.audit_batches import find_objective, read_batches, usual_recipe
-from peerward.joining.folder import ORPHAN_SECONDS, hold_folder
+from peerward.joining.audit_batches import (
+    checksum_of,
+    class_names_of,
+    find_objective,
+    read_batches,
+    usual_recipe,
+)
+from peerward.joining.folder import ORPHAN_SECONDS, hold_folder, mark_folder
 from peerward.joining.job_site import JobSite, RankGenerators
+from peerward.joining.live_model import LiveModel
 from peerward.joining.ranks import Job
-from peerward.joining.script_peer import ScriptPeer
+from peerward.joining.resumption import Resumption
+from peerward.joining.script_peer import ScriptParts, ScriptPeer, say
 from peerward.joining.settings import Settings, SiteArgument, read_settings
 from peerward.joining.wrappers import require_one_site, unwrap
 from peerward.net.addresses import require_free
@@ -32,12 +40,14 @@ from peerward.net.mailbox import Mailbox
 from peerward.net.rendezvous import Ranks
 from peerward.net.transport import MemoryTransport, Transport
 from peerward.peer import Peer, PeerSpec
+from peerward.privacy.models import refuse_own_engine, refuse_scalers
 from peerward.privacy.script import PrivateLoop, check_script
 from peerward.runs.kept import Kept
 from peerward.runs.notices import SiteObserver
 from peerward.runs.record import node_folder
 from peerward.runs.store import Store
 from peerward.startup import Connect, connect_site, model_agreement, start_peer
+from peerward.tasks import meaning
 from peerward.tasks.base import Recipe
 from peerward.tasks.working_models import WorkingModels
 
@@ -52,7 +62,7 @@ def join(
     *,
     audit: Any = None,
     loss: Callable[[nn.Module, Any], Tensor] | None = None,
-    logits: Callable[[nn.Module, Any], Any] | None = None,
+    logits: Callable[[nn.Module, Any], Any] | Literal[False] | None = None,
     keep: Any = (),
     tokenizer: Any = None,
 ) -> Peer:
@@ -60,8 +70,9 @@ def join(
 
     `site` is a site file or a dict of its keys. `audit` is batches of this node's own data, and
     `loss(model, batch)` returns a scalar. `logits(model, batch)` turns on the checks for backdoors
-    where they cannot be inferred. `keep` lists objects to checkpoint with the model, such as the
-    optimiser. Raises InputError, before any training, for whatever cannot work.
+    where they cannot be inferred, and `logits=False` says that the model is no classifier. `keep`
+    lists objects to checkpoint with the model, such as the optimiser. Raises InputError, before any
+    training, for whatever cannot work.
     """
     ranks = Ranks.find()
     settings = read_settings(site, ranked=ranks is not None)
@@ -69,8 +80,11 @@ def join(
     if distributed:
         require_one_site(settings.id)
     if settings.privacy:
+        refuse_scalers(keep)
         is_job = ranks is not None and ranks.world > 1 and settings.id is not None
         check_script(settings.privacy, model, audit is not None, is_job)
+    elif settings.rule.audits != "none":
+        refuse_own_engine(model)
     script = _Script(model, settings, audit, loss, logits, keep, tokenizer)
     peer: Any
     with ExitStack() as on_failure:
@@ -82,10 +96,6 @@ def join(
             peer = script.as_job_site(Job(ranks, settings.network.startup), on_failure)
         on_failure.pop_all()
     return cast(Peer, peer)
-
-
-def say(text: str) -> None:
-    print(f"{PREFIX}{text}", file=sys.stderr, flush=True)
 
 
 @dataclass(eq=False)
@@ -105,26 +115,43 @@ class _Script:
         self.models = WorkingModels(self.model, None, self.settings.network.max_value, True)
         self.objects, own_generators = loop_state.kept_objects(self.keep)
         self.generators = loop_state.generators_of(self.models.device, self.audit, own_generators)
+        schema = self.models.schema
+        self.live = LiveModel(self.model, schema, self.objects.values())
+        classes = meaning.of_classes(class_names_of(self.audit))
+        self.agreement = classes | meaning.of_tokenizer(self.tokenizer)
+        self.agreement |= model_agreement(self.model, schema, self.settings.network)
+        self.rest = loop_state.ModelRest(self.model, schema.local, self.agreement["model.frozen"])
+        self.batches: list[Any] = []
+
+    @property
+    def meaning(self) -> dict[str, str]:
+        """The tensors themselves are checked apart, and the wire may change between starts."""
+        return {k: v for k, v in self.agreement.items() if not k.startswith(("model", "network"))}
 
     def as_site(self, on_failure: ExitStack, generators: Any = None) -> ScriptPeer:
         settings, site = self.settings, self.settings.site
         assert settings.id is not None
-        agreement = self._agreement()
         if site is None:
-            spec = self._spec(settings.id, (), agreement, generators)
+            spec = self._spec(settings.id, (), generators)
             return self._start(spec, _unlinked(settings.id), on_failure)
         folder = node_folder(settings.out, site.id)
         links = site.links(folder, lambda text: say(f"warning: node {site.id} {text}"))
-        spec = self._spec(site.id, links.neighbours, agreement, generators)
+        spec = self._spec(site.id, links.neighbours, generators)
         if site.listen:
             require_free(site.listen, ORPHAN_SECONDS * folder.exists())
         first = checksum(p for p in self.model.parameters() if p.requires_grad)
-        return self._start(spec, connect_site(links, agreement, say, first), on_failure)
+
+        def connect(codec: Codec, mailbox: Mailbox) -> Transport:
+            # By now a checkpoint has said what the frozen weights were at the start of the run.
+            agreement = self.agreement | {"model.frozen": self.rest.first}
+            return connect_site(links, agreement, say, first)(codec, mailbox)
+
+        return self._start(spec, connect, on_failure)
 
     def as_rank(self, job: Job, on_failure: ExitStack) -> ScriptPeer:
         self._take_first_model(job)
         neighbours = self.settings.neighbours_of(job.rank, job.world)
-        spec = job.together(lambda: self._spec(job.rank, neighbours, self._agreement()))
+        spec = job.together(lambda: self._spec(job.rank, neighbours))
 
         def connect(codec: Codec, mailbox: Mailbox) -> Transport:
             return DistTransport(job.rank, neighbours, codec, mailbox, job.store, fragile=True)
@@ -135,32 +162,39 @@ class _Script:
         self._take_first_model(job)
         of_all_ranks = RankGenerators()
         peer = job.together(lambda: None if job.rank else self.as_site(on_failure, of_all_ranks))
-        kept, schema = Kept(self.objects), self.models.schema
-        parts = self.model, schema, kept, self.generators, of_all_ranks
+        kept = Kept({"model": self.rest, **self.objects})
+        parts = self.live, self.models.schema, kept, self.generators, of_all_ranks
         return JobSite(job, peer, *parts, closes=bool(self.settings.closing_rounds))
 
     @torch.no_grad()
     def _take_first_model(self, job: Job) -> None:
         tensors = self.model.state_dict()
         layout = [self.models.schema.digest, [[n, *t.shape] for n, t in tensors.items()]]
-        layouts, sums = zip(*job.gather([layout, checksum(tensors.values())]), strict=True)
+        gathered = job.gather([layout, checksum(tensors.values()), self.meaning])
+        layouts, sums, meanings = zip(*gathered, strict=True)
         if differing := [rank for rank, each in enumerate(layouts) if each != layouts[0]]:
             raise InputError(
                 f"The model at rank {differing[0]} has other tensors than at rank 0. Build the "
                 "same model at every rank."
             )
+        for rank, theirs in enumerate(meanings):
+            for key, value in meanings[0].items():
+                if theirs.get(key, value) != value:
+                    raise InputError(
+                        f"{key} is {value!r} at rank 0 and {theirs[key]!r} at rank {rank}. Build "
+                        "the same model at every rank."
+                    )
         if len(set(sums)) > 1:
             for tensor in tensors.values():
                 tensor.copy_(job.share(tensor))
-
-    def _agreement(self) -> dict[str, str]:
-        return model_agreement(self.model, self.models.schema, self.settings.network)
+            self.live.reset_to(self.models.schema.read(self.model))
+            frozen = checksum(p for p in self.model.parameters() if not p.requires_grad)
+            self.rest = loop_state.ModelRest(self.model, self.models.schema.local, frozen)
 
     def _spec(
         self,
         node: int,
         neighbours: tuple[int, ...],
-        agreement: dict[str, str],
         generators: Any = None,
     ) -> PeerSpec:
         """Makes every check that needs neither the network nor the disk."""
@@ -170,8 +204,9 @@ class _Script:
         for text in unmet + warnings:
             say(f"warning: {text}")
         data = self._audit_data()
-        rest = loop_state.ModelRest(self.model, models.schema.local, agreement["model.frozen"])
-        kept = Kept({"model": rest, **self.objects, "generators": generators or self.generators})
+        kept = Kept(
+            {"model": self.rest, **self.objects, "generators": generators or self.generators}
+        )
         kept.state()
         defenders = defenders_at_site(rule, settings.defence, [node, *neighbours])
 
@@ -206,7 +241,7 @@ class _Script:
                 f"{self.settings.defence.name} tests neighbours on this node's own data. Give "
                 "audit=, such as a DataLoader, and loss=, a function loss(model, batch)."
             )
-        batches = read_batches(self.audit, models.device)
+        batches = self.batches = read_batches(self.audit, models.device)
         if rule.audits == "none" and self.loss is None:
             return models.audit_data(batches)
         with seeded(0, models.device), models.auditing():
@@ -219,9 +254,19 @@ class _Script:
             del models.model
         return data
 
+    def _resumption(self) -> Resumption:
+        def read_again() -> str | None:
+            if isinstance(self.audit, Iterator):
+                return data
+            return checksum_of(self.audit, read_batches(self.audit, self.models.device))
+
+        data = checksum_of(self.audit, self.batches) if self.batches else None
+        defence = self.settings.defence.name
+        return Resumption(list(self.objects.values()), self.meaning, defence, data, read_again)
+
     def _recipe(self) -> Recipe:
         """How a defence trains a copy of the model: as like the user's optimiser as is known."""
-        for item in self.objects.values():
+        for item in reachable(*self.objects.values()):
             if groups := getattr(item, "param_groups", None):
                 rate = float(groups[0].get("initial_lr", groups[0].get("lr", 0))) or Recipe.lr
                 return Recipe(optimizer="adam" if "betas" in groups[0] else "sgd", lr=rate)
@@ -243,12 +288,18 @@ class _Script:
         together(lambda: held.enter_context(hold_folder(settings, spec.id)))
         observer = SiteObserver(lambda text: say(f"node {spec.id}, {text}"), metrics)
         store = Store(node_folder(settings.out, spec.id), spec.id, settings.checkpoints, observer)
-        peer = start_peer(
-            spec, store, connect, lambda *a: together(partial(ScriptPeer, held, self.tokenizer, *a))
-        )
+        held.enter_context(self.live.watch_optimisers())
+        mark = partial(mark_folder, settings, spec.id)
+        parts = ScriptParts(self.live, self.tokenizer, self._resumption(), held, mark)
+        peer = start_peer(spec, store, connect, lambda *a: together(partial(ScriptPeer, parts, *a)))
         on_failure.callback(peer.close, finished=False)
         if settings.privacy:
-            peer.private_loop = PrivateLoop(settings.privacy, spec.models, self.model, store)
+            known = self.loss, self.audit, self.batches
+            peer.private_loop = PrivateLoop(
+                settings.privacy, spec.models, self.model, store, *known
+            )
+            held.callback(peer.private_loop.close)
+        self.batches = []
         # A script that has no `with` block must still not leave its neighbours waiting.
         atexit.register(peer.close_at_exit)
         held.callback(atexit.unregister, peer.close_at_exit)
@@ -259,6 +310,9 @@ class _Script:
             say(f"the defence is {settings.defence.name}. Checks that are on: {checks}.")
             if peer.rounds_done:
                 say(f"going on after {peer.rounds_done} rounds, from {store.folder}")
+            if changes := parts.resumption.changes:
+                say(f"this script has changed {listed(changes)}, which holds from here on")
+                observer.already_said(f"goes on with a change of {listed(changes)}")
         peer.meet_neighbours()
         return peer
 

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from peerward.core.errors import InputError
 from peerward.core.randomness import Generator, generators_in, global_generators
+from peerward.core.state import checksum, sum_of_bits
+from peerward.runs.earlier import upgraded_model_rest
 from peerward.runs.kept import Generators
 
 
@@ -34,16 +36,26 @@ def generators_of(device: torch.device, audit: Any, kept: list[Any]) -> Generato
 
 
 class ModelRest:
-    """The parts of a model that do not travel: gradients that are still being accumulated,
-    buffers that stay local, and the checksum of the frozen weights."""
+    """The parts of a model that do not travel: gradients that are still being accumulated, buffers
+    that stay local, frozen weights that the script changes, such as a teacher's, and the checksum
+    of the other frozen weights. `first` is the checksum of them all at the start of the run."""
 
-    def __init__(self, model: nn.Module, local: list[str], frozen: str) -> None:
-        self._model, self._local, self._frozen = model, local, frozen
+    def __init__(self, model: nn.Module, local: list[str], first: str) -> None:
+        self._model, self._local, self.first = model, local, first
+        self._sums = {
+            name: sum_of_bits(p) for name, p in model.named_parameters() if not p.requires_grad
+        }
+        self._changed: set[str] = set()
+        self._constant = first
 
     def state_dict(self) -> dict[str, Any]:
         tensors = self._model.state_dict()
+        unchanged = (name for name in self._sums.keys() - self._changed)
+        self._note_changed({n for n in unchanged if sum_of_bits(tensors[n]) != self._sums[n]})
         return {
-            "frozen": self._frozen,
+            "first": self.first,
+            "frozen": self._constant,
+            "changed": {name: tensors[name] for name in sorted(self._changed)},
             "buffers": {name: tensors[name] for name in self._local},
             "gradients": {
                 name: parameter.grad
@@ -52,15 +64,26 @@ class ModelRest:
             },
         }
 
+    def _note_changed(self, names: set[str]) -> None:
+        if names - self._changed:
+            self._changed |= names
+            tensors = self._model.state_dict()
+            self._constant = checksum(tensors[n] for n in self._sums if n not in self._changed)
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["frozen"] != self._frozen:
+        state = upgraded_model_rest(state)
+        self._note_changed(set(state["changed"]))
+        if state["frozen"] != self._constant:
             raise InputError(
                 "The model's frozen weights differ from those at the checkpoint. Load the same "
                 "ones, or seed torch before building them, or start in a new folder."
             )
+        self.first = state["first"]
         tensors: dict[str, Tensor] = self._model.state_dict()
-        for name, value in state["buffers"].items():
+        for name, value in (state["buffers"] | state["changed"]).items():
             tensors[name].copy_(value)
         for name, parameter in self._model.named_parameters():
-            if name in state["gradients"]:
-                parameter.grad = torch.empty_like(parameter).copy_(state["gradients"][name])
+            gradient = state["gradients"].get(name)
+            parameter.grad = (
+                None if gradient is None else torch.empty_like(parameter).copy_(gradient)
+            )

@@ -28,7 +28,7 @@ class Attacker(Peer):
         if saved:
             attack.memory = saved["node"]["attack"]
             if attack.planted:
-                attack.planted.state.update(saved["node"].get("trigger", {}))
+                attack.planted.state.update(saved["node"]["trigger"])
 
     @property
     def active(self) -> Attack | None:

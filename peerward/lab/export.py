@@ -1,4 +1,4 @@
-"""`peerward export`: finds a node's final model in a run folder, and rebuilds it to be shipped."""
+"""`peerward export`: finds a node's last model in a run folder, and rebuilds it to be shipped."""
 
 import shutil
 import tempfile
@@ -10,15 +10,20 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
+from peerward.core import events
 from peerward.core.errors import InputError, listed
 from peerward.core.files import make_folder, require_empty
 from peerward.core.machine import CPU
 from peerward.core.randomness import seeded
-from peerward.lab.experiment import load
+from peerward.core.seeds import derive
+from peerward.core.state import Schema
+from peerward.lab.experiment import load, read_tree
 from peerward.lab.setup import load_workload
-from peerward.runs import export
-from peerward.runs.record import node_folder
+from peerward.runs import checkpoint, export, script_model
+from peerward.runs.earlier import description_in, has_stale_model
+from peerward.runs.record import NodeRecord, node_folder
 from peerward.runs.stored import (
+    CHECKPOINT,
     CONFIG,
     DESCRIPTION,
     FORMAT,
@@ -26,77 +31,128 @@ from peerward.runs.stored import (
     MODEL,
     PLAN,
     PRETRAINED,
+    UNFINISHED,
     read_json,
 )
+
+# These may name modules, which an export has no reason to run.
+_NOT_NEEDED = ("defence", "attack")
 
 
 def export_model(run: Path, out: Path, node: int | None, changes: Mapping[str, Any]) -> str:
     """Returns a sentence on what was written. The folder `out` is whole or absent."""
     require_empty(out)
     node = _choose_node(run, node)
+    home, joined = node_folder(run, node), (run / JOINED).exists()
+    is_final = _has_finished(home)
+    can_restore = (home / UNFINISHED).exists() or not joined
+    saved = checkpoint.latest(home, CPU) if can_restore and not is_final else None
+    if saved is None and has_stale_model(home):
+        raise InputError(
+            f"Node {node} was cut off after it had gone on past the model in {home}. Start it "
+            "again, and let it finish a round."
+        )
     make_folder(out.parent)
     with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
-        made, home = Path(scratch, "export"), node_folder(run, node)
-        joined = (run / JOINED).exists()
-        how = _copy(home, made) if joined else _rebuild(run, home, made, changes)
+        made = Path(scratch, "export")
+        if joined and saved:
+            script_model.restore_unfinished(home, saved["node"], restored := Path(scratch, "model"))
+            how = _copy(restored, home, made)
+        else:
+            how = _copy(home, home, made) if joined else _rebuild(run, home, made, changes, saved)
         made.replace(out)
-    return f"Wrote the model of node {node} to {out}. Load it with {how}."
+    last = saved["node"]["round"] if saved else _logged(home).rounds_done
+    note = "" if is_final else f" Its run has not finished: this is the model after round {last}."
+    return f"Wrote the model of node {node} to {out}.{note} Load it with {how}."
+
+
+def _logged(home: Path) -> NodeRecord:
+    record = NodeRecord(int(home.name), "honest", [])
+    for event in events.read(home / events.LOG):
+        record.take(event)
+    return record
+
+
+def _has_finished(home: Path) -> bool:
+    return _logged(home).done and script_model.is_in(home)
 
 
 def _choose_node(run: Path, wanted: int | None) -> int:
-    """By default, the first honest node that has a final model."""
+    """By default, the first honest node that has finished, or else that has finished a round."""
     if not (run / JOINED).exists() and not ((run / PLAN).exists() and (run / CONFIG).exists()):
         raise InputError(f"{run} is not a run folder. Give the folder that --out or 'out' named.")
-    homes = [file.parent for name in (MODEL, PRETRAINED) for file in run.glob(f"nodes/*/{name}")]
-    finished = sorted(int(home.name) for home in homes if home.name.isdigit())
-    if wanted is not None and wanted not in finished:
+    homes = {int(home.name): home for home in run.glob("nodes/*") if home.name.isdigit()}
+    ready = sorted(node for node, home in homes.items() if _has_model(run, home))
+    if wanted is not None and wanted not in ready:
         raise InputError(
-            f"Node {wanted} has no final model in {run}. Those that have: "
-            f"{listed(finished) or 'none'}."
+            f"Node {wanted} has no final model in {run}, nor one of an earlier round. Those that "
+            f"have: {listed(ready) or 'none'}."
         )
     nodes = [] if (run / JOINED).exists() else read_json(run / PLAN)["nodes"]
     attackers = {node["id"] for node in nodes if node["role"] == "attacker"}
-    honest = [node for node in finished if node not in attackers]
+    honest = [node for node in ready if node not in attackers]
     if wanted is None and not honest:
-        raise InputError(f"No honest node has a final model in {run}. Finish the run first.")
-    return honest[0] if wanted is None else wanted
+        raise InputError(f"No honest node has a model in {run}. Let one finish a round first.")
+    finished = (node for node in honest if _has_finished(homes[node]))
+    return next(finished, honest[0]) if wanted is None else wanted
 
 
-def _copy(home: Path, out: Path) -> str:
-    """A script's peer has already saved the model in its own library's format."""
-    if (home / PRETRAINED).exists():
-        shutil.copytree(home / PRETRAINED, out)
+def _has_model(run: Path, home: Path) -> bool:
+    can_restore = (home / UNFINISHED).exists() or not (run / JOINED).exists()
+    has_checkpoint = any(home.glob(CHECKPOINT.replace(".", "*.")))
+    return script_model.is_in(home) or (
+        can_restore and has_checkpoint and _logged(home).rounds_done > 0
+    )
+
+
+def _copy(saved: Path, home: Path, out: Path) -> str:
+    """A script's model is in the folder `saved`, in its own library's format."""
+    if (saved / PRETRAINED).exists():
+        shutil.copytree(saved / PRETRAINED, out)
         adapters = (out / "adapter_config.json").exists()
         return "PeftModel.from_pretrained, on its base model" if adapters else "from_pretrained"
     out.mkdir()
-    shutil.copy(home / MODEL, out)
+    shutil.copy(saved / MODEL, out)
     export.write_description(out, read_json(home / DESCRIPTION))
     return export.WITH_CLASS
 
 
-def _rebuild(run: Path, home: Path, out: Path, changes: Mapping[str, Any]) -> str:
-    experiment = load(run / CONFIG, changes)
-    if (home / DESCRIPTION).exists():
-        description = read_json(home / DESCRIPTION)
+def _rebuild(
+    run: Path, home: Path, out: Path, changes: Mapping[str, Any], saved: dict[str, Any] | None
+) -> str:
+    """From the checkpoint `saved`, or else from the node's final model."""
+    tree = {key: each for key, each in read_tree(run / CONFIG).items() if key not in _NOT_NEEDED}
+    experiment = load(tree, changes)
+    if description := description_in(home):
         build = experiment.source.rebuild(experiment.task, description)
     else:
-        # Early run folders have no description, so the classes are read from the data.
         workload = load_workload(experiment, run)
         description, build = {"format": FORMAT, **workload.description}, workload.build_model
-    with seeded(0, CPU):
+    # A checkpoint has no frozen weight, so those must be drawn as they were in the run.
+    with seeded(derive(experiment.seed, "model"), CPU):
         model = build().eval()
     drawn = _drawn_at_random(model, build) if hasattr(model, "peft_config") else []
-    try:
-        model.load_state_dict(load_file(home / MODEL))
-    except (SafetensorError, RuntimeError) as error:
-        cause = " ".join(str(error).split())[:300]
-        raise InputError(f"{home / MODEL} does not fit the run's model: {cause}") from None
+    if saved:
+        schema = Schema(model, experiment.network.max_value)
+        if schema.digest != saved["schema"]:
+            raise InputError(f"The checkpoint in {home} does not fit the run's model.")
+        schema.load(model, **saved["node"]["state"])
+    else:
+        _load_final(model, home / MODEL)
     out.mkdir()
     export.write_description(out, description)
     if not hasattr(model, "save_pretrained"):
         return export.write_torch(out, model, description)
     preprocessor = experiment.source.preprocessor(experiment.task)
     return export.write_pretrained(out, model, description.get("classes", []), preprocessor, drawn)
+
+
+def _load_final(model: Any, path: Path) -> None:
+    try:
+        model.load_state_dict(load_file(path))
+    except (SafetensorError, RuntimeError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(f"{path} does not fit the run's model: {cause}") from None
 
 
 def _drawn_at_random(model: Any, build: Any) -> list[str]:

@@ -9,6 +9,7 @@ from peerward.core.files import make_folder, require_empty, write_json, write_te
 from peerward.core.settings import dump_yaml
 from peerward.lab.experiment import Experiment, load
 from peerward.privacy.ledger import LEDGER
+from peerward.runs.earlier import data_in
 from peerward.runs.record import Record
 from peerward.runs.stored import CONFIG, DATA, PLAN, SUMMARY, read_json
 
@@ -61,6 +62,27 @@ def binding(experiment: Experiment) -> dict[str, Any]:
         free = _FREE_WITHIN.get(section, ())
         flat |= {f"{section}.{key}": each for key, each in value.items() if key not in free}
     return flat
+
+
+def remark_on_resume(out: Path, experiment: Experiment, data: dict[str, Any]) -> str | None:
+    """What to tell the user of a run that has finished, or whose data has changed. Raises if it is
+    both, as the first run's model would then pass for one of the new data."""
+    earlier = data_in(out)
+    has_changed = earlier and earlier["checksum"] not in (None, data["checksum"])
+    if not (experiment.checkpoints and (out / PLAN).exists()):
+        return None
+    record = Record(out, read_json(out / PLAN)["nodes"], experiment.training.rounds)
+    record.refresh()
+    done = [node.rounds_done for node in record.nodes.values() if node.pid]
+    if not done or min(done) < record.rounds:
+        return "warning: the data has changed since the checkpoint" if has_changed else None
+    text = f"Nothing is left to train: {out} holds all {record.rounds} rounds of an earlier run"
+    if has_changed:
+        raise InputError(
+            f"{text}, on other data. Use a new folder for a new run, or raise training.rounds to "
+            "go on from that one."
+        )
+    return f"{text}."
 
 
 def create(out: Path, experiment: Experiment, plan: dict[str, Any], data: dict[str, Any]) -> None:

@@ -5,11 +5,20 @@ import torch
 from peerward.core.errors import InputError
 from peerward.lab.experiment import Experiment
 from peerward.privacy.ledger import Ledger
-from peerward.privacy.options import refuse_statistics
+from peerward.privacy.models import refuse_statistics
+from peerward.privacy.rows import overlap, row_checksums
 from peerward.privacy.trainer import PrivateTrainer
 from peerward.runs.store import Store
 from peerward.tasks.base import Data, Samples, Workload
 from peerward.tasks.working_models import WorkingModels
+
+
+def refuse_train_size(experiment: Experiment) -> None:
+    if experiment.privacy and experiment.task.train_size:
+        raise InputError(
+            "With task.train_size, one row more would push another out of the training data, which "
+            "'privacy' does not cover. Remove it, and give task.data only the rows to train on."
+        )
 
 
 class PrivateSetup:
@@ -25,11 +34,14 @@ class PrivateSetup:
         if not (getattr(task, "classes", None) or getattr(experiment.source, "classes", None)):
             raise InputError("Under 'privacy', no class is taken from the data. Set task.classes.")
         experiment.source.require_declared(task, "Under 'privacy'")
+        if not getattr(experiment.source, "classes", None):
+            # Only an experiment on a public set, which is cut before it is dealt out, may do so.
+            refuse_train_size(experiment)
         options, self._public = self._options, None
         if options.audit_is_public or (options.audit_data and options.audit_rows):
             raise InputError("Set only one of privacy.audit_data and privacy.audit_rows.")
         if options.audit_data:
-            self._public = self._read_public()
+            self._public = self._read_public(workload.train)
         elif experiment.rule_type.audits != "none" and not options.audit_rows:
             raise InputError(
                 f"{experiment.defence.name}'s audits decide what is mixed and sent, and no noise "
@@ -37,14 +49,22 @@ class PrivateSetup:
                 "experiment, privacy.audit_rows to a number of each node's rows."
             )
 
-    def _read_public(self) -> Samples:
+    def _read_public(self, private: Data) -> Samples:
         task = self._experiment.task
-        if self._options.audit_data == getattr(task, "data", None):
-            raise InputError("privacy.audit_data is task.data, which is private. Give other data.")
         changes = {"data": self._options.audit_data, "train_size": None, "test_size": None}
         public = self._experiment.source.load(task.model_copy(update=changes), None, renumber=False)
         assert isinstance(public.train, Samples) and isinstance(public.test, Samples)
-        return Samples.joined([public.train, public.test])
+        rows = Samples.joined([public.train, public.test])
+        assert isinstance(private, Samples)
+        # They are padded alike, so that equal texts are equal rows.
+        both = Samples.joined([rows, private])
+        sums = row_checksums((both.inputs, both.labels))
+        is_same_path = self._options.audit_data == getattr(task, "data", None)
+        if is_same_path or overlap(sums[: len(rows)], sums[len(rows) :]):
+            raise InputError(
+                "privacy.audit_data holds rows of task.data, which is private. Give other data."
+            )
+        return rows
 
     def for_node(
         self, data: Data, models: WorkingModels, store: Store

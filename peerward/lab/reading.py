@@ -2,29 +2,59 @@
 
 import base64
 import io
+from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from PIL import Image
 
 from peerward.core.errors import listed
+from peerward.core.state import checksum
 from peerward.lab.experiment import Experiment
 from peerward.lab.plan import Plan
+from peerward.lab.setup import splits_by_hash
 from peerward.runs.stored import FORMAT
 from peerward.tasks.base import Samples, Workload
 from peerward.tasks.dialogues import Dialogues
 
 _SAMPLES_SHOWN, _LONGEST_TEXT, _LARGEST_SIDE = 6, 600, 128
+_AT_ONCE = 4096
 
 
-def describe_data(experiment: Experiment, workload: Workload, plan: Plan | None) -> dict[str, Any]:
-    """A report may be passed on, so that of a private run holds no sample and no count."""
+def describe_data(
+    experiment: Experiment,
+    workload: Workload,
+    plan: Plan | None,
+    out: Path,
+    show_samples: bool = False,
+) -> dict[str, Any]:
+    """A report may be passed on. So that of a site, which has no `plan`, holds a sample only if its
+    user asks for that, and that of a private run holds no sample and no count."""
     lines = [] if experiment.privacy else data_lines(workload)
+    has_samples = (plan is not None or show_samples) and not experiment.privacy
     return {
         "format": FORMAT,
         "lines": lines + ([graph_line(plan)] if plan else []),
-        "samples": [] if experiment.privacy else _samples(workload),
+        "samples": _samples(workload) if has_samples else [],
+        "samples_asked_for": show_samples,
+        "split_by_hash": splits_by_hash(experiment, out),
+        "checksum": _checksum(workload),
     }
+
+
+def _checksum(workload: Workload) -> str | None:
+    """Of the training data, where peerward holds it in memory."""
+    data = workload.train
+    if isinstance(data, Dialogues):
+        return xxhash.xxh3_64_hexdigest(
+            ascii([(row.turns, row.answer) for row in data.rows]).encode()
+        )
+    if isinstance(data, Samples):
+        return checksum([*data.inputs.split(_AT_ONCE), data.labels])
+    if workload.in_words:
+        return checksum(part for batch in data.batches(_AT_ONCE) for part in batch)
+    return None
 
 
 def data_lines(workload: Workload) -> list[str]:

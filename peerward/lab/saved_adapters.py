@@ -58,6 +58,8 @@ def audit_language_model(
     adapter = _adapter_settings(folder) if (folder / _SETTINGS).is_file() else None
     if not (base := reference or (adapter and adapter.base_model_name_or_path)):
         raise InputError(f"{folder} names no base model. Give it, as --reference NAME or FOLDER.")
+    if not reference:
+        refuse_adapters(Path(base))
     has_data = bool(task) or "task.data" in changes
     source = Path(task) if task and task != "instruct" else {"task": "instruct"}
     short = {} if has_data else {"task.max_tokens": _ANSWER_TOKENS}
@@ -85,6 +87,15 @@ def audit_language_model(
     batches = audit_sample(data.batches(8, generator(0)))
     secret = secrets.token_hex(16) if seed is None else str(seed)
     return compare_language(objective.language, batches, suspect.eval(), trusted, defence, secret)
+
+
+def refuse_adapters(folder: Path) -> None:
+    """transformers would pass the file to PEFT, which imports the modules that it names."""
+    if (folder / _SETTINGS).exists():
+        raise InputError(
+            f"{folder} holds an adapter's settings beside a model, and those can name code to run. "
+            "Merge the adapter into its base, and audit that."
+        )
 
 
 def _questions(objective: Answering, model: Any) -> Dialogues:

@@ -22,7 +22,8 @@ from peerward.defences.mab.scores import anomalies, probe_scores
 from peerward.defences.ward.options import WardOptions
 from peerward.defences.ward.pair import Audit, compare
 from peerward.defences.ward.rule import Ward
-from peerward.lab.experiment import load
+from peerward.lab.experiment import load, read_tree
+from peerward.lab.saved_adapters import refuse_adapters
 from peerward.lab.setup import load_workload
 from peerward.runs.stored import CONFIG, MODEL
 from peerward.tasks.base import Recipe, Samples, Workload
@@ -62,7 +63,7 @@ def audit_models(
 def audit_against(
     path: Path, reference: Path, task: str | None, changes: Mapping[str, Any], seed: int | None
 ) -> Audit:
-    """The task is looked for beside the reference, as a suspect's own files could run code."""
+    """The task is looked for beside the reference, as a suspect's own could choose the data."""
     paths = []
     for given in (path, reference):
         if len(found := _models_in(given)) > 1:
@@ -137,6 +138,7 @@ def _models_in(path: Path) -> list[Path]:
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
     if path.is_file() or (path / "config.json").exists():
+        refuse_adapters(path)
         return [path]
     found = [*sorted(path.glob("*.safetensors")), *path.glob(f"nodes/*/{MODEL}")]
     found = [file for file in found if not file.name.startswith("checkpoint")]
@@ -150,17 +152,35 @@ def _models_in(path: Path) -> list[Path]:
 def _task_for(
     model: Path, task: str | None, changes: Mapping[str, Any]
 ) -> tuple[Workload, Recipe, str]:
-    configs = [folder / CONFIG for folder in model.absolute().parents[:3]]
-    source: Path | dict[str, Any] | None = next((file for file in configs if file.exists()), None)
+    run = next((each for each in model.absolute().parents[:3] if (each / CONFIG).exists()), None)
+    source: Path | dict[str, Any]
     if task:
         source = Path(task) if Path(task).suffix in (".yaml", ".yml") else {"task": task}
     elif model.is_dir():
         return without_data(model), TextSet.recipe, "auto"
-    if source is None:
+    elif run:
+        source = _settings_that_run_no_code(run / CONFIG)
+    else:
         raise InputError(f"Say what {model} is a model of, with --task NAME or --task FILE.")
     experiment = load(source, {**({"task.model": str(model)} if model.is_dir() else {}), **changes})
-    run = next((file.parent for file in configs if file.exists()), None)
     return load_workload(experiment, run), experiment.training.recipe, experiment.device
+
+
+def _settings_that_run_no_code(file: Path) -> dict[str, Any]:
+    """Whoever made the folder wrote this file. Its rule, attack and imports could name any
+    module."""
+    tree = read_tree(file)
+    task = tree.get("task")
+    if not isinstance(task, dict) or ":" in str(task.get("name")):
+        raise InputError(
+            f"{file} names no built-in task, and an audit runs no code that a folder names. If you "
+            f"trust it, say so with --task {file}. Or give --task a file of your own."
+        )
+    # Nor may it have anything downloaded to a place of its choice.
+    task = {key: value for key, value in task.items() if key != "download"}
+    refuse_adapters(Path(str(task.get("model", file))))
+    kept = {key: tree[key] for key in ("format", "training", "device") if key in tree}
+    return kept | {"task": task}
 
 
 def _load_into(models: WorkingModels, path: Path) -> None:

@@ -27,10 +27,10 @@ from peerward.lab.plan import Plan, role_of
 from peerward.lab.private_setup import PrivateSetup
 from peerward.lab.trainer import Trainer
 from peerward.peer import Peer, PeerSpec
+from peerward.runs.earlier import may_renumber, may_split_by_hash
 from peerward.runs.kept import Kept
 from peerward.runs.record import node_folder
 from peerward.runs.store import Observer, Store
-from peerward.runs.stored import may_renumber
 from peerward.startup import Connect, model_agreement, start_peer
 from peerward.tasks.base import Data, Samples, Workload
 from peerward.tasks.batches import audit_sample
@@ -40,14 +40,17 @@ from peerward.tasks.working_models import WorkingModels
 
 @dataclass(frozen=True, eq=False)
 class Assignment:
-    """One node's place. `defenders` and `attackers` need only cover it and its neighbours."""
+    """One node's place. `defenders` and `attackers` need only cover it and its neighbours.
+
+    `takes_part` is the experiment's draw. A site with its own data has none, and always takes part.
+    """
 
     node: int
     neighbours: tuple[int, ...]
     defenders: frozenset[int]
     attackers: frozenset[int]
     shard: Tensor | slice
-    takes_part: Callable[[int, int], bool]
+    takes_part: Callable[[int, int], bool] | None
     weights: Mapping[int, float] = field(default_factory=dict)
 
     @property
@@ -60,9 +63,17 @@ class Assignment:
 
 
 def load_workload(experiment: Experiment, out: Path | None = None) -> Workload:
-    """`out` is the run's folder, whose stored models keep the numbering of their classes."""
+    """`out` is the run's folder, whose stored models keep their split and their classes'
+    numbers."""
     renumber = out is None or may_renumber(out)
-    return experiment.source.load(experiment.task, experiment.partition.column, renumber)
+    column = experiment.partition.column
+    return experiment.source.load(
+        experiment.task, column, renumber, splits_by_hash(experiment, out)
+    )
+
+
+def splits_by_hash(experiment: Experiment, out: Path | None) -> bool:
+    return bool(experiment.privacy) and (out is None or may_split_by_hash(out))
 
 
 def assignments(plan: Plan, workload: Workload) -> list[Assignment]:
@@ -110,15 +121,13 @@ class Setup:
     def agreement(self) -> dict[str, str]:
         """What a neighbour must share with this node. Values are JSON, or plain text."""
         experiment, models, task = self.experiment, self.models(CPU), self.workload.task
-        training = experiment.training.model_dump()
         of_task = {**self.workload.agreement, **(task.agreement() if task else {})}
         of_model = model_agreement(models.model, models.schema, experiment.network)
         return {
             "task.name": experiment.task.name,
             **{key: _short(value) for key, value in of_task.items()},
             **{key: value for key, value in of_model.items() if key not in of_task},
-            "defence.name": experiment.defence.name,
-            **{f"training.{key}": json.dumps(value) for key, value in training.items()},
+            "training.same_init": json.dumps(experiment.training.same_init),
             "seed": str(experiment.seed),
         }
 
@@ -162,9 +171,11 @@ class Setup:
             closing_rounds=experiment.closing_rounds,
             weights=assignment.weights,
             same_start=experiment.training.same_init,
+            take_turns=assignment.takes_part is not None,
         )
         peer = start_peer(spec, store, connect, make)
-        return Trainer(peer, data, recipe, own, optimiser, assignment.takes_part, scorer, private)
+        takes_part = assignment.takes_part or (lambda *_: True)
+        return Trainer(peer, data, recipe, own, optimiser, takes_part, scorer, private)
 
     def _first_state(self, device: torch.device, node: int) -> State:
         """Where each node has its own, the frozen weights are still those that all share."""
@@ -194,6 +205,7 @@ class Setup:
             lambda node: self._first_state(models.device, node).vector,
         )
         attack = experiment.attack_type(experiment.attack, context, self.backdoor)
+        assert assignment.takes_part is not None
         return partial(Attacker, attack, context, assignment.takes_part)
 
     def _rule(

@@ -54,9 +54,13 @@ def run_experiment(
     record = Record(out, described["nodes"], experiment.training.rounds)
     try:
         with locked(out):
-            folder.create(out, experiment, described, describe_data(experiment, workload, plan))
+            data = describe_data(experiment, workload, plan, out)
+            remark = folder.remark_on_resume(out, experiment, data)
+            folder.create(out, experiment, described, data)
             with Progress(record, title(plan, experiment.transport), quiet) as progress:
-                progress.say("\n".join([*data_lines(workload), graph_line(plan)]))
+                progress.say(
+                    "\n".join([*data_lines(workload), graph_line(plan), *filter(None, [remark])])
+                )
                 for text in described["unmet"] + described["warnings"]:
                     progress.say(f"warning: {text}")
                 if experiment.transport == "memory":

@@ -17,8 +17,9 @@ from peerward.defences.lookup import check_inputs, defenders_at_site, refuse_unm
 from peerward.lab import folder
 from peerward.lab.experiment import Experiment, from_tree, read_tree
 from peerward.lab.plan import make_plan
+from peerward.lab.private_setup import refuse_train_size
 from peerward.lab.reading import data_lines, describe_data
-from peerward.lab.setup import Assignment, Setup, assignments, load_workload
+from peerward.lab.setup import Assignment, Setup, assignments, load_workload, splits_by_hash
 from peerward.net.addresses import require_free
 from peerward.net.site import DEADLINE, Links, Site, load_site
 from peerward.runs.notices import SiteObserver
@@ -75,7 +76,7 @@ def _assignment(
     refuse_unmet(experiment.defence, unmet)
     defenders = defenders_at_site(rule, experiment.defence, [site.id, *neighbours])
     assignment = Assignment(
-        site.id, neighbours, defenders, frozenset(), slice(None), lambda *_: True, site.weights
+        site.id, neighbours, defenders, frozenset(), slice(None), None, site.weights
     )
     return assignment, unmet + warnings
 
@@ -84,8 +85,10 @@ def _workload(site: Site, experiment: Experiment) -> Workload:
     if site.experiment:
         return load_workload(experiment, site.out)
     experiment.source.require_declared(experiment.task, "At a site")
+    refuse_train_size(experiment)
     # A site sees only its own labels, so a gap in them may be a class that others have.
-    return experiment.source.load(experiment.task, None, renumber=False)
+    private = splits_by_hash(experiment, site.out)
+    return experiment.source.load(experiment.task, None, renumber=False, private=private)
 
 
 def site_data(file: Path, changes: Tree) -> list[str]:
@@ -122,7 +125,10 @@ def run_site(site: Site, tree: Tree, resume: bool, say: Callable[[str], None]) -
     entry = {"id": site.id, "role": assignment.role, "neighbours": list(assignment.neighbours)}
     with locked(site.out):
         plan = {"format": FORMAT, "nodes": [entry], "diffusion": None}
-        folder.create(site.out, experiment, plan, describe_data(experiment, workload, None))
+        data = describe_data(experiment, workload, None, site.out, site.show_samples)
+        if remark := folder.remark_on_resume(site.out, experiment, data):
+            say(remark)
+        folder.create(site.out, experiment, plan, data)
         observer = SiteObserver(say, metrics, experiment.training.rounds)
         connect = connect_site(links, setup.agreement(), say)
         setup.start(assignment, device, site.out, connect, secrets.token_hex(16), observer).run()

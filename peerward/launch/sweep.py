@@ -17,14 +17,15 @@ from peerward.core.machine import cores
 from peerward.lab.folder import check_graph
 from peerward.lab.plan import make_plan
 from peerward.lab.reading import data_lines
-from peerward.lab.setup import load_workload
+from peerward.lab.setup import load_workload, splits_by_hash
 from peerward.lab.sweep import Cell
 from peerward.launch.children import Child, Children
 from peerward.launch.run import run_experiment
+from peerward.runs.earlier import may_renumber
 from peerward.runs.notices import figures, in_words, percent
 from peerward.runs.report.page import write_report
 from peerward.runs.report.sweep import CELLS, INDEX, write_tables
-from peerward.runs.stored import FORMAT, SUMMARY, may_renumber, read_json
+from peerward.runs.stored import FORMAT, SUMMARY, read_json
 from peerward.tasks.base import Workload
 
 
@@ -101,7 +102,9 @@ class _Loader:
         self._last: tuple[object, Workload] | None = None
 
     def load(self, cell: Cell, home: Path) -> Workload:
-        key = (cell.experiment.task, cell.experiment.partition.column, may_renumber(home))
+        experiment = cell.experiment
+        by_hash = splits_by_hash(experiment, home)
+        key = experiment.task, experiment.partition.column, may_renumber(home), by_hash
         if self._last is None or self._last[0] != key:
             self._last = key, load_workload(cell.experiment, home)
             if (text := "\n".join(data_lines(self._last[1]))) not in self._said:

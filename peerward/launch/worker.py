@@ -71,9 +71,9 @@ def _run_rank(
     described = plan.describe() if ranks.local_rank == 0 else {}
     rendezvous = Rendezvous(ranks, experiment.network.startup)
     _agree(rendezvous, setup)
-    create = partial(
-        folder.create, out, experiment, described, describe_data(experiment, workload, plan)
-    )
+    data = describe_data(experiment, workload, plan, out)
+    remark = folder.remark_on_resume(out, experiment, data) if resume else None
+    create = partial(folder.create, out, experiment, described, data)
     _prepare(rendezvous, experiment, out, resume, create, held)
 
     torch.set_num_threads(threads_for(experiment.threads, ranks.local_world))
@@ -93,7 +93,7 @@ def _run_rank(
     record = Record(out, described["nodes"], experiment.training.rounds)
     remote = frozenset(n for n in plan.nodes if not node_folder(out, n).exists())
     with Progress(record, title(plan, experiment.transport), quiet=False) as progress:
-        progress.say("\n".join([*data_lines(workload), graph_line(plan)]))
+        progress.say("\n".join([*data_lines(workload), graph_line(plan), *filter(None, [remark])]))
         finished = threading.Event()
 
         def show() -> None:

@@ -8,6 +8,7 @@ import os
 import warnings
 from functools import lru_cache
 
+import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
 from peerward.core.errors import InputError
@@ -94,11 +95,22 @@ def _epsilon(history: list[tuple[float, float, int]], delta: float) -> float:
     if not any(steps for _, _, steps in history):
         return 0.0
     from opacus.accountants import RDPAccountant
+    from opacus.accountants.analysis.rdp import get_privacy_spent
 
-    accountant = RDPAccountant()
-    accountant.history = [entry for entry in history if entry[2]]
+    total = sum(steps * _cost_of_a_step(noise, rate) for noise, rate, steps in history if steps)
     with warnings.catch_warnings(action="ignore"):  # Opacus warns where a bound could be tighter.
-        return float(accountant.get_epsilon(delta))
+        return float(
+            get_privacy_spent(orders=RDPAccountant.DEFAULT_ALPHAS, rdp=total, delta=delta)[0]
+        )
+
+
+@lru_cache
+def _cost_of_a_step(noise: float, rate: float) -> np.ndarray:
+    """Its Rényi divergence at each order, which takes longer to work out than many a step."""
+    from opacus.accountants import RDPAccountant
+    from opacus.accountants.analysis.rdp import compute_rdp
+
+    return compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=RDPAccountant.DEFAULT_ALPHAS)
 
 
 @lru_cache

@@ -4,6 +4,7 @@ It is built from a list of what may go in, so no model, secret, sample, trigger,
 can get there by being added to a log.
 """
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,6 +22,7 @@ from peerward.runs.stored import CONFIG, JOINED, read_json
 
 MAX_BYTES = 16 << 20
 _REASONS, _SCORES, _TEXT = 5, 32, 200
+_QUOTED = re.compile(r""":\s|\B['"`‘“\[(]""")  # noqa: RUF001
 Text = Annotated[str, Field(max_length=_TEXT)]
 Whole = Annotated[int, Field(ge=0, lt=1 << 63)]
 
@@ -103,7 +105,7 @@ def _edges(node: NodeRecord) -> dict[int, Edge]:
         for other, verdict in node.verdicts(number).items():
             heard[other] += 1
             if verdict.get("refused"):
-                reasons[other][verdict.get("reason", "refused")[:_TEXT]] += 1
+                reasons[other][_without_quotes(verdict.get("reason", "refused"))] += 1
     missing = Counter(event.data["sender"] for event in node.others["missing"])
     return {
         other: Edge(
@@ -114,6 +116,12 @@ def _edges(node: NodeRecord) -> dict[int, Edge]:
         )
         for other in sorted(heard.keys() | missing.keys())
     }
+
+
+def _without_quotes(reason: str) -> str:
+    """A reason goes on after a colon, or in quotes, with what was found: words of somebody's
+    data."""
+    return _QUOTED.split(reason, maxsplit=1)[0].strip()[:_TEXT] or "refused"
 
 
 def write_bundle(folder: Path, out: Path, scores: Mapping[str, float]) -> Path:

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from peerward.core.errors import InputError, RunError
 from peerward.core.files import atomically, require_format
 from peerward.core.state import checksum
+from peerward.runs import earlier
+from peerward.runs.stored import CHECKPOINT
 
 FORMAT = 1
 _TENSOR = "$tensor"
@@ -58,8 +60,7 @@ def load(path: Path, device: torch.device) -> dict[str, Any]:
             require_format(json.loads(metadata.get("peerward", "null")), FORMAT, path)
             names = file.keys()
             tensors = {name: file.get_tensor(name) for name in names}
-        # Early checkpoints have no checksum.
-        if "checksum" in metadata and metadata["checksum"] != _checksum(metadata["tree"], tensors):
+        if earlier.checksum_in(metadata) not in (None, _checksum(metadata["tree"], tensors)):
             raise damaged(path, "it does not match its checksum")
         tensors = {name: tensor.to(device, copy=True) for name, tensor in tensors.items()}
         return json.loads(
@@ -68,6 +69,18 @@ def load(path: Path, device: torch.device) -> dict[str, Any]:
         )
     except (SafetensorError, OSError, KeyError, json.JSONDecodeError) as error:
         raise damaged(path, error) from None
+
+
+def latest(home: Path, device: torch.device) -> dict[str, Any] | None:
+    """A node's. Where its last checkpoint is absent, the one before it is the last that is
+    whole."""
+    paths = (home / CHECKPOINT, previous(home / CHECKPOINT))
+    if (path := next((path for path in paths if path.exists()), None)) is None:
+        return None
+    try:
+        return earlier.upgraded_checkpoint(load(path, device))
+    except (KeyError, TypeError) as error:
+        raise damaged(path, repr(error)) from None
 
 
 def save_model(path: Path, model: nn.Module) -> None:

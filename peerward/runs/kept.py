@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from peerward.core import randomness
+from peerward.core.attributes import optimisers_in
 from peerward.core.errors import InputError, listed, users_code
+from peerward.tasks.batches import tensors_of
 
 _COLLECTIONS: dict[str, Callable[[Any], Any]] = {"list": list, "tuple": tuple, "set": set}
 
@@ -84,4 +86,49 @@ class Kept:
             raise InputError(f"The checkpoint differs in {listed(sorted(differing))}. {fix}")
         for name, item in self._objects.items():
             with users_code(f"The checkpoint does not fit {type(item).__name__}", fix):
-                item.load_state_dict(unpack(states[name]))
+                load_into(item, unpack(states[name]))
+
+    def is_finite(self) -> bool:
+        return all(is_finite(item.state_dict()) for item in self._objects.values())
+
+    @torch.no_grad()
+    def roll_back(self, earlier: Mapping[str, Any]) -> list[str]:
+        """Puts back, from an `earlier` state, the parts that hold NaN or infinity. The rest stays,
+        such as a scheduler's place. Returns the names of the objects that still hold NaN."""
+        spoilt = []
+        for name, item in self._objects.items():
+            if name in earlier and not is_finite(state := item.state_dict()):
+                load_into(item, _rolled_back(state, unpack(earlier[name])))
+            if any(tensor.isnan().any() for tensor in tensors_of(item.state_dict()).values()):
+                spoilt.append(name)
+        return spoilt
+
+
+def load_into(item: Any, state: Any) -> None:
+    """A checkpoint holds every tensor in row-major order, and a fused optimiser takes the memory of
+    its state to be laid out as that of the parameter is."""
+    item.load_state_dict(state)
+    for optimiser in optimisers_in(item):
+        for parameter, own in optimiser.state.items():
+            for key, value in own.items() if isinstance(own, dict) else ():
+                is_alike = isinstance(value, Tensor) and value.shape == parameter.shape
+                if is_alike and not value.is_sparse and not parameter.is_contiguous():
+                    own[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def is_finite(state: Any) -> bool:
+    return all(tensor.isfinite().all() for tensor in tensors_of(state).values())
+
+
+def _rolled_back(state: Any, earlier: Any) -> Any:
+    if is_finite(state):
+        return state
+    if isinstance(state, Mapping) and isinstance(earlier, Mapping):
+        if state.keys() >= {"state", "param_groups"}:
+            # An optimiser's moments and counts go back together. Its learning rate stays.
+            return {**earlier, "param_groups": state["param_groups"]}
+        if state.keys() == earlier.keys():
+            return {key: _rolled_back(state[key], earlier[key]) for key in state}
+    if isinstance(state, list) and isinstance(earlier, list) and len(state) == len(earlier):
+        return list(map(_rolled_back, state, earlier))
+    return earlier

@@ -1,6 +1,7 @@
 """Prometheus metrics, kept from a node's events."""
 
 from collections.abc import Collection
+from functools import cache, partial
 
 from prometheus_client import (
     CollectorRegistry,
@@ -28,9 +29,12 @@ class Metrics:
             return Counter(f"peerward_{name}", text, labels, registry=registry)
 
         self._round = gauge("round", "The last finished round")
-        self._accuracy = gauge("accuracy_percent", "Accuracy on the node's test data")
+        # A gauge starts at 0, which would pass for a measurement. So these are made at first use.
+        self._accuracy = cache(
+            partial(gauge, "accuracy_percent", "Accuracy on the node's test data")
+        )
+        self._loss = cache(partial(gauge, "loss", "Training loss in the last round"))
         self._metric = gauge("metric", "The task's metrics on the node's test data", "name")
-        self._loss = gauge("loss", "Training loss in the last round")
         self._weight = gauge("weight", "A neighbour's weight in the last mix", "neighbour")
         self._refused = gauge("refused", "1 while the defence refuses a neighbour", "neighbour")
         self._seconds = counter("seconds", "Time spent", "phase")
@@ -50,7 +54,8 @@ class Metrics:
     def take(self, event: Event) -> None:
         data = event.data
         if event.kind == "score":
-            self._accuracy.set(float("nan") if data["accuracy"] is None else data["accuracy"])
+            if data["accuracy"] is not None:
+                self._accuracy().set(data["accuracy"])
             for name, value in data["metrics"].items():
                 self._metric.labels(name).set(value)
         elif event.kind == "roster":
@@ -64,7 +69,7 @@ class Metrics:
         elif event.kind == "round":
             self._round.set(event.round)
             if "loss" in data:
-                self._loss.set(data["loss"])
+                self._loss().set(data["loss"])
             for phase, seconds in data["seconds"].items():
                 self._seconds.labels(phase).inc(seconds)
             for direction in ("sent", "received"):

@@ -13,9 +13,9 @@ from torch import nn
 from peerward.core import events
 from peerward.core.errors import RunError
 from peerward.core.events import Event
-from peerward.core.files import write_json
+from peerward.core.files import remove, remove_unfinished_writes, write_json
 from peerward.runs import checkpoint
-from peerward.runs.stored import CHECKPOINT, DESCRIPTION, FORMAT, MODEL
+from peerward.runs.stored import CHECKPOINT, DESCRIPTION, FORMAT, MODEL, PRETRAINED
 
 Observer = Callable[[list[Event]], None]
 
@@ -37,15 +37,14 @@ class Store:
         self._seconds: dict[str, float] = defaultdict(float)
 
     def saved(self, device: torch.device) -> dict[str, Any] | None:
-        """Where the latest checkpoint is absent, the one before it is the last that is whole."""
-        paths = (self.folder / CHECKPOINT, checkpoint.previous(self.folder / CHECKPOINT))
-        return next((checkpoint.load(path, device) for path in paths if path.exists()), None)
+        return checkpoint.latest(self.folder, device)
 
     def begin(self, last_round: int, description: Mapping[str, Any]) -> None:
         """Cuts the log back to the last round that a checkpoint holds."""
         self.round = last_round
-        with self._writing():
+        with self.writing():
             self.folder.mkdir(parents=True, exist_ok=True)
+            remove_unfinished_writes(self.folder)
             write_json(self.folder / DESCRIPTION, {"format": FORMAT, **description})
             if self._log.exists():
                 self.had_finished = events.rewind(self._log, last_round)
@@ -69,19 +68,27 @@ class Store:
         if self._observer:
             self._observer(pending)
         if pending:
-            with self._writing():
+            with self.writing():
                 events.append(self._log, pending, durable)
 
     def commit(self, snapshot: Callable[[], dict[str, Any]]) -> None:
         """The log comes first: `begin` can cut it back to a checkpoint, but cannot fill a gap."""
-        with self.timing("checkpoint"), self._writing():
+        with self.timing("checkpoint"), self.writing():
             self.flush(durable=self.checkpoints)
             if self.checkpoints:
                 checkpoint.save(self.folder / CHECKPOINT, snapshot())
 
     def save_model(self, model: nn.Module) -> None:
-        with self._writing():
+        with self.writing():
             checkpoint.save_model(self.folder / MODEL, model)
+
+    def discard_model(self) -> None:
+        """Once a checkpoint holds a later round, the model of an earlier end must not pass for
+        it."""
+        if self.checkpoints:
+            with self.writing():
+                remove(self.folder / MODEL)
+                remove(self.folder / PRETRAINED)
 
     def end(self, **facts: Any) -> None:
         self.note("done", **facts)
@@ -89,12 +96,12 @@ class Store:
 
     def interrupt(self, last_round: int) -> None:
         """Leaves the log whole. A signal may have come in the middle of a line or of a round."""
-        with self._writing():
+        with self.writing():
             events.rewind(self._log, last_round)
             events.append(self._log, [Event("stopped", self._node, last_round)])
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def writing(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

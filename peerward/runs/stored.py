@@ -6,16 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from peerward.core.errors import InputError
-from peerward.core.events import LOG
 from peerward.core.files import read_text, require_format
 
 CONFIG, PLAN, SUMMARY, REPORT = "config.yaml", "plan.json", "summary.json", "report.html"
-# This says what was read from the user's files. Early run folders lack it.
+# This says what was read from the user's files.
 DATA = "data.json"
 # These are in each node's folder.
 CHECKPOINT, MODEL, DESCRIPTION = "checkpoint.safetensors", "model.safetensors", "model.json"
 # A Hugging Face model that a script joined with is saved in this folder, in its own format.
 PRETRAINED = "pretrained"
+# Until a script ends, this folder holds its model as it was saved once, and this file in it says
+# which of those tensors the checkpoint has anew.
+UNFINISHED, LAYOUT = "unfinished", "layout.json"
 # This file marks the run folder of a script that called `join`, which has no settings or plan.
 JOINED = "peerward.json"
 # This is the format of a run folder's JSON files, and of a sweep's index.
@@ -32,12 +34,6 @@ def read_json(path: Path, limit: int = 1 << 30) -> dict[str, Any]:
         raise InputError(f"{path} is damaged: it is not the JSON that peerward wrote.")
     require_format(value.get("format"), FORMAT, path)
     return value
-
-
-def may_renumber(out: Path) -> bool:
-    """Whether labels may be given new indices, which never happens within a run that kept them."""
-    started = (log.parent / DESCRIPTION for log in out.glob(f"nodes/*/{LOG}"))
-    return all(file.exists() and read_json(file).get("renumbered") for file in started)
 
 
 def exposure_pairs(plan: dict[str, Any], summary: dict[str, Any]) -> list[tuple[float, float]]:

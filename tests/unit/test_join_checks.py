@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from lone_sites import cross_entropy, lone_site
 from scripts import sites
 from torch import nn
 from torch.nn import functional
@@ -24,10 +25,7 @@ from peerward.runs.kept import pack, unpack
 
 BATCHES = list(DataLoader(TensorDataset(X, Y), 32))
 OWN_MODEL = mlp()
-
-
-def cross_entropy(model, batch):
-    return functional.cross_entropy(model(batch[0]), batch[1])
+A_TABLE = "clipping and harm, and not backdoors, since a search of a table needs 8 classes"
 
 
 @pytest.fixture
@@ -35,7 +33,7 @@ def join(tmp_path):
     """Joins as node 0, whose neighbour never comes."""
 
     def start(model=None, site=None, **arguments):
-        keys = sites(2, network={"startup": 0.01})[0] | {"out": tmp_path / "run"} | (site or {})
+        keys = lone_site(tmp_path / "run") | (site or {})
         arguments = {"audit": BATCHES, "loss": cross_entropy} | arguments
         return peerward.join(mlp() if model is None else model, keys, **arguments)
 
@@ -97,9 +95,9 @@ def test_what_cannot_work_is_refused_with_its_fix(join, tmp_path, arguments, mes
 @pytest.mark.parametrize(
     ("arguments", "checks"),
     [
-        ({}, "clipping, harm and backdoors"),
-        ({"audit": TensorDataset(X, Y)}, "clipping, harm and backdoors"),
-        ({"audit": iter(BATCHES)}, "clipping, harm and backdoors"),
+        ({}, A_TABLE),
+        ({"audit": TensorDataset(X, Y)}, A_TABLE),
+        ({"audit": iter(BATCHES)}, A_TABLE),
         ({"audit": (X[:9], Y[:9])}, "needs 24 audit samples"),
         ({"loss": lambda model, batch: model(batch[0]).square().mean()}, "no class labels"),
         (
@@ -110,7 +108,7 @@ def test_what_cannot_work_is_refused_with_its_fix(join, tmp_path, arguments, mes
                 ),
                 "logits": lambda model, batch: model(batch["a"]["b"]),
             },
-            "clipping, harm and backdoors",
+            A_TABLE,
         ),
         ({"site": {"defence": "mean"}, "audit": None, "loss": None}, "none that use"),
     ],
@@ -123,7 +121,7 @@ def test_it_says_once_which_checks_are_on(join, capsys, arguments, checks):
 @pytest.mark.parametrize(
     "kind", ["pruned", "scripted", "compiled", "weight norm", "frozen body", "large column"]
 )
-@pytest.mark.parametrize("how", ["repaired", "searched"])
+@pytest.mark.parametrize("how", ["as it is", "searched"])
 def test_an_audit_leaves_gradients_modes_and_generators_as_they_were(join, monkeypatch, kind, how):
     if how == "searched":
         monkeypatch.setattr("peerward.defences.ward.rule._CLASSES_TO_SEARCH_A_TABLE", 0)
@@ -149,7 +147,7 @@ def test_an_audit_leaves_gradients_modes_and_generators_as_they_were(join, monke
         peer.transport.mailbox.deliver(Message(1, 1, peer.state))
         with torch.inference_mode(), torch.autocast("cpu"):
             verdicts = peer.sync()
-        assert "guilt" in verdicts[1].scores and snapshot() == before
+        assert ("guilt" in verdicts[1].scores) == (how == "searched") and snapshot() == before
         assert any(not torch.equal(t, trained[name]) for name, t in model.state_dict().items())
     with pytest.raises(RunError, match="closed"):
         peer.sync()

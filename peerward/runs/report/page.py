@@ -11,12 +11,12 @@ from peerward.core.errors import InputError, listed
 from peerward.core.files import make_folder, read_text, write_text
 from peerward.core.settings import read_yaml
 from peerward.runs.bundle import bundles_in, read_sites
+from peerward.runs.earlier import data_in
 from peerward.runs.notices import number
 from peerward.runs.record import Record
 from peerward.runs.report import consortium, figures, findings, sweep, verdict
 from peerward.runs.stored import (
     CONFIG,
-    DATA,
     DESCRIPTION,
     JOINED,
     PLAN,
@@ -89,7 +89,11 @@ def _run(folder: Path) -> dict[str, Any]:
     pairs, curves = exposure_pairs(plan, summary), findings.curves(record)
     seconds, traffic = findings.costs(record)
     scores = record.honest[0].scores if record.honest else {}
+    data = data_in(folder)
+    # A site's samples are real people's, and its report may be passed on.
+    shows_samples = not at_site or bool(data and data["samples_asked_for"])
     return {
+        "shows_samples": shows_samples,
         "settings": settings,
         "settings_text": read_text(folder / (JOINED if joined else CONFIG), 1 << 20),
         "at_site": at_site,
@@ -97,7 +101,7 @@ def _run(folder: Path) -> dict[str, Any]:
         "summary": summary,
         "planned_rounds": record.rounds,
         "names": {node["id"]: node["name"] for node in plan["nodes"] if "name" in node},
-        "data": read_json(folder / DATA) if (folder / DATA).exists() else None,
+        "data": data,
         "classes": _classes(folder),
         "health": [*plan.get("unmet", []), *plan.get("warnings", []), *findings.health(record)],
         "graph": None if at_site else figures.scored_graph(summary["nodes"]),

@@ -95,7 +95,10 @@ def _signs(record: Record) -> Sentence:
     if suspects := sorted({other for event in events for other in event.data["convicted"]}):
         text = f"Its audits found signs of a backdoor in node {listed(suspects)}."
         return Sentence("attack", "bad", f"{text} A site cannot rule out a false alarm.")
-    text = "It found no trigger. A site cannot measure whether an unknown attack got through."
+    text = (
+        "Its log has no trigger, for which only ward searches, and only on some tasks. A site "
+        "cannot measure whether an unknown attack got through."
+    )
     return Sentence("attack", "plain", text)
 
 
