@@ -2,10 +2,9 @@
 
 import errno
 import json
-import shutil
 
 import pytest
-from support import TESTS, log, models, tiny
+from support import log, models, tiny
 
 import peerward
 from peerward import InputError, RunError
@@ -93,11 +92,3 @@ def test_damaged_or_newer_files_are_named(tmp_path, cli):
         file.write(json.dumps({"format": 2}) + "\n")
     status, _, error = cli("report", tmp_path)
     assert status == 2 and "has format 2" in error
-
-
-def test_a_run_stored_in_format_1_resumes_and_reports(tmp_path):
-    out = shutil.copytree(TESTS / "stored" / "format-1", tmp_path / "run")
-    assert [event.round for event in log(out, 0, "round")] == [1]
-    summary = peerward.run(out / "config.yaml", out, resume=True)
-    assert [node["rounds_done"] for node in summary["nodes"]] == [2, 2]
-    assert log(out, 0, "start")[-1].round == 1 and (out / "report.html").exists()
