@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from peerward.tasks.short_classifier import classifier
     from peerward.tasks.user_task import Task
 
+__version__ = "0.2.0"
 __all__ = [
     "Attack",
     "Backdoor",

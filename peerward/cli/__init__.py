@@ -1,9 +1,11 @@
 """The `peerward` command. Each command imports what it needs, so that the light ones start fast."""
 
 import sys
+from typing import Annotated
 
 import typer
 
+from peerward import __version__
 from peerward.cli import deploy, experiments, tables
 from peerward.core.errors import PREFIX, InputError, RunError
 
@@ -17,6 +19,22 @@ app = typer.Typer(
 app.add_typer(experiments.app)
 app.add_typer(deploy.app)
 app.add_typer(tables.app)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"peerward {__version__}")
+        raise typer.Exit
+
+
+_VERSION = typer.Option(
+    "--version", help="Prints the version.", callback=_print_version, is_eager=True
+)
+
+
+@app.callback()
+def _options(version: Annotated[bool, _VERSION] = False) -> None:
+    pass
 
 
 def main() -> None:

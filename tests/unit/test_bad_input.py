@@ -5,6 +5,7 @@ import json
 import pytest
 from support import ROOT, tiny, write
 
+import peerward
 from peerward.core.settings import assignments
 from peerward.lab.experiment import load
 from peerward.lab.plan import make_plan
@@ -125,3 +126,8 @@ def test_every_shipped_file_can_be_planned(path):
     for experiment in experiments:
         assert load(experiment.resolved()) == experiment
         make_plan(experiment).require_met()
+
+
+def test_the_version_is_the_changelogs_newest(cli):
+    newest = (ROOT / "CHANGELOG.md").read_text().split("\n## ")[1].split()[0]
+    assert cli("--version")[:2] == (0, f"peerward {newest}\n") and peerward.__version__ == newest
