@@ -39,11 +39,11 @@ def describe_data(
         "samples": _samples(workload) if has_samples else [],
         "samples_asked_for": show_samples,
         "split_by_hash": splits_by_hash(experiment, out),
-        "checksum": _checksum(workload),
+        "checksum": data_checksum(workload),
     }
 
 
-def _checksum(workload: Workload) -> str | None:
+def data_checksum(workload: Workload) -> str | None:
     """Of the training data, where peerward holds it in memory."""
     data = workload.train
     if isinstance(data, Dialogues):

@@ -4,6 +4,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -16,12 +17,12 @@ from peerward.core.files import locked, make_folder, require_empty, write_json
 from peerward.core.machine import cores
 from peerward.lab.folder import check_graph
 from peerward.lab.plan import make_plan
-from peerward.lab.reading import data_lines
+from peerward.lab.reading import data_checksum, data_lines
 from peerward.lab.setup import load_workload, splits_by_hash
 from peerward.lab.sweep import Cell
 from peerward.launch.children import Child, Children
 from peerward.launch.run import run_experiment
-from peerward.runs.earlier import may_renumber
+from peerward.runs.earlier import data_in, may_renumber
 from peerward.runs.notices import figures, in_words, percent
 from peerward.runs.report.page import write_report
 from peerward.runs.report.sweep import CELLS, INDEX, write_tables
@@ -45,6 +46,10 @@ def _run_cells(cells: list[Cell], out: Path, jobs: int | None, say: Callable[[st
         if cell.experiment.graph.path and homes[cell.key].exists():
             check_graph(homes[cell.key], make_plan(cell.experiment).neighbours)
     due = deque(cell for cell in unique if not _finished(homes[cell.key]))
+    loader = _Loader(say)
+    for cell in unique:
+        if _finished(homes[cell.key]):
+            loader.require_same_data(cell, homes[cell.key])
     say(f"{len(cells)} cells, {len(due)} to run")
     # Each cell's report needs this, and would take a second to import it after the fork.
     import scipy.stats  # noqa: F401
@@ -53,7 +58,7 @@ def _run_cells(cells: list[Cell], out: Path, jobs: int | None, say: Callable[[st
     gpus = torch.cuda.device_count()
     simulated = all(cell.experiment.transport == "memory" for cell in due)
     slots = list(range(jobs or ((gpus or cores()) if simulated else 1)))
-    loader, running = _Loader(say), dict[int, tuple[Cell, Child]]()
+    running: dict[int, tuple[Cell, Child]] = {}
 
     def settle(cell: Cell, error: str | None) -> None:
         if error:
@@ -99,18 +104,39 @@ class _Loader:
 
     def __init__(self, say: Callable[[str], None]) -> None:
         self._say, self._said = say, set[str]()
-        self._last: tuple[object, Workload] | None = None
+        self._last: tuple[str, Workload] | None = None
+        self._checksums: dict[str, str | None] = {}
+
+    def require_same_data(self, cell: Cell, home: Path) -> None:
+        """A finished cell is skipped, so its figures would pass for those of the new data."""
+        if not (stored := (data_in(home) or {}).get("checksum")):
+            return
+        if (key := _data_key(cell, home)) not in self._checksums:
+            self._checksums[key] = None
+            # A sweep's tables can still be written where its data is no longer to be had.
+            with suppress(InputError):
+                self._checksums[key] = data_checksum(self.load(cell, home))
+        if self._checksums[key] not in (None, stored):
+            raise InputError(
+                f"The cell in {home} has finished on other data. Use a new folder for a sweep on "
+                "the new data."
+            )
 
     def load(self, cell: Cell, home: Path) -> Workload:
-        experiment = cell.experiment
-        by_hash = splits_by_hash(experiment, home)
-        key = experiment.task, experiment.partition.column, may_renumber(home), by_hash
+        key = _data_key(cell, home)
         if self._last is None or self._last[0] != key:
             self._last = key, load_workload(cell.experiment, home)
             if (text := "\n".join(data_lines(self._last[1]))) not in self._said:
                 self._said.add(text)
                 self._say(text)
         return self._last[1]
+
+
+def _data_key(cell: Cell, home: Path) -> str:
+    """Cells with the same key read the same data."""
+    experiment = cell.experiment
+    by_hash = splits_by_hash(experiment, home)
+    return repr((experiment.task, experiment.partition.column, may_renumber(home), by_hash))
 
 
 def _home(out: Path, cell: Cell) -> Path:

@@ -10,7 +10,7 @@ from forks import command
 from lone_sites import alone, train
 from safetensors.torch import load_file, save_file
 from scripts import Script, same
-from support import log, models, tiny, until, write
+from support import PEERWARD, log, models, tiny, until, write
 from table_data import loans, save
 from torch.optim import lr_scheduler
 from user_models import X, Y, mlp, with_norm
@@ -98,6 +98,20 @@ def test_an_experiment_that_has_finished_says_so_and_refuses_other_data(tmp_path
     status, _, error = cli(*run)
     assert status == 2 and "on other data" in error
     assert "the data has changed" in cli(*run, "--set", "training.rounds=4")[1]
+
+
+def test_a_sweep_does_not_pass_its_finished_cells_for_those_of_other_data(tmp_path, spawn):
+    data = save(tmp_path / "t.csv", loans(90))
+    task = {"name": "table", "data": str(data), "label_column": "late"}
+    file = write(tmp_path / "s.yaml", {"base": tiny(task=task), "grid": {"training.rounds": [1]}})
+    sweep = *PEERWARD, "sweep", file, "--out", tmp_path / "out"
+    assert "1 to run" in spawn(*sweep).succeeds()
+    assert "0 to run" in spawn(*sweep).succeeds()
+    save(data, loans(90, 1))
+    changed = spawn(*sweep)
+    assert changed.wait(60) == 2 and "on other data" in changed.text
+    data.unlink()
+    assert "0 to run" in spawn(*sweep).succeeds()
 
 
 def killed_script(kind, rounds, kill_after=None, folder=None):
