@@ -14,10 +14,10 @@ test: .venv/.dev
 	$(BIN)/python -m compileall -q peerward
 	$(PYTEST) $(IN_PARALLEL) --dist loadfile -m "not slow and not external"
 
-# Some schedules run many processes against deadlines of a few seconds, so they get the cores alone.
+# Some tests run processes against deadlines of a few seconds, so they get the cores alone.
 test-slow: .venv/.dev
 	$(PYTEST) $(IN_PARALLEL) --dist worksteal -m "slow and not alone" tests/e2e
-	$(PYTEST) -m alone tests/e2e/test_fault_schedules.py
+	$(PYTEST) -m alone tests/e2e
 
 test-external: .venv/.dev
 	$(PYTEST) -m external tests/e2e

@@ -99,6 +99,8 @@ def test_a_latecomer_is_not_held_to_the_first_model(tmp_path):
     assert torch.equal(late.weights["0.weight"], early[0].weights["0.weight"])
 
 
+@pytest.mark.slow
+@pytest.mark.alone
 def test_an_exception_keeps_the_last_round_and_tells_the_neighbours(tmp_path):
     keys = sites(2, defence="mean")
     failed, other = start_all(tmp_path, keys, {0: {"fail_at": 2}})
