@@ -55,9 +55,10 @@ class WeightCopies:
         self._slots: set[str] = set()
         self._others: list[_Master] = []
         for item in kept:
-            for optimiser in optimisers_in(item):
+            optimisers = optimisers_in(item)
+            for optimiser in optimisers:
                 self.notice(optimiser)
-            if hasattr(item, "step") and not optimisers_in(item):
+            if hasattr(item, "step") and not optimisers:
                 for value in getattr(item, "__dict__", {}).values():
                     tensors = list(tensors_of(value).values())
                     if any(tensor.any() for tensor in tensors):

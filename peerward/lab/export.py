@@ -45,8 +45,7 @@ def export_model(run: Path, out: Path, node: int | None, changes: Mapping[str, A
     node = _choose_node(run, node)
     home, joined = node_folder(run, node), (run / JOINED).exists()
     is_final = _has_finished(home)
-    can_restore = (home / UNFINISHED).exists() or not joined
-    saved = checkpoint.latest(home, CPU) if can_restore and not is_final else None
+    saved = checkpoint.latest(home, CPU) if _can_restore(run, home) and not is_final else None
     if saved is None and has_stale_model(home):
         raise InputError(
             f"Node {node} was cut off after it had gone on past the model in {home}. Start it "
@@ -97,11 +96,15 @@ def _choose_node(run: Path, wanted: int | None) -> int:
     return next(finished, honest[0]) if wanted is None else wanted
 
 
+def _can_restore(run: Path, home: Path) -> bool:
+    """Whether a checkpoint can be made into a model. A script's needs the model that it saved."""
+    return (home / UNFINISHED).exists() or not (run / JOINED).exists()
+
+
 def _has_model(run: Path, home: Path) -> bool:
-    can_restore = (home / UNFINISHED).exists() or not (run / JOINED).exists()
     has_checkpoint = any(home.glob(CHECKPOINT.replace(".", "*.")))
     return script_model.is_in(home) or (
-        can_restore and has_checkpoint and _logged(home).rounds_done > 0
+        _can_restore(run, home) and has_checkpoint and _logged(home).rounds_done > 0
     )
 
 

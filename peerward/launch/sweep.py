@@ -45,11 +45,12 @@ def _run_cells(cells: list[Cell], out: Path, jobs: int | None, say: Callable[[st
     for cell in unique:
         if cell.experiment.graph.path and homes[cell.key].exists():
             check_graph(homes[cell.key], make_plan(cell.experiment).neighbours)
-    due = deque(cell for cell in unique if not _finished(homes[cell.key]))
-    loader = _Loader(say)
+    loader, due = _Loader(say), deque[Cell]()
     for cell in unique:
         if _finished(homes[cell.key]):
             loader.require_same_data(cell, homes[cell.key])
+        else:
+            due.append(cell)
     say(f"{len(cells)} cells, {len(due)} to run")
     # Each cell's report needs this, and would take a second to import it after the fork.
     import scipy.stats  # noqa: F401

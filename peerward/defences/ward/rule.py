@@ -113,7 +113,7 @@ class Ward(Rule):
             harm, verdicts = self._run_tests(view, cases, triggers, notes)
         taken = {node: cases[node] for node, verdict in verdicts.items() if not verdict.refused}
         to_unlearn = triggers.to_unlearn if triggers else []
-        vector, weights = self._mixed_and_repaired(view, taken, harm, to_unlearn, notes)
+        vector, weights = self._mixed_and_repaired(view, taken, harm, to_unlearn)
         for node, case in cases.items():
             withholding.remember(record_of(self.memory, node), case, node in weights)
         for node in taken:
@@ -199,7 +199,6 @@ class Ward(Rule):
         taken: dict[int, Case],
         harm: Hearing | LossTest | None,
         triggers: list[Trigger],
-        notes: Notes,
     ) -> tuple[Tensor, dict[int, float]]:
         """The new state, and the weight of each neighbour in it."""
         context = self.context
