@@ -1,6 +1,6 @@
 """Keeps torch's mixed precision out of work whose result must not depend on it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -36,8 +36,14 @@ def ignore_autocast(model: nn.Module, device: torch.device) -> ExitStack:
     def switch_off(*_: object) -> None:
         torch.set_autocast_enabled(device.type, False)
 
+    return before_each_layer(model, switch_off)
+
+
+def before_each_layer(model: nn.Module, hook: Callable[..., None]) -> ExitStack:
+    """Adds a forward pre-hook to all but scripted layers, which take none. Closing the result
+    removes it."""
     hooks = ExitStack()
     for module in model.modules():
         if not isinstance(module, torch.jit.ScriptModule):
-            hooks.enter_context(module.register_forward_pre_hook(switch_off))
+            hooks.enter_context(module.register_forward_pre_hook(hook))
     return hooks

@@ -188,6 +188,16 @@ def sum_of_bits(tensor: Tensor) -> int:
     return int(tensor.detach().view(whole).sum(dtype=whole))
 
 
+def sums_of_bits(model: nn.Module) -> dict[str, int]:
+    return {name: sum_of_bits(tensor) for name, tensor in model.state_dict().items()}
+
+
+def changed_since(sums: dict[str, int], model: nn.Module) -> list[str]:
+    """The names of the tensors that have changed since `sums_of_bits` gave these."""
+    now = sums_of_bits(model)
+    return [name for name in sums if sums[name] != now.get(name)]
+
+
 def magnitude(values: Tensor) -> float:
     """The largest absolute value, or NaN if there is one. It is far quicker than `isfinite`."""
     low, high = torch.aminmax(values)

@@ -20,7 +20,7 @@ from peerward.tasks.user_objective import (
     Loss,
     Outputs,
     UserObjective,
-    is_transformers_model,
+    has_own_loss,
     usual_outputs,
 )
 from peerward.tasks.working_models import WorkingModels
@@ -107,8 +107,7 @@ def find_objective(
     with users_code("The model cannot be copied for its audits", "Make copy.deepcopy work on it."):
         models.shed_autocast(lambda model: (loss or logits or usual_outputs)(model, first))
         model = models.model.eval()
-    has_own_loss = is_transformers_model(model) and ("labels",) in tensors_of(first)
-    if not callable(loss) and not (loss is None and (has_own_loss or logits)):
+    if not callable(loss) and not (loss is None and (has_own_loss(model, first) or logits)):
         raise InputError("Give loss=, a function loss(model, batch) that returns a scalar.")
     if logits:
         fix = "It is called as logits(model, batch), with one audit batch."

@@ -13,9 +13,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from peerward.core.attributes import parameters_of
-from peerward.core.autocast import ignore_autocast
+from peerward.core.autocast import before_each_layer, ignore_autocast
 from peerward.core.errors import InputError
-from peerward.core.state import State, sum_of_bits
+from peerward.core.state import State, changed_since, sums_of_bits
 from peerward.core.steps import watching_steps
 from peerward.privacy import secure
 from peerward.privacy.ledger import Ledger
@@ -102,8 +102,7 @@ class PrivateLoop:
         self._hooks.callback(GradSampleModule(self._model).to_standard_module)
         # In half precision, one row would change how every other row's gradient is rounded.
         self._hooks.enter_context(ignore_autocast(self._model, self._models.device))
-        for module in self._model.modules():
-            self._hooks.enter_context(module.register_forward_pre_hook(self._note_pass))
+        self._hooks.enter_context(before_each_layer(self._model, self._note_pass))
         self._model.zero_grad()
         self._private = ScriptOptimizer(
             optimizer,
@@ -146,10 +145,7 @@ class PrivateLoop:
 
     def _note_pass(self, module: nn.Module, _: object) -> None:
         if self._before_pass is None and module.training and torch.is_grad_enabled():
-            self._before_pass = self._sums()
-
-    def _sums(self) -> dict[str, int]:
-        return {name: sum_of_bits(tensor) for name, tensor in self._model.state_dict().items()}
+            self._before_pass = sums_of_bits(self._model)
 
     def may_begin_epoch(self, steps: int) -> bool:
         return self._ledger.can_afford(steps)
@@ -186,8 +182,7 @@ class PrivateLoop:
         found = (p.grad_sample for p in trained.values() if p.grad_sample is not None)
         size = next((len(each) for each in found if len(each) in epoch.waiting), epoch.waiting[-1])
         row_gradients(trained, size)
-        before, now = self._before_pass or {}, self._sums()
-        if changed := [name for name in before if before[name] != now.get(name)]:
+        if changed := changed_since(self._before_pass or {}, self._model):
             raise InputError(
                 f"{changed[0]} has changed between the forward pass and the step, where no noise "
                 "protects it. Let only the private optimiser change the model."

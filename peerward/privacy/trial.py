@@ -14,11 +14,11 @@ from torch.nn import functional
 from peerward.core.autocast import ignore_autocast
 from peerward.core.errors import InputError, listed, users_code
 from peerward.core.randomness import seeded
-from peerward.core.state import sum_of_bits
+from peerward.core.state import changed_since, sums_of_bits
 from peerward.privacy.rows import PrivateRows
 from peerward.tasks.batches import tensors_of, to_device
 from peerward.tasks.outputs import main_output
-from peerward.tasks.user_objective import is_transformers_model, transformers_loss, usual_outputs
+from peerward.tasks.user_objective import has_own_loss, transformers_loss, usual_outputs
 from peerward.tasks.working_models import copy_of
 
 # A few rows are watched, in batches with each of several groups of others.
@@ -49,7 +49,7 @@ class Trial:
         self._trained = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
 
     def require_sound(self) -> None:
-        before = {name: sum_of_bits(tensor) for name, tensor in self._model.state_dict().items()}
+        before = sums_of_bits(self._model)
         with seeded(0, self._device):
             samples = self._rows.spread(_WATCHED + _GROUP * _GROUPS)
         # Each group has rows from all over the data, and so have the watched ones.
@@ -58,9 +58,7 @@ class Trial:
         groups = [others[at : at + _GROUP] for at in range(0, len(others), _GROUP)]
         self._add_hooks(watched)
         first, shapes = self._gradients([*watched, *groups[0]])
-        if changed := [
-            n for n, t in self._model.state_dict().items() if sum_of_bits(t) != before[n]
-        ]:
+        if changed := changed_since(before, self._model):
             raise InputError(
                 f"A pass over a batch changes {listed(changed, 3)}, which no noise protects. Keep "
                 "what counts or averages the data outside the model."
@@ -102,8 +100,7 @@ class Trial:
 
     def _loss_on(self, batch: Any, count: int) -> Tensor:
         model = self._model
-        has_own_loss = is_transformers_model(model) and ("labels",) in tensors_of(batch)
-        if loss := self._loss or (transformers_loss if has_own_loss else None):
+        if loss := self._loss or (transformers_loss if has_own_loss(model, batch) else None):
             return loss(model, batch)
         outputs = main_output(usual_outputs(model, batch))
         # Only the first place of a sequence is there whatever the padding.

@@ -29,6 +29,10 @@ def is_transformers_model(model: nn.Module) -> bool:
     return hasattr(model, "save_pretrained") and hasattr(model, "config")
 
 
+def has_own_loss(model: nn.Module, batch: Any) -> bool:
+    return is_transformers_model(model) and ("labels",) in tensors_of(batch)
+
+
 def usual_outputs(model: nn.Module, batch: Any) -> Any:
     """Runs the model on whatever in the batch is not the targets."""
     if not isinstance(batch, Mapping):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from peerward.core.autocast import ignore_autocast, outside_autocast
+from peerward.core.autocast import before_each_layer, ignore_autocast, outside_autocast
 from peerward.core.state import MAX_VALUE, Schema
 from peerward.tasks.base import Batch, Classifier, Objective, Samples
 from peerward.tasks.batches import to_device
@@ -69,9 +69,7 @@ class WorkingModels:
             used.append(torch.is_autocast_enabled(self.device.type))
 
         twin = copy_of(self._source).eval()
-        for module in twin.modules():
-            if not isinstance(module, torch.jit.ScriptModule):
-                module.register_forward_pre_hook(note)
+        before_each_layer(twin, note)
         ignore_autocast(twin, self.device)
         try:
             with torch.no_grad():

@@ -136,6 +136,9 @@ KINDS = {
         "", pooled(lambda m, x: m.net(m.words(x).mean(1)), words=lambda: nn.Embedding(20, 8)), ids
     ),
     "an unused layer": Kind("", pooled(lambda m, x: m.net(x), spare=lambda: nn.Linear(2, 2))),
+    "a frozen scripted layer": Kind(
+        "", lambda: nn.Sequential(torch.jit.script(nn.Linear(8, 8).requires_grad_(False)), mlp())
+    ),
     "Opacus's LSTM": Kind(
         "",
         pooled(lambda m, x: m.net(m.rnn(x)[0][:, -1]), rnn=lambda: DPLSTM(8, 8, batch_first=True)),
