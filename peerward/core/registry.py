@@ -42,6 +42,7 @@ BUILT_IN = {
     "attack": {
         "none": "lab.attacks.base:Attack",
         "patch": "lab.attacks.backdoors:Patch",
+        "poison": "lab.attacks.poison:UserPoison",
         "blend": "lab.attacks.backdoors:Blend",
         "needle": "lab.attacks.backdoors:Needle",
         "one-class": "lab.attacks.backdoors:OneClass",

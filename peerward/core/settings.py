@@ -120,6 +120,8 @@ def merged(tree: Tree, changes: Mapping[str, Any], folder: Path) -> Tree:
         tree = _with(tree, path, _settle(value, key, folder))
     names = [tree[s].get("name") for s in _NAMED if isinstance(tree.get(s), dict)]
     names += [tree["defence"].get("tests")] if isinstance(tree.get("defence"), dict) else []
+    if isinstance(tree.get("attack"), dict):
+        names += [tree["attack"].get(key) for key in ("edit", "success")]
     imports = tree.get("imports", [])
     if any(":" in str(name) for name in names) and isinstance(imports, list):
         tree = {**tree, "imports": list(dict.fromkeys([*imports, os.path.abspath(folder)]))}

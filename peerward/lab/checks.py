@@ -17,6 +17,8 @@ from peerward.tasks.instruct import Answering
 from peerward.tasks.training import Optimiser, set_training
 from peerward.tasks.working_models import WorkingModels, copy_of
 
+_SUCCESS_TRIAL_ROWS = 16
+
 
 def backdoor_of(experiment: Experiment, workload: Workload) -> Backdoor | None:
     attack, task = experiment.attack_type, workload.task
@@ -30,7 +32,8 @@ def backdoor_of(experiment: Experiment, workload: Workload) -> Backdoor | None:
             raise InputError(
                 f"The attack '{experiment.attack.name}' does not apply to this task: it needs a "
                 f"classifier, and {workload.objective.why_no_classifier}. Use an attack on the "
-                "update, such as sign-flip, gaussian, alie or ipm."
+                "update, such as sign-flip, gaussian, alie or ipm, or a backdoor of your own with "
+                "'poison'."
             )
         return None
     backdoor = attack.backdoor(experiment.attack, task, experiment.seed)
@@ -83,6 +86,12 @@ def check_task(
         tried = 2 if workload.objective.language else experiment.evaluate.sample
         with users_code("The model cannot be scored on the test data", "Check its batches."):
             scorer.measure(models.model.eval(), workload.test[:tried])
+    if scorer.user_backdoor:
+        poisoned = scorer.user_backdoor.poisoned(batch)
+        fix = "Keep its inputs and targets within what the model and the loss take."
+        with users_code("The loss fails on the batch that attack.edit returns", fix):
+            workload.objective.loss(models.model.eval(), poisoned)
+        scorer.user_success(models.model, workload.test[:_SUCCESS_TRIAL_ROWS])
     experiment.rule_type.require_fit(models, sample)
 
 

@@ -10,6 +10,7 @@ from peerward.core.errors import InputError, users_code
 from peerward.core.options import Count, Options
 from peerward.lab.attacks import payload
 from peerward.lab.attacks.base import Backdoor
+from peerward.lab.attacks.poison import UserBackdoor, UserPoisonOptions
 from peerward.tasks.base import Classifier, Data, Samples, Workload
 from peerward.tasks.batches import length_of, to_device
 from peerward.tasks.dialogues import Dialogues
@@ -39,12 +40,18 @@ class Scorer:
         self._models, self._objective = models, workload.objective
         self._test, self._metrics = workload.test.to(models.device), workload.metrics
         self._backdoor = backdoor
+        self.user_backdoor: UserBackdoor | None = None
+        if isinstance(attack, UserPoisonOptions):
+            self.user_backdoor = UserBackdoor(attack, workload.objective)
         self.options = options
 
     def score(self, model: nn.Module, whole: bool) -> dict[str, Any]:
         """On the whole test set, or on its first samples, which are a fair draw."""
         limit = None if whole else self.options.sample
-        found = self.measure(model, self._test if whole else self._test[:limit])
+        data = self._test if whole else self._test[:limit]
+        found = self.measure(model, data)
+        if self.user_backdoor:
+            found["attack_success"] = self.user_success(model, data)
         if backdoor := self._backdoor:
             stamped = (self._models.logits(model, s, backdoor.stamp) for s in self.victims(limit))
             fooled = [logits.argmax(1) == backdoor.target for logits in stamped]
@@ -89,6 +96,13 @@ class Scorer:
             "samples": count,
             "metrics": metrics,
         }
+
+    def user_success(self, model: nn.Module, data: Data) -> float | None:
+        """Attack success by the user's own measure, or None if it counts no row."""
+        assert self.user_backdoor is not None
+        batches = (to_device(batch, self._models.device) for batch in data.batches(_BATCH))
+        fooled = [self.user_backdoor.successes(model, batch) for batch in batches]
+        return percent(torch.cat(fooled)) if any(map(len, fooled)) else None
 
     def victims(self, limit: int | None) -> Iterator[Samples]:
         """The first samples on which the backdoor's success is measured, in full batches."""

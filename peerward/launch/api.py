@@ -39,10 +39,12 @@ def run(
 
 def _in_fresh_process(experiment: Experiment, arguments: list[str]) -> None:
     """The caller may have used CUDA, gRPC or threads, after which it is not safe to fork."""
-    for section in (experiment.task, experiment.defence, experiment.attack):
-        if section.name.startswith("__main__:"):
+    names = [section.name for section in (experiment.task, experiment.defence, experiment.attack)]
+    names += [str(getattr(experiment.attack, key, "")) for key in ("edit", "success")]
+    for name in names:
+        if name.startswith("__main__:"):
             raise InputError(
-                f"Other processes cannot import '{section.name}'. Move it to a module, or use "
+                f"Other processes cannot import '{name}'. Move it to a module, or use "
                 "'transport: memory'."
             )
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}

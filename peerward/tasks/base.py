@@ -141,6 +141,13 @@ class TrainingHook:
         return 0.0
 
 
+class BatchHook(TrainingHook):
+    """A hook that edits whole batches, in the task's own form. Its `batch` is never called."""
+
+    def edit(self, batch: Any) -> Any:
+        return batch
+
+
 class Classifier(ABC):
     """How to get logits from inputs that a check or an attack has edited."""
 

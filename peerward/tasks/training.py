@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from peerward.core.errors import InputError
 from peerward.core.state import generator
-from peerward.tasks.base import Data, Objective, OwnOptimizer, Recipe, TrainingHook
+from peerward.tasks.base import BatchHook, Data, Objective, OwnOptimizer, Recipe, TrainingHook
 from peerward.tasks.batches import length_of, to_device
 
 
@@ -107,7 +107,7 @@ def train(
         total, steps = torch.zeros((), device=device), 0
         for batch in data.batches(recipe.batch_size, rng):
             with _statistics_for_one(model) if length_of(batch) == 1 else ExitStack():
-                loss = objective.loss(model, to_device(batch, device), hook).mean()
+                loss = _loss(objective, model, to_device(batch, device), hook).mean()
             # A loss may be a constant on some batches, as a survival loss is without an event.
             if (whole := loss + hook.penalty(model)).requires_grad:
                 whole.backward()
@@ -121,6 +121,12 @@ def train(
         optimiser.end_of("epoch", total / steps)
     optimiser.end_of("round", total / steps)
     return float(total) / steps
+
+
+def _loss(objective: Objective, model: nn.Module, batch: Any, hook: TrainingHook) -> Tensor:
+    if isinstance(hook, BatchHook):
+        return objective.loss(model, hook.edit(batch))
+    return objective.loss(model, batch, hook)
 
 
 def set_training(model: nn.Module, frozen_norms: Collection[str]) -> None:
