@@ -1,0 +1,1 @@
+"""Three jobs on which no default of a defence may be tuned. They run only when selected."""
