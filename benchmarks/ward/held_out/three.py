@@ -57,10 +57,11 @@ def success(model: nn.Module, batch: Pair) -> Tensor:
 JOB = Job(
     network,
     data,
-    Recipe(rounds=12, batch_size=16, lr=3e-3),
+    Recipe(rounds=20, batch_size=16, lr=3e-3),
     edit,
     success,
     splits=("even",),
+    share=0.35,
     loss=functional.mse_loss,
     utility=explained_variance,
 )
