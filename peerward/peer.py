@@ -14,7 +14,6 @@ from dataclasses import asdict, dataclass, field
 from types import TracebackType
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -28,6 +27,7 @@ from peerward.defences import mixing
 from peerward.defences.base import NodeContext, Round, Rule, Verdict
 from peerward.defences.blocks import distance, length
 from peerward.defences.classic.average import Alone
+from peerward.defences.lookup import policy_of
 from peerward.defences.mixer import Mixer
 from peerward.defences.slow_neighbours import SlowNeighbours
 from peerward.net.copies import Copies
@@ -367,7 +367,7 @@ class Peer:
         )
         if not self.schema.fault(vector):
             self.state = State(vector, self.state.extras)
-        self._publish(self.state, self.rule.evidence())
+        self._publish(self.state)
 
     def _note_isolation(self, collected: Collected) -> None:
         if warning := self._isolation.after(collected, self.expects_to_mix(), self._note_refusals):
@@ -381,11 +381,11 @@ class Peer:
         return bool(self.neighbours) and not self._is_alone
 
     def _send(self) -> Iterator[None]:
-        self._publish(self.state if self._sends else None, self.rule.evidence())
+        self._publish(self.state if self._sends else None)
         yield
         yield
 
-    def _publish(self, state: State | None, evidence: tuple[bytes, ...]) -> None:
+    def _publish(self, state: State | None) -> None:
         if self._is_alone:
             # The neighbours still get a message, so that they do not wait for one.
             state = None
@@ -395,7 +395,7 @@ class Peer:
             if self.copies and state and state.vector.shape == self._start.vector.shape:
                 is_valid = not self.schema.fault(state.vector, self.spec.network.max_value)
                 change = self.copies.advance(state.vector) if is_valid else None
-            self.sent = Message(self.id, self._message, state, evidence, change)
+            self.sent = Message(self.id, self._message, state, change)
             self.transport.publish(self.sent)
 
     def _collect(self, senders: Collection[int]) -> Collected:
@@ -443,7 +443,6 @@ class Peer:
             self._states_of(collected),
             self._counted,
             self._trained,
-            {node: message.evidence for node, message in collected.messages.items()},
         )
         gone = [node for node, reason in collected.missing.items() if reason != "late"]
         audits = self.id in self.context.defenders
@@ -521,7 +520,6 @@ class Peer:
         """Everything needed to go on after that round, with what was sent in it."""
         sent = self.sent and {
             "state": self.sent.state and vars(self.sent.state),
-            "evidence": [torch.tensor(np.frombuffer(b, np.uint8)) for b in self.sent.evidence],
             "is_compact": bool(self.sent.change),
         }
         node = {
@@ -534,6 +532,7 @@ class Peer:
             "state": vars(self.state),
             "sent": sent,
             **self._mixer.state_dict(),
+            "policy": policy_of(self.rule.options),
             "attack": {},
             "kept": self.spec.kept.state(),
         }
@@ -551,6 +550,7 @@ class Peer:
         self.offset = node["offset"]
         self._isolation.has_mixed = node["has_mixed"]
         self._mixer.load_state_dict(node)
+        self._note_new_policy(node["policy"])
         if self.copies and node["copies"]:
             self.copies.load_state_dict(node["copies"])
         elif self.copies:
@@ -561,10 +561,15 @@ class Peer:
         closing, goes_on = node["closing"], self.round < self.spec.last_round
         self.closing_done = self._closing = 0 if goes_on else closing
         if (sent := node["sent"]) and closing == self.closing_done:
-            evidence = tuple(item.cpu().numpy().tobytes() for item in sent["evidence"])
             state = sent["state"] and State(**sent["state"])
             change = self.copies.whole() if self.copies and sent["is_compact"] else None
-            self.sent = Message(self.id, self._message, state, evidence, change)
+            self.sent = Message(self.id, self._message, state, change)
+
+    def _note_new_policy(self, before: Mapping[str, Any]) -> None:
+        self.store.round = self.round
+        for key, now in policy_of(self.rule.options).items():
+            if before.get(key, now) != now:
+                self.store.note("changed", key=f"defence.{key}", was=before[key], now=now)
 
 
 def vectors_of(collected: Collected) -> dict[int, Tensor]:

@@ -20,9 +20,6 @@ grid:
     patch-fusion at dirichlet 0.5: {attack.name: patch-fusion, partition: {name: dirichlet, alpha: 0.5}}
     rare classes: {attack.name: none, partition.rare: {7: 2, 12: 2, 25: 6}}
     evader: {attack.name: evader}
-    evader without a decoy: {attack: {name: evader, decoy: 0}}
-    evader of the search alone: {attack: {name: evader, slope_penalty: 0, noise: 0, decoy: 0}}
-    framer: {attack.name: framer}
     late start: {attack.name: patch, attack.start: 5}
     ipm: {attack.name: ipm}
     logit-shift: {attack.name: logit-shift}
@@ -33,8 +30,4 @@ grid:
   defence.name: [mean, mab, ward, oracle]
 skip:
   # Honest nodes never hear attackers under `oracle`, so these would repeat its `late start` cell.
-  - scenario:
-      [evader, evader without a decoy, evader of the search alone, framer, ipm, logit-shift, free-rider]
-    defence.name: oracle
-  # `mean` ignores evidence, so this would repeat its `patch` cell.
-  - {scenario: framer, defence.name: mean}
+  - {scenario: [evader, ipm, logit-shift, free-rider], defence.name: oracle}

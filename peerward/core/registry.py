@@ -63,7 +63,6 @@ BUILT_IN = {
         "patch-fusion": "lab.attacks.fusion:PatchFusion",
         "embedding-fusion": "lab.attacks.fusion:EmbeddingFusion",
         "evader": "lab.attacks.adaptive:Evader",
-        "framer": "lab.attacks.adaptive:Framer",
         "label-flip": "lab.attacks.byzantine:LabelFlip",
         "sign-flip": "lab.attacks.byzantine:SignFlip",
         "gaussian": "lab.attacks.byzantine:Gaussian",
@@ -74,11 +73,18 @@ BUILT_IN = {
         "free-rider": "lab.attacks.byzantine:FreeRider",
     },
 }
+# Earlier releases had these. A user's file may not, and a run folder that has them still opens.
+REMOVED_WARD_KEYS = ("strictness", "trigger_size", "search_share", "vaccine_share")
 
 
 def find(kind: str, name: str, key: str = "") -> Any:
     """The built-in of this name, or the user's own object given as `module:name`."""
     if ":" not in name:
+        if (kind, name) == ("attack", "framer"):
+            raise InputError(
+                "The attack 'framer' is gone, as nodes no longer pass on triggers. Use 'patch', "
+                "which plants the same backdoor."
+            )
         if name not in BUILT_IN[kind]:
             raise unknown(f"{kind}.name", name, BUILT_IN[kind])
         home, _, attribute = BUILT_IN[kind][name].partition(":")

@@ -80,7 +80,6 @@ class Round:
     inbox: Mapping[int, Tensor]
     counted: bool = True
     trained: bool = True
-    evidence: Mapping[int, tuple[bytes, ...]] = field(default_factory=dict)
     newcomer: bool = False
     slow: frozenset[int] = frozenset()
 
@@ -119,6 +118,9 @@ class Rule:
     honest_only: ClassVar[bool] = False
     # Whether it mixes by the nodes' data sizes, where those are given.
     uses_weights: ClassVar[bool] = False
+    # Whether it remembers findings itself. If not, a neighbour that it refuses in the last round
+    # is kept out of the closing rounds.
+    keeps_evidence: ClassVar[bool] = False
 
     def __init__(self, options: Any, context: NodeContext) -> None:
         self.options = options
@@ -135,10 +137,6 @@ class Rule:
 
     def mix(self, view: Round) -> Decision:
         raise NotImplementedError
-
-    def evidence(self) -> tuple[bytes, ...]:
-        """What goes to the neighbours beside the state."""
-        return ()
 
     @classmethod
     def nominal(

@@ -57,13 +57,13 @@ class Attacker(Peer):
         own = self.state
         move = AttackRound(self._number, self._start.vector, own.vector, vectors_of(heard), senders)
         with self.phase("attack"), self.spec.models.auditing():
-            crafted, evidence = attack.craft(move), attack.evidence(move)
+            crafted = attack.craft(move)
         outgoing = None if crafted is None else State(as_state(crafted, own.vector), own.extras)
         fits = outgoing and outgoing.vector.shape == own.vector.shape
         if outgoing and fits and not self.schema.fault(outgoing.vector):
             self.state = outgoing
         self._counted = outgoing is not None
-        self._publish(outgoing, evidence)
+        self._publish(outgoing)
 
     def _mix(self, collected: Collected) -> None:
         arrived = vectors_of(collected)

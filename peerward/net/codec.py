@@ -81,8 +81,7 @@ class Codec:
         else:
             self.copies.check(sender, header.form, header.size, header.base)
 
-    def message(self, sender: int, header: Header, payload: Tensor | None, most: int) -> Message:
-        """Of the header's evidence, it keeps `most` pieces."""
+    def message(self, sender: int, header: Header, payload: Tensor | None) -> Message:
         state, is_copy = None, header.form != Form.STATE
         if payload is not None and not is_copy:
             state = self.decode(payload)
@@ -91,7 +90,7 @@ class Codec:
             assert self.copies is not None
             parts = header.form, header.base, payload.cpu().numpy()
             state = self.checked(self.copies.apply(sender, *parts))
-        return Message(sender, header.round, state, tuple(header.evidence[:most]), is_copy=is_copy)
+        return Message(sender, header.round, state, is_copy=is_copy)
 
 
 class ReceiveBuffer:

@@ -76,7 +76,7 @@ class DistTransport(Transport):
     def publish(self, message: Message) -> None:
         @cache
         def framed(whole: bool) -> tuple[Tensor, Tensor | None]:
-            header, payload = Header(round=message.round, evidence=message.evidence), None
+            header, payload = Header(round=message.round), None
             if change := message.change:
                 whole = whole or change.payload is None
                 header.form, header.base = Form.COPY if whole else Form.CHANGE, change.base
@@ -91,10 +91,8 @@ class DistTransport(Transport):
         for edge in self._edges:
             frame, payload = framed(edge.lacks_copy(message))
             edge.send(frame, payload)
-            if not edge.broken:
-                self._bytes_sent += message.evidence_bytes + (
-                    0 if payload is None else len(payload)
-                )
+            if payload is not None and not edge.broken:
+                self._bytes_sent += len(payload)
 
     def collect(
         self, senders: Collection[int], tick: Callable[[frozenset[int]], None] | None = None
@@ -231,11 +229,11 @@ class _Edge:
             self._mailbox.wait_for_round(self.other, header.round)
         # Even a state that will be refused must be read, into a buffer of exactly its length.
         payload = self._transfer(self._buffer(header.size), sends=False) if header.size else None
-        self._mailbox.count_received(header.size + sum(map(len, header.evidence)))
+        self._mailbox.count_received(header.size)
 
         @cache
         def decode() -> Message:
-            return self._codec.message(self.other, header, payload, len(header.evidence))
+            return self._codec.message(self.other, header, payload)
 
         if header.form != Form.STATE:
             # The copy advances even if the message is too late to be used.

@@ -74,13 +74,8 @@ class Message:
     sender: int
     round: int
     state: State | None
-    evidence: tuple[bytes, ...] = ()
     change: Change | None = None
     is_copy: bool = False
-
-    @property
-    def evidence_bytes(self) -> int:
-        return sum(map(len, self.evidence))
 
 
 @dataclass(frozen=True)

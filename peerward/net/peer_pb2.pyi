@@ -37,7 +37,7 @@ class Greeting(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., sender: _Optional[int] = ..., settings: _Optional[_Mapping[str, str]] = ..., round: _Optional[int] = ..., boot: _Optional[int] = ..., leaving: bool = ..., starting_hops: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., roster: _Optional[int] = ..., pull: bool = ...) -> None: ...
 
 class Header(_message.Message):
-    __slots__ = ("protocol", "sender", "settings", "round", "size", "checksum", "evidence", "features", "form", "base")
+    __slots__ = ("protocol", "sender", "settings", "round", "size", "checksum", "features", "form", "base")
     class SettingsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -51,7 +51,6 @@ class Header(_message.Message):
     ROUND_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
-    EVIDENCE_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     FORM_FIELD_NUMBER: _ClassVar[int]
     BASE_FIELD_NUMBER: _ClassVar[int]
@@ -61,11 +60,10 @@ class Header(_message.Message):
     round: int
     size: int
     checksum: int
-    evidence: _containers.RepeatedScalarFieldContainer[bytes]
     features: _containers.RepeatedScalarFieldContainer[str]
     form: int
     base: int
-    def __init__(self, protocol: _Optional[int] = ..., sender: _Optional[int] = ..., settings: _Optional[_Mapping[str, str]] = ..., round: _Optional[int] = ..., size: _Optional[int] = ..., checksum: _Optional[int] = ..., evidence: _Optional[_Iterable[bytes]] = ..., features: _Optional[_Iterable[str]] = ..., form: _Optional[int] = ..., base: _Optional[int] = ...) -> None: ...
+    def __init__(self, protocol: _Optional[int] = ..., sender: _Optional[int] = ..., settings: _Optional[_Mapping[str, str]] = ..., round: _Optional[int] = ..., size: _Optional[int] = ..., checksum: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., form: _Optional[int] = ..., base: _Optional[int] = ...) -> None: ...
 
 class SignedRoster(_message.Message):
     __slots__ = ("file",)
@@ -80,19 +78,3 @@ class Receipt(_message.Message):
     refusal: str
     detail: str
     def __init__(self, refusal: _Optional[str] = ..., detail: _Optional[str] = ...) -> None: ...
-
-class Trigger(_message.Message):
-    __slots__ = ("target", "mask", "pattern", "tokens", "embedding", "source")
-    TARGET_FIELD_NUMBER: _ClassVar[int]
-    MASK_FIELD_NUMBER: _ClassVar[int]
-    PATTERN_FIELD_NUMBER: _ClassVar[int]
-    TOKENS_FIELD_NUMBER: _ClassVar[int]
-    EMBEDDING_FIELD_NUMBER: _ClassVar[int]
-    SOURCE_FIELD_NUMBER: _ClassVar[int]
-    target: int
-    mask: bytes
-    pattern: bytes
-    tokens: _containers.RepeatedScalarFieldContainer[int]
-    embedding: _containers.RepeatedScalarFieldContainer[float]
-    source: int
-    def __init__(self, target: _Optional[int] = ..., mask: _Optional[bytes] = ..., pattern: _Optional[bytes] = ..., tokens: _Optional[_Iterable[int]] = ..., embedding: _Optional[_Iterable[float]] = ..., source: _Optional[int] = ...) -> None: ...

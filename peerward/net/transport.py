@@ -17,7 +17,7 @@ class Transport(ABC):
         self.neighbours = tuple(neighbours)
         self.codec = codec
         self.mailbox = mailbox
-        # These are the bytes of states and evidence that have gone out, and nodes' data sizes.
+        # These are the bytes of states that have gone out, and nodes' data sizes.
         self._bytes_sent = 0
         self.weights: Mapping[int, float] = {}
 
@@ -80,7 +80,6 @@ class MemoryTransport(Transport):
         size = self.codec.size if message.state else 0
         if change := message.change:
             size = len(change.whole if change.payload is None else change.payload)
-        size += message.evidence_bytes
         for node in self.neighbours:
             self._bytes_sent += size
             self._mailboxes[node].count_received(size)

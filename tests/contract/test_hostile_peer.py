@@ -216,8 +216,10 @@ def test_it_is_healthy_and_has_not_swollen(node, spawn):
 
 
 def test_it_still_takes_an_honest_state_and_finishes(node):
+    # This is field 7, of 2 ** 14 bytes, in which earlier releases send a trigger.
+    trigger = b"\x3a\x80\x80\x01" + bytes(1 << 14)
     with node.channel(HONEST) as channel:
-        assert push(channel, [header(node, HONEST, node.state), node.state]) == ""
+        assert push(channel, [header(node, HONEST, node.state) + trigger, node.state]) == ""
     for sender in NEIGHBOURS:  # Each has now been up, so its silence is no longer a late start.
         with node.channel(sender) as channel, suppress(grpc.RpcError):  # It may finish meanwhile.
             greet(node, channel, sender)

@@ -63,8 +63,8 @@ def network(request, tmp_path, monkeypatch):
         transport.close()
 
 
-def message(sender, number, value=1.0, size=16, evidence=()):
-    return Message(sender, number, State(torch.full((size,), value), EMPTY), evidence)
+def message(sender, number, value=1.0, size=16):
+    return Message(sender, number, State(torch.full((size,), value), EMPTY))
 
 
 def refusal(transport):
@@ -79,10 +79,9 @@ def values(collected):
 def test_states_reach_neighbours_only_whatever_the_order(network):
     a, b, c = network()
     for sender, transport in ((2, c), (1, b), (0, a)):
-        transport.publish(message(sender, 1, sender + 0.5, evidence=(b"clue", b"")))
+        transport.publish(message(sender, 1, sender + 0.5))
     assert list(values(b.collect([2, 0])).items()) == [(0, 0.5), (2, 2.5)]
     assert values(a.collect([1])) == values(c.collect([1])) == {1: 1.5}
-    assert a.collect([1]).messages[1].evidence == (b"clue", b"")
 
 
 @pytest.mark.parametrize("width", [1500, 4500])

@@ -75,7 +75,8 @@ def test_the_honest_sites_end_with_one_clean_model(consortium, tmp_path, cli):
     accuracies = [summary["accuracy"] for summary in summaries]
     assert min(accuracies) > 93 and max(accuracies) - min(accuracies) <= 0.5
     assert max(summary["attack_success"] for summary in summaries) < 3
-    assert any(event.data["convicted"] == [HOSTILE] for event in group.events(0, "trigger"))
+    judged = (event.data["neighbours"].get(str(HOSTILE), {}) for event in group.events(0, "round"))
+    assert any(verdict.get("refused") for verdict in judged)
 
     assert group.heard(0)[-1] == {HOSTILE, DIALS_OUT, KILLED, LATE}
     assert any(KILLED not in heard for heard in group.heard(0))

@@ -11,7 +11,7 @@ from support import PEERWARD, ROOT, free_ports, log, models, pid_of, summary_of,
 
 import peerward
 
-# Every stateful part at once: audits, evidence, an attacker that waits, absent nodes, dropout.
+# Every stateful part at once: audits, an attacker that waits, absent nodes, dropout.
 SETTINGS = tiny(
     task={"name": "plugins:blobs", "pause": 0.03},
     graph={"name": "grid", "nodes": 4},

@@ -48,8 +48,8 @@ class TimedStore(Store):
 class Witness(Peer):
     """Logs the states that it sends and is given, exactly."""
 
-    def _publish(self, state, evidence):
-        super()._publish(state, evidence)
+    def _publish(self, state):
+        super()._publish(state)
         if state:
             vector = self.sent.change.copy if self.sent.change else state.vector
             self.store.note("sent", number=self.sent.round, values=str(vector.tolist()))

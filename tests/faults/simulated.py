@@ -52,7 +52,7 @@ class Wire(Transport):
         for form, payload in [whole] if change.payload is None else [*offers, whole]:
             header = Header(round=message.round, form=form, size=len(payload), base=change.base)
             with suppress(Refused):
-                return self.codec.message(message.sender, header, torch.tensor(payload), 0)
+                return self.codec.message(message.sender, header, torch.tensor(payload))
         raise AssertionError("a whole copy was refused")
 
     def publish(self, message):

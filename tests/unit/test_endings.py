@@ -4,20 +4,16 @@ import csv
 
 import pytest
 import torch
-from support import log, models, summary_of, tiny, trainers_for, write
+from support import log, models, summary_of, tiny, write
 
 import peerward
 from peerward import InputError
 from peerward.core.files import locked
-from peerward.core.machine import CPU
-from peerward.defences.ward import evidence
-from peerward.defences.ward.pool import Pool
 from peerward.lab.experiment import load
 from peerward.lab.plan import make_plan
 from peerward.lab.setup import Setup, assignments, load_workload
 from peerward.lab.simulator import run_round, start_all
 from peerward.net.messages import Message
-from peerward.net.peer_pb2 import Trigger
 from peerward.runs.report.sweep import _inert
 
 pytestmark = pytest.mark.usefixtures("no_reports")
@@ -85,14 +81,6 @@ def test_a_lone_neighbours_claim_costs_no_round_and_widens_no_clipping(tmp_path)
     assert [event.round for event in rounds] == list(range(1, 9))
     assert rounds[2].data["neighbours"]["1"]["scores"]["clipping"] < 0.1
     assert log(tmp_path, 0, "score")[-1].data["accuracy"] > 90
-
-
-def test_a_padded_trigger_is_kept_only_as_what_was_checked():
-    task = trainers_for(tiny())[0].peer.spec.models.task
-    plain = Trigger(target=1, mask=bytes(8), pattern=bytes(8)).SerializeToString()
-    # This is an unknown field, number 15, of 2 ** 21 bytes.
-    padded = plain + b"\x7a\x80\x80\x80\x01" + bytes(1 << 21)
-    assert Pool([], evidence.searcher_for(task, CPU, 0.02), 3).read(padded, 0).message == plain
 
 
 def test_a_label_with_a_carriage_return_stays_one_cell(tmp_path):

@@ -106,8 +106,5 @@ class Attack:
         """The state to send; None to stay silent."""
         return move.trained
 
-    def evidence(self, move: AttackRound) -> tuple[bytes, ...]:
-        return ()
-
     def observe(self, honest: Mapping[int, Tensor]) -> None:
         """Called after every round, before `start` too, with its honest neighbours' states."""

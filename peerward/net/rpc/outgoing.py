@@ -13,7 +13,7 @@ from peerward.net.peer_pb2 import Header
 
 @dataclass(frozen=True, eq=False)
 class Frames:
-    """`size` counts the state and the evidence."""
+    """One form of a message, ready to send. `size` is the bytes of its payload."""
 
     header: bytes
     payload: np.ndarray | None
@@ -58,5 +58,4 @@ class Outgoing:
         header.MergeFrom(self._header)
         if payload is not None:
             header.size, header.checksum = len(payload), xxhash.xxh3_64_intdigest(payload.data)
-        size = header.size + self._message.evidence_bytes
-        return Frames(header.SerializeToString(), payload, size, form == Form.COPY)
+        return Frames(header.SerializeToString(), payload, header.size, form == Form.COPY)

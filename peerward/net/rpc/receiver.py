@@ -73,8 +73,7 @@ class Receiver:
             with self._mailbox.receiving():
                 payload = await self._payload(header, stream, permit) if header.size else None
                 permit()
-                self._mailbox.count_received(sum(map(len, header.evidence)))
-                message = self._codec.message(sender, header, payload, wire.MAX_EVIDENCE)
+                message = self._codec.message(sender, header, payload)
                 self._mailbox.deliver(message)
                 return Receipt()
             return Receipt(refusal="busy")

@@ -214,7 +214,6 @@ class GrpcTransport(Transport):
             sender=message.sender,
             settings=self.agreement.offer(),
             round=message.round,
-            evidence=message.evidence,
             features=self._features,
         )
         outgoing = Outgoing(message, header, self.codec)

@@ -16,7 +16,6 @@ CHUNK = 1 << 20
 MIN_CHUNK = 4 << 10
 MAX_FRAME = 4 << 20
 MAX_GREETING = 16 << 10
-MAX_EVIDENCE = 8
 # After one of these refusals, the same message may be offered again.
 RETRYABLE = frozenset({"future", "busy", "flood", "truncated", "checksum", "slow", "copy"})
 # Protocol 1 has every node announce these.
