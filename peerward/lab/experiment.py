@@ -11,7 +11,7 @@ from pydantic import Field, SerializeAsAny
 from peerward.core import registry
 from peerward.core.errors import InputError, brief, unknown
 from peerward.core.options import Count, Options, Positive, Share, canonical, parse
-from peerward.core.settings import Tree, merged, read_yaml
+from peerward.core.settings import Tree, merged
 from peerward.defences.base import Rule, RuleOptions
 from peerward.defences.lookup import rule_type
 from peerward.lab.attacks.base import Attack, AttackOptions
@@ -21,6 +21,7 @@ from peerward.lab.partition import PartitionOptions
 from peerward.net.messages import ClosingRounds, NetworkOptions
 from peerward.net.topology import GraphOptions
 from peerward.privacy.options import PrivacyOptions
+from peerward.runs.earlier import require_current_attack, upgraded_settings
 from peerward.tasks.base import Optimizer, Recipe, Source, TaskOptions
 from peerward.tasks.user_task import UserSource
 
@@ -84,12 +85,21 @@ class Experiment(Options):
 
 
 def load(source: Path | Mapping[str, Any], changes: Mapping[str, Any] | None = None) -> Experiment:
+    if isinstance(source, Path):
+        require_current_attack(source)
     return from_tree(merged(read_tree(source), changes or {}, Path.cwd()))
+
+
+def load_task(source: Path | Mapping[str, Any], changes: Mapping[str, Any]) -> Experiment:
+    """The experiment without its defence and attack, for a command that needs only the task.
+    Those two may name modules that it has no reason to run, or an attack that is gone."""
+    tree = read_tree(source)
+    return load({key: tree[key] for key in tree if key not in ("defence", "attack")}, changes)
 
 
 def read_tree(source: Path | Mapping[str, Any]) -> Tree:
     if isinstance(source, Path):
-        return merged({}, read_yaml(source), source.parent)
+        return merged({}, upgraded_settings(source), source.parent)
     return merged({}, source, Path.cwd())
 
 

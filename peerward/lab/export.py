@@ -17,7 +17,7 @@ from peerward.core.machine import CPU
 from peerward.core.randomness import seeded
 from peerward.core.seeds import derive
 from peerward.core.state import Schema
-from peerward.lab.experiment import load, read_tree
+from peerward.lab.experiment import load_task
 from peerward.lab.setup import load_workload
 from peerward.runs import checkpoint, export, script_model
 from peerward.runs.earlier import description_in, has_stale_model
@@ -34,9 +34,6 @@ from peerward.runs.stored import (
     UNFINISHED,
     read_json,
 )
-
-# These may name modules, which an export has no reason to run.
-_NOT_NEEDED = ("defence", "attack")
 
 
 def export_model(run: Path, out: Path, node: int | None, changes: Mapping[str, Any]) -> str:
@@ -124,8 +121,7 @@ def _rebuild(
     run: Path, home: Path, out: Path, changes: Mapping[str, Any], saved: dict[str, Any] | None
 ) -> str:
     """From the checkpoint `saved`, or else from the node's final model."""
-    tree = {key: each for key, each in read_tree(run / CONFIG).items() if key not in _NOT_NEEDED}
-    experiment = load(tree, changes)
+    experiment = load_task(run / CONFIG, changes)
     if description := description_in(home):
         build = experiment.source.rebuild(experiment.task, description)
     else:

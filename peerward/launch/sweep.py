@@ -15,6 +15,7 @@ import torch
 from peerward.core.errors import InputError, RunError
 from peerward.core.files import locked, make_folder, require_empty, write_json
 from peerward.core.machine import cores
+from peerward.lab.experiment import load
 from peerward.lab.folder import check_graph
 from peerward.lab.plan import make_plan
 from peerward.lab.reading import data_checksum, data_lines
@@ -26,7 +27,7 @@ from peerward.runs.earlier import data_in, may_renumber
 from peerward.runs.notices import figures, in_words, percent
 from peerward.runs.report.page import write_report
 from peerward.runs.report.sweep import CELLS, INDEX, write_tables
-from peerward.runs.stored import FORMAT, SUMMARY, read_json
+from peerward.runs.stored import CONFIG, FORMAT, SUMMARY, read_json
 from peerward.tasks.base import Workload
 
 
@@ -141,7 +142,21 @@ def _data_key(cell: Cell, home: Path) -> str:
 
 
 def _home(out: Path, cell: Cell) -> Path:
-    return next((out / CELLS).glob(f"*-{cell.key}"), out / CELLS / cell.name)
+    if found := next((out / CELLS).glob(f"*-{cell.key}"), None):
+        return found
+    # A folder of an earlier release has another key if its sweep set a key that has since gone.
+    namesakes = sorted((out / CELLS).glob(cell.name.removesuffix(cell.key) + "?" * len(cell.key)))
+    return next((home for home in namesakes if _holds(home, cell)), out / CELLS / cell.name)
+
+
+def _holds(home: Path, cell: Cell) -> bool:
+    try:
+        stored = load(home / CONFIG)
+    except InputError:
+        return False
+    # Reading a file adds its own folder to the imports.
+    stored = stored.model_copy(update={"imports": cell.experiment.imports})
+    return Cell(cell.labels, stored).key == cell.key
 
 
 def _finished(home: Path) -> dict[str, Any] | None:

@@ -78,7 +78,7 @@ def latest(home: Path, device: torch.device) -> dict[str, Any] | None:
     if (path := next((path for path in paths if path.exists()), None)) is None:
         return None
     try:
-        return earlier.upgraded_checkpoint(load(path, device))
+        return earlier.upgraded_checkpoint(load(path, device), home)
     except (KeyError, TypeError) as error:
         raise damaged(path, repr(error)) from None
 

@@ -5,11 +5,45 @@ from pathlib import Path
 from typing import Any
 
 from peerward.core import events
-from peerward.runs.stored import DATA, DESCRIPTION, read_json
+from peerward.core.errors import InputError
+from peerward.core.registry import REMOVED_WARD_KEYS
+from peerward.core.settings import Tree, read_yaml
+from peerward.runs.stored import CONFIG, DATA, DESCRIPTION, JOINED, PLAN, read_json
+
+# A neighbour whose last state did harm starts with this much evidence against it.
+_HARMED = 2.0
 
 
-def upgraded_checkpoint(tree: dict[str, Any]) -> dict[str, Any]:
-    """With every key that a checkpoint has today."""
+def upgraded_settings(file: Path) -> Tree:
+    """The settings in a file. If it is a run folder's own, the keys that `ward` has lost are left
+    out. In any other file they stay, so that its author is told of them."""
+    tree = read_yaml(file)
+    defence = tree.get("defence")
+    if _is_stored(file) and isinstance(defence, dict) and defence.get("name") == "ward":
+        tree["defence"] = {k: v for k, v in defence.items() if k not in REMOVED_WARD_KEYS}
+    return tree
+
+
+def require_current_attack(file: Path) -> None:
+    """Raises if `file` is the settings of a run whose attack can no longer be run."""
+    attack = read_yaml(file).get("attack") if _is_stored(file) else None
+    if not isinstance(attack, dict):
+        return
+    name = attack.get("name")
+    if name == "framer" or (name == "evader" and {"stealth", "allowance"} <= attack.keys()):
+        raise InputError(
+            f"{file.parent} was run with an earlier release's attack '{name}', which is gone, so "
+            "it cannot be resumed or run again. Its report, bundle, export and audit still work. "
+            "Start a new run in another folder."
+        )
+
+
+def _is_stored(file: Path) -> bool:
+    return file.name == CONFIG and (file.parent / PLAN).exists()
+
+
+def upgraded_checkpoint(tree: dict[str, Any], home: Path) -> dict[str, Any]:
+    """The checkpoint from the node's folder `home`, with every key that one has today."""
     node = tree["node"]
     added = {
         # These came after 6aa89d1.
@@ -24,11 +58,46 @@ def upgraded_checkpoint(tree: dict[str, Any]) -> dict[str, Any]:
         "constants": [],
         "slow": {},
         "trigger": {},
-        # This came after a238d5c.
+        # These came after a238d5c.
         "script": None,
+        "policy": {},
     }
-    sent = node["sent"] and {"is_compact": False} | node["sent"]
-    return tree | {"node": added | node | {"sent": sent}}
+    upgraded = added | node
+    upgraded["sent"] = node["sent"] and {"is_compact": False} | node["sent"]
+    # `policy` came with the memory that `ward` has today.
+    if "policy" not in node and _defence_of(upgraded, home) == "ward":
+        upgraded["policy"] = {"mode": "refuse", "trust": [], "block": []}
+        upgraded["rule"] = _upgraded_ward_memory(node["rule"])
+    return tree | {"node": upgraded}
+
+
+def _defence_of(node: Mapping[str, Any], home: Path) -> str | None:
+    """The name of the rule that wrote an earlier checkpoint. Only a script's may say so itself."""
+    out = home.parent.parent
+    if node["script"]:
+        return node["script"]["defence"]
+    if (out / JOINED).exists():
+        return read_json(out / JOINED)["defence"]["name"]
+    return read_yaml(out / CONFIG)["defence"]["name"] if (out / CONFIG).exists() else None
+
+
+def _upgraded_ward_memory(old: Mapping[str, Any]) -> dict[str, Any]:
+    """What still has a meaning of the memory of `ward` from before it had detectors."""
+    records = old.get("neighbours", {})
+    memory: dict[str, Any] = {
+        "evidence": {
+            node: max(record["doubt"], _HARMED if record["harmed"] else 0.0)
+            for node, record in records.items()
+        },
+        "idle": [int(node) for node, record in records.items() if record.get("idle")],
+    }
+    if "step" in old:
+        memory["yardsticks"] = {"own": old["step"]}
+    if "first" in old.get("losses", {}):
+        memory["first_loss"] = old["losses"]["first"]
+    if "sentences" in old:
+        memory["detectors"] = {"sentences": {"known": old["sentences"]}}
+    return memory
 
 
 def upgraded_model_rest(state: dict[str, Any]) -> dict[str, Any]:

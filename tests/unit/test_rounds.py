@@ -35,7 +35,7 @@ def test_ward_refuses_byzantine_neighbours_and_no_honest_ones(tmp_path, attack):
     settings = tiny(
         task={"name": "digits"},
         graph={"name": "complete", "nodes": 4},
-        defence={"name": "ward", "search_share": 0},
+        defence="ward",
         attack={"name": attack, "attackers": [3], "start": 2},
         training={"rounds": 3, "epochs": 2},
     )

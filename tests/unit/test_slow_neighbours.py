@@ -64,9 +64,8 @@ def test_nothing_is_kept_of_a_neighbour_that(slow, then):
 def test_under_ward_the_others_learn_the_classes_of_a_named_site_only(named):
     """Node 3 alone holds two classes, and sends once in five rounds. One node stands for all."""
     network, graph = {"quorum": 0.5, "slow_sites": named}, {"name": "complete", "nodes": 4}
-    defence = {"name": "ward", "search_share": 0.01}
     training = {"epochs": 1, "lr": 0.002}
-    settings = tiny(task="digits", defence=defence, graph=graph, network=network, training=training)
+    settings = tiny(task="digits", defence="ward", graph=graph, network=network, training=training)
     trainers = trainers_for(settings)
     everything = Samples.joined([each.data for each in trainers])
     owners = torch.where(everything.labels >= 8, 3, torch.arange(len(everything)) % 4)

@@ -1,6 +1,8 @@
 """What each release stored still opens. Their code wrote stored/, from stored_programs.py."""
 
+import html
 import json
+import re
 import shutil
 
 import pytest
@@ -11,11 +13,14 @@ from scripts import same, sites
 from support import PEERWARD, TESTS, log, models, summary_of, write
 
 import peerward
-from peerward.defences.ward import rule
-from peerward.defences.ward.charges import Charge
-from peerward.defences.ward.triggers import TriggerTest
+from peerward.core.settings import read_yaml
+from peerward.defences.ward.rule import Ward
+from peerward.lab.experiment import load_task
+from peerward.lab.sweep import load_sweep
+from peerward.launch.sweep import _home
 from peerward.net.certificates import Credentials, read_certificate
 from peerward.net.membership import Membership
+from peerward.runs.earlier import upgraded_checkpoint
 
 RELEASES = ["6aa89d1", "a238d5c"]
 
@@ -53,16 +58,88 @@ def test_a_finished_run_keeps_the_numbers_of_its_classes(stored, cli, tmp_path, 
 def test_a_checkpoint_of_ward_resumes_with_its_refusals(stored, release, monkeypatch):
     out = stored / release / "ward"
     before = log(out, 0, "round")[-1]
-    # With no test left to find anything, only what the checkpoint holds can refuse a neighbour.
-    monkeypatch.setattr(TriggerTest, "_charge", lambda *_: Charge(0.0, ""))
-    screen = rule.screen
-    monkeypatch.setattr(rule, "screen", lambda *given: {node: {} for node in screen(*given)})
+    # With no detector, only what the checkpoint holds can refuse a neighbour.
+    monkeypatch.setattr(Ward, "detectors", lambda *_: [])
     peerward.run(out / "config.yaml", out, resume=True, quiet=True)
     after = log(out, 0, "round")[-1]
     assert (before.round, log(out, 0, "start")[-1].round, after.round) == (3, 3, 4)
     for event in (before, after):
         assert [n for n, verdict in event.data["neighbours"].items() if verdict["refused"]] == ["3"]
     assert "earlier rounds" in after.data["neighbours"]["3"]["reason"]
+    assert not log(out, 0, "changed")
+
+
+def test_a_stored_run_of_ward_resumes_from_the_users_file_once_its_keys_are_removed(stored):
+    out = stored / "a238d5c/ward"
+    settings = read_yaml(out / "config.yaml")
+    file = write(stored / "config.yaml", settings)
+    with pytest.raises(peerward.InputError, match=r"defence.strictness, .* gone .* Remove them"):
+        peerward.run(file, out, resume=True)
+    write(file, settings | {"defence": {"name": "ward", "trust": [3]}})
+    peerward.run(file, out, resume=True, quiet=True)
+    assert [event.data["now"] for event in log(out, 0, "changed")] == [[3]]
+    assert "trusted" in log(out, 0, "round")[-1].data["neighbours"]["3"]["reason"]
+
+
+@pytest.mark.parametrize("name", ["ward", "plugins:Spy"])
+def test_only_the_memory_of_ward_is_upgraded(tmp_path, name):
+    records = {
+        "1": {"doubt": 0.5, "harmed": True, "idle": False},
+        "2": {"doubt": 2.5, "harmed": True},
+        "3": {"doubt": 0.25, "harmed": False, "idle": True},
+    }
+    memory = {"neighbours": records, "step": 0.1, "losses": {"first": 2.0, "lowest": 1.0}}
+    memory |= {"sentences": [[5, 6]], "pool": [], "stand-ins": {}}
+    (tmp_path / "peerward.json").write_text(json.dumps({"format": 1, "defence": {"name": name}}))
+    saved = {"node": {"round": 1, "sent": None, "rule": memory}}
+    upgraded = upgraded_checkpoint(saved, tmp_path / "nodes/0")
+    expected = {
+        "evidence": {"1": 2.0, "2": 2.5, "3": 0.25},
+        "idle": [3],
+        "yardsticks": {"own": 0.1},
+        "first_loss": 2.0,
+        "detectors": {"sentences": {"known": [[5, 6]]}},
+    }
+    assert upgraded["node"]["rule"] == (expected if name == "ward" else memory)
+    assert upgraded_checkpoint(upgraded, tmp_path / "nodes/0") == upgraded
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_log_of_ward_is_reported_with_its_refusals_and_triggers(stored, release, cli):
+    out = stored / release / "ward"
+    assert cli("report", out)[0] == 0
+    page = (out / "report.html").read_text()
+    assert "Refused: node 3 (an attacker; " in page and "found it in node 3" in page
+    assert log(out, 0, "round")[-1].data["neighbours"]["3"]["reason"] in html.unescape(page)
+    assert not re.search(r"\b(guilt|doubt|alarms?|convicted)\b", page)
+
+
+@pytest.mark.parametrize(
+    "attack",
+    [{"name": "framer", "steps": 60}, {"name": "evader", "stealth": 0.5, "allowance": 2.0}],
+    ids=lambda attack: attack["name"],
+)
+def test_a_run_of_an_attack_that_is_gone_opens_and_is_not_resumed(stored, cli, tmp_path, attack):
+    out = stored / "a238d5c/ward"
+    settings = read_yaml(out / "config.yaml")
+    write(out / "config.yaml", settings | {"attack": settings["attack"] | attack})
+    assert cli("report", out)[0] == cli("bundle", out, "--out", tmp_path / "b.json")[0] == 0
+    assert cli("export", out, "--out", tmp_path / "shipped")[0] == 0
+    assert load_task(out / "config.yaml", {}).task.name == settings["task"]["name"]
+    today = write(tmp_path / "e.yaml", settings | {"defence": "ward"})
+    for file in (out / "config.yaml", today):
+        status, _, error = cli("run", file, "--out", out, "--resume")
+        assert status == 2 and f"attack '{attack['name']}', which is gone" in error
+
+
+def test_a_sweep_finds_the_cell_that_it_ran_with_a_key_that_is_gone(stored, tmp_path):
+    home = shutil.copytree(stored / "a238d5c/ward", tmp_path / "cells/ward_seed0-0123456789")
+    settings = read_yaml(home / "config.yaml") | {"seed": 0}
+    write(home / "config.yaml", settings | {"defence": settings["defence"] | {"strictness": 3.0}})
+    sweep = {"base": settings | {"defence": "ward"}, "grid": {"defence.name": ["ward"]}}
+    file = write(tmp_path / "s.yaml", sweep)
+    (same_cell,), (other,) = (load_sweep(file, each, {}) for each in ({}, {"defence.clip": 9}))
+    assert _home(tmp_path, same_cell) == home != _home(tmp_path, other)
 
 
 @pytest.mark.parametrize("release", RELEASES)
