@@ -16,7 +16,13 @@ from peerward.core.errors import InputError, listed
 from peerward.core.randomness import seeded
 from peerward.core.state import checksum
 from peerward.defences.base import NodeContext, Rule
-from peerward.defences.lookup import check_inputs, defenders_at_site, refuse_unmet
+from peerward.defences.lookup import (
+    check_inputs,
+    defenders_at_site,
+    refuse_unmet,
+    require_known_ids,
+    warnings_of_ids,
+)
 from peerward.joining import loop_state
 from peerward.joining.audit_batches import (
     checksum_of,
@@ -136,6 +142,9 @@ class _Script:
             return self._start(spec, _unlinked(settings.id), on_failure)
         folder = node_folder(settings.out, site.id)
         links = site.links(folder, lambda text: say(f"warning: node {site.id} {text}"))
+        if not links.has_roster:
+            for text in warnings_of_ids(settings.defence, links.neighbours):
+                say(f"warning: {text}")
         spec = self._spec(site.id, links.neighbours, generators)
         if site.listen:
             require_free(site.listen, ORPHAN_SECONDS * folder.exists())
@@ -149,6 +158,7 @@ class _Script:
         return self._start(spec, connect, on_failure)
 
     def as_rank(self, job: Job, on_failure: ExitStack) -> ScriptPeer:
+        require_known_ids(self.settings.defence, job.world)
         self._take_first_model(job)
         neighbours = self.settings.neighbours_of(job.rank, job.world)
         spec = job.together(lambda: self._spec(job.rank, neighbours))

@@ -7,6 +7,7 @@ from typing import Any
 from peerward.core.errors import InputError, listed
 from peerward.core.files import make_folder, require_empty, write_json, write_text
 from peerward.core.settings import dump_yaml
+from peerward.defences.lookup import policy_of
 from peerward.lab.experiment import Experiment, load
 from peerward.privacy.ledger import LEDGER
 from peerward.runs.earlier import data_in
@@ -29,6 +30,8 @@ def check(out: Path, experiment: Experiment, resume: bool) -> None:
         require_empty(out, "Choose another folder with --out, or go on from it with --resume.")
     elif (out / CONFIG).exists():
         before, now = binding(load(out / CONFIG)), binding(experiment)
+        # Each node logs a change in these. They stay in `binding`, as all ranks must agree on them.
+        before |= {f"defence.{key}": now[f"defence.{key}"] for key in policy_of(experiment.defence)}
         for key in before | now:
             is_longer = key in _MAY_GROW and now[key] > before[key]
             if before.get(key) != now.get(key) and not is_longer:

@@ -6,8 +6,9 @@ from dataclasses import asdict, dataclass
 from functools import lru_cache
 from typing import Any
 
+from peerward.core.errors import listed
 from peerward.core.seeds import derive
-from peerward.defences.lookup import check_inputs, refuse_unmet
+from peerward.defences.lookup import blocks_all, check_inputs, refuse_unmet, require_known_ids
 from peerward.lab.experiment import Experiment
 from peerward.lab.graphs import diffusion
 from peerward.lab.graphs.layout import Layout, eclipsed, headcount, lay_out
@@ -55,7 +56,11 @@ class Plan:
             for node in set(self.nodes) - self.layout.attackers:
                 around = (node, *self.layout.graph[node])
                 counts[sum(not varies or self.takes_part(n, number) for n in around)].add(node)
-        return check_inputs(experiment.rule_type, experiment.defence, counts)
+        unmet, warnings = check_inputs(experiment.rule_type, experiment.defence, counts)
+        honest = (node for node in self.nodes if node not in self.layout.attackers)
+        if alone := [n for n in honest if blocks_all(experiment.defence, self.layout.graph[n])]:
+            warnings.append(f"defence.block has every neighbour of node {listed(alone)}")
+        return unmet, warnings
 
     def require_met(self) -> None:
         refuse_unmet(self.experiment.defence, self.preconditions()[0])
@@ -108,6 +113,7 @@ def make_plan(experiment: Experiment) -> Plan:
         attack.eclipse,
         experiment.seed,
     )
+    require_known_ids(defence, len(layout.graph))
     honest = frozenset(layout.graph) - layout.attackers
     auditors = {"none": frozenset[int](), "placed": layout.places, "all": honest}
     return Plan(experiment, layout, auditors[experiment.rule_type.audits])

@@ -13,7 +13,7 @@ from peerward.core.errors import InputError, listed, unknown
 from peerward.core.files import locked
 from peerward.core.machine import keep_freed_memory, start_device
 from peerward.core.settings import Tree, merged
-from peerward.defences.lookup import check_inputs, defenders_at_site, refuse_unmet
+from peerward.defences.lookup import check_inputs, defenders_at_site, refuse_unmet, warnings_of_ids
 from peerward.lab import folder
 from peerward.lab.experiment import Experiment, from_tree, read_tree
 from peerward.lab.plan import make_plan
@@ -62,8 +62,7 @@ def _assignment(
         plan = make_plan(experiment)
         plan.require_met()
         planned = plan.layout.neighbours(site.id) if site.id in plan.nodes else ()
-        has_roster = site.consortium or (links.membership and links.membership.roster)
-        if not (set(neighbours) <= set(planned) if has_roster else neighbours == planned):
+        if not (set(neighbours) <= set(planned) if links.has_roster else neighbours == planned):
             raise InputError(
                 f"Node {site.id} with neighbours {listed(neighbours)} is not in the graph of "
                 f"{site.experiment}. `peerward plan` lists each node's neighbours."
@@ -74,6 +73,8 @@ def _assignment(
         raise InputError("'oracle' and training.participation need a whole experiment, not a site.")
     unmet, warnings = check_inputs(rule, experiment.defence, {len(neighbours) + 1: {site.id}})
     refuse_unmet(experiment.defence, unmet)
+    if not links.has_roster:
+        warnings += warnings_of_ids(experiment.defence, neighbours)
     defenders = defenders_at_site(rule, experiment.defence, [site.id, *neighbours])
     assignment = Assignment(
         site.id, neighbours, defenders, frozenset(), slice(None), None, site.weights

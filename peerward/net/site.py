@@ -103,6 +103,11 @@ class Links:
     def neighbours(self) -> tuple[int, ...]:
         return tuple(sorted(self.addresses))
 
+    @property
+    def has_roster(self) -> bool:
+        """Whether a roster decides the neighbours, which may then change while the site runs."""
+        return bool(self.site.consortium or (self.membership and self.membership.roster))
+
 
 def load_site(path: Path, changes: Tree) -> tuple[Site, Tree]:
     """The site's own keys, and the rest, which are an experiment's."""
