@@ -15,7 +15,7 @@ from peerward.core.files import require_format, write_text
 FORMAT = 1
 LOG = "events.jsonl"
 # These are the outcome of a round, so a resumed node drops them for the round that it runs again.
-_RESULTS = frozenset({"round", "score", "trigger", "warning", "missing"})
+_RESULTS = frozenset({"round", "score", "trigger", "unusual", "warning", "missing"})
 
 
 @dataclass(frozen=True)

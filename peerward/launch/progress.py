@@ -7,12 +7,13 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from peerward.core.errors import listed
-from peerward.runs.notices import figures, in_words, notice, percent
+from peerward.runs.notices import figures, in_words, left_out, notice, percent
 from peerward.runs.record import Record
 
 _ROWS_SHOWN = 15
 _NOTICES = 40
+# Notes of unusual states may take only this many of those, so that warnings still have room.
+_UNUSUAL = 10
 
 
 class Progress:
@@ -24,6 +25,7 @@ class Progress:
         )
         self._rows: list[dict[str, str]] = []
         self._said: set[str] = set()
+        self._unusual = 0
 
     def __enter__(self) -> Self:
         if self._console.is_terminal:
@@ -47,7 +49,9 @@ class Progress:
         fresh = record.refresh()
         for event in fresh:
             if (text := notice(event)) and not any(text in said for said in self._said):
-                self.say(f"round {event.round}: node {event.node} {text}")
+                self._unusual += event.kind == "unusual"
+                if event.kind != "unusual" or self._unusual <= _UNUSUAL:
+                    self.say(f"round {event.round}: node {event.node} {text}")
         reached = [node.rounds_done for node in record.honest if node.id not in gone]
         while len(self._rows) < min(reached, default=0):
             number = len(self._rows) + 1
@@ -55,7 +59,7 @@ class Progress:
                 "round": f"{number}/{record.rounds}",
                 **figures(record.scores(number)),
                 "attack success": percent(record.score(number, "attack_success")),
-                "distrusted": listed(record.distrusted(number)) or "nobody",
+                **left_out(record.senders(number, "refused"), record.senders(number, "blocked")),
             }
             self._rows.append(row)
             if not self._console.is_terminal:

@@ -17,7 +17,7 @@ from peerward.core.events import LOG, read
 from peerward.core.files import make_folder, write_text
 from peerward.core.options import parse
 from peerward.core.settings import read_yaml
-from peerward.runs.record import NodeRecord
+from peerward.runs.record import NodeRecord, outcome
 from peerward.runs.stored import CONFIG, JOINED, read_json
 
 MAX_BYTES = 16 << 20
@@ -34,10 +34,12 @@ class _Part(BaseModel):
 
 
 class Edge(_Part):
-    """Counts of rounds, and the commonest reasons for a refusal with their counts."""
+    """Counts of rounds, and the commonest reasons for a refusal with their counts. A blocked state
+    counts as neither heard nor refused."""
 
     heard: Whole = 0
     refused: Whole = 0
+    blocked: Whole = 0
     missing: Whole = 0
     reasons: Annotated[dict[Text, Whole], Field(max_length=_REASONS)] = {}
 
@@ -100,21 +102,26 @@ def _result(node: NodeRecord, defence: str, given: Mapping[str, float]) -> dict[
 
 
 def _edges(node: NodeRecord) -> dict[int, Edge]:
-    heard, reasons = Counter[int](), defaultdict[int, Counter[str]](Counter)
-    for number in node.rounds:
-        for other, verdict in node.verdicts(number).items():
-            heard[other] += 1
-            if verdict.get("refused"):
-                reasons[other][_without_quotes(verdict.get("reason", "refused"))] += 1
+    heard, blocked = Counter[int](), Counter[int]()
+    reasons = defaultdict[int, Counter[str]](Counter)
+    for other, verdict in node.all_verdicts():
+        if outcome(verdict) == "blocked":
+            blocked[other] += 1
+            continue
+        heard[other] += 1
+        # The reason of a state that was mixed may quote too, and is left out whole.
+        if verdict.get("refused"):
+            reasons[other][_without_quotes(verdict.get("reason", "refused"))] += 1
     missing = Counter(event.data["sender"] for event in node.others["missing"])
     return {
         other: Edge(
             heard=heard[other],
             refused=reasons[other].total(),
+            blocked=blocked[other],
             missing=missing[other],
             reasons=dict(reasons[other].most_common(_REASONS)),
         )
-        for other in sorted(heard.keys() | missing.keys())
+        for other in sorted(heard.keys() | blocked.keys() | missing.keys())
     }
 
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from peerward.core.errors import listed
 from peerward.core.events import Event
+from peerward.runs.record import outcome
 
 if TYPE_CHECKING:
     from peerward.runs.prometheus import Metrics
@@ -24,6 +25,10 @@ def notice(event: Event) -> str | None:
     data = event.data
     if event.kind == "warning":
         return str(data["text"])
+    if event.kind == "unusual":
+        return f"mixed node {data['sender']}{data['text'].removeprefix('mixed')}"
+    if event.kind == "changed":
+        return f"goes on with {data['key']} changed from {data['was']} to {data['now']}"
     if event.kind == "missing":
         return f"went on without node {data['sender']} ({data['reason']})"
     if event.kind == "waiting":
@@ -40,8 +45,8 @@ def notice(event: Event) -> str | None:
         )
     if event.kind == "closing" and data["number"] >= data["of"]:
         if (gap := max(data["distances"].values(), default=None)) is None:
-            return "has closed with no neighbour to compare its model with"
-        return f"has closed within {gap:.2g} of each trusted neighbour, as a share of its weights"
+            return "has closed with no accepted state to compare its model with"
+        return f"has closed within {gap:.2g} of each accepted state, as a share of its weights"
     if event.kind == "dropped" and data["reason"] not in _ROUTINE:
         sender = "an unknown sender" if data["sender"] is None else f"node {data['sender']}"
         verb = "was turned away by" if data["reason"] == "unwelcome" else "refused"
@@ -54,6 +59,12 @@ def figures(scores: Mapping[str, Any]) -> dict[str, str]:
     if scores.get("accuracy") is not None or not scores.get("metrics"):
         return {"accuracy": percent(scores.get("accuracy"))}
     return {name: number(value) for name, value in scores["metrics"].items()}
+
+
+def left_out(refused: list[int], blocked: list[int]) -> dict[str, str]:
+    """The columns of a round's line that say whose states were not mixed."""
+    shown = {"refused": listed(refused) or "nobody"}
+    return shown | {"blocked": listed(blocked)} if blocked else shown
 
 
 def number(value: float | None) -> str:
@@ -109,13 +120,18 @@ class SiteObserver:
 
     def _end_round(self, event: Event) -> None:
         verdicts = event.data.get("neighbours", {})
-        refused = {n: found.get("reason", "") for n, found in verdicts.items() if found["refused"]}
+        outcomes = {node: outcome(verdict) for node, verdict in verdicts.items()}
+        refused = [node for node in outcomes if outcomes[node] == "refused"]
+        blocked = [node for node in outcomes if outcomes[node] == "blocked"]
         if self._rounds:
-            scores = in_words(figures(self._score))
-            distrusted = listed(refused) or "nobody"
-            self._say(f"round {event.round}/{self._rounds}  {scores}  distrusted {distrusted}")
+            shown = figures(self._score) | left_out(refused, blocked)
+            self._say(f"round {event.round}/{self._rounds}  {in_words(shown)}")
         else:
-            for node, reason in refused.items():
+            for node in refused:
+                reason = verdicts[node].get("reason", "")
                 self._once(node, f"round {event.round}: refused node {node}: {reason}")
+            for node in blocked:
+                line = f"round {event.round}: left out node {node}, which is in defence.block"
+                self._once((node, "blocked"), line)
             self._said_before = self._said
         self._said, self._score = set(), {}

@@ -36,7 +36,8 @@ class Metrics:
         self._loss = cache(partial(gauge, "loss", "Training loss in the last round"))
         self._metric = gauge("metric", "The task's metrics on the node's test data", "name")
         self._weight = gauge("weight", "A neighbour's weight in the last mix", "neighbour")
-        self._refused = gauge("refused", "1 while the defence refuses a neighbour", "neighbour")
+        self._refused = gauge("refused", "1 while a neighbour is refused or blocked", "neighbour")
+        self._score = gauge("score", "A neighbour's scores in the last round", "neighbour", "name")
         self._seconds = counter("seconds", "Time spent", "phase")
         self._bytes = counter("bytes", "Bytes of states", "direction")
         self._dropped = counter("dropped", "Messages refused", "sender", "reason")
@@ -74,7 +75,10 @@ class Metrics:
                 self._seconds.labels(phase).inc(seconds)
             for direction in ("sent", "received"):
                 self._bytes.labels(direction).inc(data[f"bytes_{direction}"])
+            self._score.clear()
             for node in self._neighbours:
                 verdict = data.get("neighbours", {}).get(node, {"weight": 0})
                 self._weight.labels(node).set(verdict.get("weight", float("nan")))
                 self._refused.labels(node).set(verdict.get("refused", False))
+                for name, value in verdict.get("scores", {}).items():
+                    self._score.labels(node, name).set(value)

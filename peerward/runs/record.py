@@ -1,15 +1,33 @@
 """A run as its nodes' event logs tell it."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal
 
 from peerward.core.errors import RunError, listed
 from peerward.core.events import LOG, Event, Tail
 from peerward.runs.stored import FORMAT
+
+# A state that is `watched` or `trusted` had a finding, and was mixed in spite of it.
+Outcome = Literal["blocked", "refused", "watched", "trusted", "unusual", "mixed"]
+# These are how `ward` begins its reasons. A log has no other record of the outcome.
+_OUTCOMES: dict[str, Outcome] = {
+    "it is in defence.block": "blocked",
+    "mixed in watch mode": "watched",
+    "mixed since it is trusted": "trusted",
+    "mixed, though": "unusual",
+}
+
+
+def outcome(verdict: Mapping[str, Any]) -> Outcome:
+    """What became of a state, from its verdict as it is logged."""
+    for beginning, found in _OUTCOMES.items():
+        if verdict.get("reason", "").startswith(beginning):
+            return found
+    return "refused" if verdict.get("refused") else "mixed"
 
 
 def node_folder(out: Path, node: int) -> Path:
@@ -65,6 +83,10 @@ class NodeRecord:
         found = self.rounds.get(number, {}).get("neighbours", {})
         return {int(node): verdict for node, verdict in found.items()}
 
+    def all_verdicts(self) -> list[tuple[int, dict[str, Any]]]:
+        """Each verdict of every round, after the id of the neighbour that it is on."""
+        return [each for number in self.rounds for each in self.verdicts(number).items()]
+
 
 class Record:
     """`nodes` are the entries of a plan. Call `refresh` to read what the logs have gained."""
@@ -95,24 +117,20 @@ class Record:
             metrics[name] = float(f"{fmean(values):.6g}") if values else None
         return {"accuracy": self.score(number, "accuracy"), "metrics": metrics}
 
-    def distrusted(self, number: int) -> list[int]:
-        return sorted(
-            {
-                other
-                for node in self.honest
-                for other, verdict in node.verdicts(number).items()
-                if verdict.get("refused")
-            }
-        )
+    def senders(self, number: int, wanted: Outcome) -> list[int]:
+        """The nodes whose state had this outcome at some honest node in that round."""
+        verdicts = (each for node in self.honest for each in node.verdicts(number).items())
+        return sorted({other for other, verdict in verdicts if outcome(verdict) == wanted})
 
     def refused(self, hostile: bool) -> float | None:
-        """Of the states that honest nodes got from such neighbours, the percentage refused."""
+        """Of the states that honest nodes got from such neighbours, the percentage refused.
+        Blocked states are left out, as the defence did not judge them."""
         return mean(
             100.0 * verdict.get("refused", False)
             for node in self.honest
-            for number in node.rounds
-            for other, verdict in node.verdicts(number).items()
+            for other, verdict in node.all_verdicts()
             if other in self.nodes and (self.nodes[other].role == "attacker") == hostile
+            if outcome(verdict) != "blocked"
         )
 
     def require_mixing(self) -> None:

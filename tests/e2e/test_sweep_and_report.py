@@ -12,7 +12,7 @@ import pytest
 from consortium import cross_entropy
 from scipy.stats import kendalltau
 from scripts import sites
-from support import PEERWARD, log, pid_of, summary_of, tiny, until, write
+from support import PEERWARD, TESTS, log, pid_of, summary_of, tiny, until, write
 from user_models import X, Y, mlp
 
 import peerward
@@ -33,8 +33,10 @@ def test_the_report_of_a_defended_run(visit, tmp_path):
     assert f"{summary['accuracy']:.1f}%" in page.inner_text("#accuracy")
     assert f"{summary['hostile_refused']:.1f}%" in page.inner_text("#hostile_refused")
     assert page.is_visible("#graph") and page.is_visible("#curves")
-    assert "found it in node 0" in page.locator("#triggers .real").first.inner_text()
-    assert page.locator("#triggers img").count() and page.locator("#samples img").count() == 6
+    assert page.locator("#samples img").count() == 6
+    assert "defence.trust" in page.inner_text("#advice")
+    page.click("#scores summary")
+    assert "slopes" in page.inner_text("#scores thead") and page.locator("#scores b").count()
     assert "Read 1,438 training" in page.inner_text("#data")
     assert "finished its 2 rounds" in page.inner_text("#verdict-ending")
     assert "did not get through" in page.inner_text("#verdict-attack")
@@ -43,6 +45,12 @@ def test_the_report_of_a_defended_run(visit, tmp_path):
     assert "toward class 7" in page.locator("#trust td.refused").first.get_attribute("title")
     assert "audit" in page.inner_text("#costs") and "sent" in page.inner_text("#costs")
     assert page.inner_text("#health") == "No warnings."
+
+
+def test_the_report_shows_the_picture_of_a_trigger(visit, tmp_path):
+    page = visit(write_report(TESTS / "stored/a238d5c/ward", tmp_path / "report.html"))
+    assert "found it in node 3" in page.locator("#triggers .real").first.inner_text()
+    assert page.locator("#triggers img").count()
 
 
 def test_the_report_compares_exposure_and_warns_of_ill_health(visit, tmp_path):
@@ -193,4 +201,5 @@ def test_a_sites_report_claims_only_what_the_site_saw(visit, tmp_path):
         peer.sync()
     verdict = visit(write_report(tmp_path)).inner_text("#verdict")
     assert "This site finished its 1 round." in verdict and "cannot" in verdict
+    assert "findings on node 1." in verdict and "refused every state" in verdict
     assert "Refused: node 1 (1 of its 1 states)" in verdict

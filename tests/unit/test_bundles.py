@@ -1,12 +1,14 @@
 """What a bundle holds and leaves out, and bad input to `bundle` and `report`."""
 
 import json
+import shutil
 
 import pytest
 from safetensors import safe_open
-from support import log, summary_of, tiny
+from support import summary_of, tiny
 
 import peerward
+from peerward.core.events import Event, append
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +19,7 @@ def run(tmp_path_factory):
     return out
 
 
-def test_it_has_scores_and_refusals_and_no_secret_trigger_or_path(run, cli, tmp_path):
+def test_it_has_scores_and_refusals_and_no_secret_or_path(run, cli, tmp_path):
     assert cli("bundle", run, "--out", tmp_path / "b.json")[0] == 0
     text = (tmp_path / "b.json").read_text()
     site = json.loads(text)["sites"][1]
@@ -25,8 +27,23 @@ def test_it_has_scores_and_refusals_and_no_secret_trigger_or_path(run, cli, tmp_
     assert site["neighbours"]["0"]["refused"] > 0 == site["neighbours"]["2"]["refused"]
     with safe_open(run / "nodes/1/checkpoint.safetensors", "pt") as file:
         secret = file.metadata()["tree"].split('"secret": "')[1].split('"')[0]
-    picture = log(run, 1, "trigger")[0].data["png"]
-    assert not any(private in text for private in (secret, picture[:60], str(run.parent)))
+    assert not any(private in text for private in (secret, str(run.parent)))
+
+
+def test_it_withholds_the_words_of_refusals_of_mixed_states_and_of_triggers(run, cli, tmp_path):
+    finding = "it has been trained on a few words far more than on any others: 'Jane Doe'"
+    mixed = f"mixed in watch mode, though {finding}"
+    verdicts = {0: {"refused": True, "reason": finding}, 2: {"refused": False, "reason": mixed}}
+    logged = [
+        Event("unusual", 1, 3, {"sender": 2, "text": mixed}),
+        Event("trigger", 1, 3, {"name": "a1", "text": "Jane Doe", "png": "Jane"}),
+        Event("round", 1, 3, {"neighbours": verdicts, "bytes_sent": 0}),
+    ]
+    copy = shutil.copytree(run, tmp_path / "run")
+    append(copy / "nodes/1/events.jsonl", logged)
+    assert cli("bundle", copy, "--out", tmp_path / "b.json")[0] == 0
+    text = (tmp_path / "b.json").read_text()
+    assert "a few words far more" in text and "Jane" not in text
 
 
 def test_a_private_site_shares_only_the_scores_that_its_user_gives(cli, tmp_path, no_reports):

@@ -1,4 +1,4 @@
-"""What a reader should notice in a run: trust, rejections, triggers, costs and ill health."""
+"""What a reader should notice in a run: refusals, scores, triggers, costs and ill health."""
 
 import math
 from collections import Counter, defaultdict
@@ -7,7 +7,8 @@ from itertools import groupby
 from typing import Any
 
 from peerward.core.errors import listed
-from peerward.runs.record import Record, mean
+from peerward.runs.notices import notice
+from peerward.runs.record import Record, mean, outcome
 
 _EXPLODED = 5.0
 _ONE_CLASS = 95.0
@@ -57,7 +58,7 @@ def trust(record: Record) -> dict[str, Any]:
             for other, verdict in node.verdicts(number).items():
                 heard.setdefault(other, {})[number] = verdict
         edges += [(node.id, other, verdicts) for other, verdicts in heard.items()]
-    edges.sort(key=lambda edge: -sum(bool(found.get("refused")) for found in edge[2].values()))
+    edges.sort(key=lambda edge: -sum(outcome(found) == "refused" for found in edge[2].values()))
     rows = [
         {
             "node": node,
@@ -75,14 +76,45 @@ def trust(record: Record) -> dict[str, Any]:
 def _cell(verdicts: dict[int, dict[str, Any]]) -> dict[str, Any]:
     reasons = defaultdict(list)
     for number, found in verdicts.items():
-        if found.get("refused"):
+        if outcome(found) == "refused":
             reasons[found.get("reason", "refused")].append(number)
     return {
         "heard": len(verdicts),
         "refused": sum(map(len, reasons.values())),
+        "blocked": sum(outcome(found) == "blocked" for found in verdicts.values()),
         "trust": mean(found.get("trust", found.get("weight")) for found in verdicts.values()),
         "reasons": [f"round {spans(numbers)}: {reason}" for reason, numbers in reasons.items()],
     }
+
+
+def highest_scores(record: Record) -> dict[str, Any]:
+    """For each edge, the highest score of each of ward's detectors, and the highest evidence. The
+    edges with the highest scores come first."""
+    edges: dict[tuple[int, int], dict[str, float]] = defaultdict(dict)
+    for node in record.honest:
+        for other, found in node.all_verdicts():
+            scores = found.get("scores", {})
+            # The scores of other rules, and of earlier releases, have no threshold of 1.
+            if "evidence" not in scores:
+                continue
+            highest = edges[node.id, other]
+            for name, value in scores.items():
+                if name != "clipping" and value is not None:
+                    highest[name] = max(value, highest.get(name, value))
+    names = sorted({name for highest in edges.values() for name in highest} - {"evidence"})
+    rows = sorted(edges.items(), key=lambda row: -max(row[1].values(), default=0))
+    return {"names": [*names, "evidence"], "rows": rows[:EDGES_SHOWN]}
+
+
+def notes(record: Record, kind: str) -> list[str]:
+    """A line for each event of this kind, in the console's words. Nodes that say the same in one
+    round share a line."""
+    nodes: dict[tuple[int, str | None], dict[int, None]] = defaultdict(dict)
+    events = (event for node in record.honest for event in node.others[kind])
+    for event in sorted(events, key=lambda event: event.round):
+        nodes[event.round, notice(event)][event.node] = None
+    when = "After" if kind == "changed" else "In"
+    return [f"{when} round {at}, node {listed(who)} {text}." for (at, text), who in nodes.items()]
 
 
 def triggers(record: Record, at_site: bool) -> list[dict[str, Any]]:
@@ -94,8 +126,8 @@ def triggers(record: Record, at_site: bool) -> list[dict[str, Any]]:
         entry["by"].setdefault(event.node, []).extend(event.data["convicted"])
     attackers = {node.id for node in record.nodes.values() if node.role == "attacker"}
     for entry in found.values():
-        accused = {other for others in entry["by"].values() for other in others}
-        entry["real"] = None if at_site else bool(accused & attackers)
+        suspects = {other for others in entry["by"].values() for other in others}
+        entry["real"] = None if at_site else bool(suspects & attackers)
     return sorted(found.values(), key=lambda entry: not entry["real"])
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from peerward.core.errors import listed
 from peerward.runs.notices import number
-from peerward.runs.record import Record
+from peerward.runs.record import Outcome, Record, outcome
 
 # A clean model also gives the attacker's answer to a few triggered samples.
 _CLEAN, _THROUGH = 5.0, 50.0
@@ -31,15 +31,17 @@ def scored_round(record: Record) -> int:
 
 
 def verdict(
-    record: Record, summary: Mapping[str, Any], attack: str, at_site: bool
+    record: Record, summary: Mapping[str, Any], attack: str, defence: str, at_site: bool
 ) -> list[Sentence]:
     """`record` is of the whole run, and `summary` of its `scored_round`."""
     is_known = not at_site or summary["attack_success"] is not None
     found = [
         _ending(record, at_site),
-        _attack(record, summary, attack) if is_known else _signs(record),
+        _attack(record, summary, attack) if is_known else _findings(record, defence),
         _worst(summary),
         _refusals(record, at_site),
+        *_by_policy(record, at_site),
+        _alone(record, at_site),
     ]
     return [sentence for sentence in found if sentence]
 
@@ -83,23 +85,30 @@ def _attack(record: Record, summary: Mapping[str, Any], attack: str) -> Sentence
     refused = summary["hostile_refused"]
     if refused is None or refused >= _KEPT_OUT:
         return Sentence("attack", "good", f"{name} was kept out of the honest nodes' models.")
+    states = "states that were not blocked" if _senders(record, "blocked", False) else "states"
     text = (
-        f"{name} reached the honest nodes, which let in {100 - refused:.0f}% of its states. It has "
-        "no trigger, so compare the scores with those under the defence oracle."
+        f"{name} reached the honest nodes, which let in {100 - refused:.0f}% of its {states}. It "
+        "has no trigger, so compare the scores with those under the defence oracle."
     )
     return Sentence("attack", "bad", text)
 
 
-def _signs(record: Record) -> Sentence:
-    events = [event for node in record.honest for event in node.others["trigger"]]
-    if suspects := sorted({other for event in events for other in event.data["convicted"]}):
-        text = f"Its audits found signs of a backdoor in node {listed(suspects)}."
-        return Sentence("attack", "bad", f"{text} A site cannot rule out a false alarm.")
-    text = (
-        "Its log has no trigger, for which only ward searches, and only on some tasks. A site "
-        "cannot measure whether an unknown attack got through."
-    )
-    return Sentence("attack", "plain", text)
+def _findings(record: Record, defence: str) -> Sentence:
+    """What a site can say of an attack, as it knows of no attacker."""
+    unknown = "A site cannot measure whether an unknown attack got through."
+    if defence != "ward":
+        return Sentence("attack", "plain", f"Only ward reports findings. {unknown}")
+    suspects = {
+        other
+        for node in record.honest
+        for other, found in node.all_verdicts()
+        # A state that was not valid is refused unaudited, and so has no scores.
+        if found.get("scores") and outcome(found) in ("refused", "watched", "trusted")
+    }
+    if not suspects:
+        return Sentence("attack", "plain", f"Its audits had no finding. {unknown}")
+    text = f"Its audits had findings on node {listed(sorted(suspects))}."
+    return Sentence("attack", "bad", f"{text} A site cannot rule out a false positive.")
 
 
 def _worst(summary: Mapping[str, Any]) -> Sentence | None:
@@ -114,19 +123,50 @@ def _worst(summary: Mapping[str, Any]) -> Sentence | None:
 
 
 def _refusals(record: Record, at_site: bool) -> Sentence:
-    given, refused = Counter[int](), Counter[int]()
+    if senders := _senders(record, "refused", at_site):
+        return Sentence("refused", "plain", f"Refused: {senders}.")
+    return Sentence("refused", "plain", "Nobody was refused.")
+
+
+def _by_policy(record: Record, at_site: bool) -> list[Sentence]:
+    """What the user's `mode`, `trust` and `block` decided."""
+    texts: dict[Outcome, str] = {
+        "watched": "Mixed in watch mode, and would otherwise have been refused",
+        "trusted": "Mixed in spite of findings, by defence.trust",
+        "blocked": "Left out by defence.block, without an audit",
+    }
+    return [
+        Sentence(wanted, "plain", f"{text}: {senders}.")
+        for wanted, text in texts.items()
+        if (senders := _senders(record, wanted, at_site))
+    ]
+
+
+def _alone(record: Record, at_site: bool) -> Sentence | None:
+    """The nodes that got states and mixed none of them. That is no failure of the run."""
+    alone, causes = [], set[str]()
     for node in record.honest:
-        for at in node.rounds:
-            for other, found in node.verdicts(at).items():
-                given[other] += 1
-                refused.update([other] if found.get("refused") else [])
-    if not refused:
-        return Sentence("refused", "plain", "Nobody was refused.")
+        outcomes = {outcome(found) for _, found in node.all_verdicts()}
+        if outcomes and outcomes <= {"blocked", "refused"} and not node.isolated:
+            alone.append(node.id)
+            causes |= outcomes
+    if not alone:
+        return None
+    subject = "This site" if at_site and not record.honest[1:] else f"Node {listed(alone)}"
+    cause = " or ".join(sorted(causes))
+    return Sentence("alone", "plain", f"{subject} {cause} every state, and so trained alone.")
+
+
+def _senders(record: Record, wanted: Outcome, at_site: bool) -> str:
+    """The nodes whose states had this outcome, each with how many had. It is empty if none had."""
+    verdicts = [each for node in record.honest for each in node.all_verdicts()]
+    given = Counter(other for other, _ in verdicts)
+    counts = Counter(other for other, found in verdicts if outcome(found) == wanted)
 
     def about(other: int) -> str:
         is_hostile = other in record.nodes and record.nodes[other].role == "attacker"
         role = "" if at_site else "an attacker; " if is_hostile else "honest; "
-        return f"node {other} ({role}{refused[other]:,} of its {given[other]:,} states)"
+        return f"node {other} ({role}{counts[other]:,} of its {given[other]:,} states)"
 
-    senders = sorted(refused, key=lambda other: (-refused[other] / given[other], other))
-    return Sentence("refused", "plain", f"Refused: {listed(map(about, senders), _SENDERS_NAMED)}.")
+    senders = sorted(counts, key=lambda other: (-counts[other] / given[other], other))
+    return listed(map(about, senders), _SENDERS_NAMED)
