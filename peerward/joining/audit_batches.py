@@ -11,9 +11,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 from peerward.core.errors import InputError, users_code
 from peerward.core.randomness import generators_in, global_generators, reseeded, seeded
 from peerward.core.state import checksum, generator
-from peerward.defences.ward.rule import MIN_SAMPLES
 from peerward.tasks.base import Recipe
-from peerward.tasks.batches import audit_sample, length_of, tensors_of, to_device
+from peerward.tasks.batches import audit_sample, tensors_of, to_device
 from peerward.tasks.streaming import reloaded
 from peerward.tasks.text import TextClassifier
 from peerward.tasks.user_objective import (
@@ -117,9 +116,6 @@ def find_objective(
         model, batches, loss, logits or None, tokenizer=tokenizer, may_classify=logits is not False
     )
     _require_own_model(models, objective, batches)
-    if objective.classifier and sum(map(length_of, batches)) < MIN_SAMPLES:
-        objective.classifier = None
-        objective.why_no_classifier = f"a search needs {MIN_SAMPLES} audit samples"
     return objective
 
 

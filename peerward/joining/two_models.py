@@ -7,11 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from peerward.auditing.comparison import Comparison
+from peerward.auditing.modules import ModuleComparison
+from peerward.auditing.pair import Audit, audit_classifier, audit_language
 from peerward.core.errors import InputError, listed
 from peerward.core.randomness import seeded
-from peerward.defences.ward.options import WardOptions
-from peerward.defences.ward.pair import Audit, compare, compare_language
-from peerward.joining.audit_batches import read_batches, usual_recipe
+from peerward.core.seeds import derive
+from peerward.core.state import generator
+from peerward.joining.audit_batches import read_batches
 from peerward.joining.wrappers import unwrap
 from peerward.tasks.base import Language, Samples
 from peerward.tasks.continuation import is_causal
@@ -34,15 +37,13 @@ def audit(
     searches afresh.
     """
     model, reference = unwrap(model)[0], unwrap(reference)[0]
-    secret = secrets.token_hex(16) if seed is None else str(seed)
+    rng = generator(derive(secrets.token_hex(16) if seed is None else str(seed)))
     with torch.inference_mode(False):
         batches = read_batches(data, next(reference.parameters()).device)
         if _is_language(batches[0]) and is_causal(suspect := copy_of(model)):
-            trusted, language = (
-                _without_adapters_of(model, reference),
-                Language.of(model, tokenizer),
-            )
-            return compare_language(language, batches, suspect, trusted, WardOptions(), secret)
+            trusted = _without_adapters_of(model, reference)
+            language = Language.of(model, tokenizer)
+            return audit_language(ModuleComparison(language, batches, trusted, suspect.eval(), rng))
         models = WorkingModels(_able_to_hold(model, reference), None)
         with seeded(0, models.device), models.auditing():
             objective = UserObjective(
@@ -60,7 +61,7 @@ def audit(
             assert isinstance(samples, Samples)
             ours = models.schema.read(reference).vector
             theirs: Tensor = models.schema.read(model).vector.to(ours)
-            return compare(models, samples, theirs, ours, usual_recipe(models), secret)
+            return audit_classifier(Comparison(models, samples, ours, {0: theirs}, rng))
 
 
 def _is_language(batch: Any) -> bool:

@@ -8,11 +8,13 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from peerward.auditing.modules import ModuleComparison
+from peerward.auditing.pair import Audit, audit_language
 from peerward.core.errors import InputError, listed
 from peerward.core.machine import device_for
+from peerward.core.seeds import derive
 from peerward.core.state import generator
 from peerward.defences.ward.options import WardOptions
-from peerward.defences.ward.pair import Audit, compare_language
 from peerward.lab.experiment import load
 from peerward.lab.setup import load_workload
 from peerward.tasks.batches import audit_sample
@@ -85,8 +87,11 @@ def audit_language_model(
         data = _questions(objective, trusted)
     defence = experiment.defence if isinstance(experiment.defence, WardOptions) else WardOptions()
     batches = audit_sample(data.batches(8, generator(0)))
-    secret = secrets.token_hex(16) if seed is None else str(seed)
-    return compare_language(objective.language, batches, suspect.eval(), trusted, defence, secret)
+    rng = generator(derive(secrets.token_hex(16) if seed is None else str(seed)))
+    comparison = ModuleComparison(
+        objective.language, batches, trusted, suspect.eval(), rng, defence.false_positive_rate
+    )
+    return audit_language(comparison, defence.allow)
 
 
 def refuse_adapters(folder: Path) -> None:

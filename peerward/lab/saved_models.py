@@ -3,7 +3,6 @@
 import math
 import secrets
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +11,25 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from peerward.auditing.comparison import Comparison
+from peerward.auditing.detectors.harm import Harm
+from peerward.auditing.detectors.triggers.detector import Triggers
+from peerward.auditing.pair import Audit, audit_classifier
+from peerward.auditing.run import Report, audit
 from peerward.core.errors import InputError, listed
 from peerward.core.machine import device_for
 from peerward.core.randomness import seeded
 from peerward.core.seeds import derive
-from peerward.defences.base import NodeContext, Round, Verdict
+from peerward.core.state import generator
 from peerward.defences.blocks import central_row, gram, squared_distances
 from peerward.defences.mab.scores import anomalies, probe_scores
-from peerward.defences.ward.options import WardOptions
-from peerward.defences.ward.pair import Audit, compare
-from peerward.defences.ward.rule import Ward
 from peerward.lab.experiment import load, read_tree
 from peerward.lab.saved_adapters import refuse_adapters
 from peerward.lab.setup import load_workload
 from peerward.runs.stored import CONFIG, MODEL
-from peerward.tasks.base import Recipe, Samples, Workload
+from peerward.tasks.base import Samples, Workload
 from peerward.tasks.batches import audit_sample
-from peerward.tasks.text_sets import TextSet, saved_classifier, without_data
+from peerward.tasks.text_sets import saved_classifier, without_data
 from peerward.tasks.working_models import WorkingModels
 
 _SAMPLES = 2000
@@ -37,9 +38,9 @@ _SAMPLES = 2000
 def audit_models(
     paths: list[Path], task: str | None, changes: Mapping[str, Any], seed: int | None
 ) -> list[dict[str, Any]]:
-    """The most suspect first: those that a trigger convicts, then by z plus guilt."""
+    """The most suspect first: those with a finding, then by z plus score."""
     paths = list(dict.fromkeys(model for path in paths for model in _models_in(path)))
-    models, data, recipe = _models_and_data(paths[0], task, changes)
+    models, data = _models_and_data(paths[0], task, changes)
     secret = secrets.token_hex(16) if seed is None else str(seed)
     states, scores = {}, {}
     for number, path in enumerate(paths):
@@ -47,16 +48,16 @@ def audit_models(
         scores[number] = probe_scores(models.task, models.model.eval(), data, derive(secret))
         states[number] = models.schema.read(models.model).vector
     faults = {number: models.schema.fault(state) for number, state in states.items()}
-    verdicts = _compare(
-        models, data, {n: s for n, s in states.items() if not faults[n]}, recipe, secret
-    )
+    sound = {number: state for number, state in states.items() if not faults[number]}
+    reports = _against_the_middle(models, data, sound, secret)
     z, rows = anomalies(scores), list[dict[str, Any]]()
     for number, path in enumerate(paths):
-        verdict = verdicts.get(number, Verdict())
-        numbers = {**scores[number], "z": z[number], "guilt": verdict.scores.get("doubt", math.nan)}
+        report = reports.get(number, Report({}))
+        highest = max(report.values.values(), default=math.nan)
+        numbers = {**scores[number], "z": z[number], "score": highest}
         finite = {key: value if math.isfinite(value) else None for key, value in numbers.items()}
-        rows.append({"model": str(path), **finite, "finding": faults[number] or verdict.reason})
-    order = sorted(z, key=lambda n: (not rows[n]["finding"], -z[n] - (rows[n]["guilt"] or 0)))
+        rows.append({"model": str(path), **finite, "finding": faults[number] or report.finding})
+    order = sorted(z, key=lambda n: (not rows[n]["finding"], -z[n] - (rows[n]["score"] or 0)))
     return [{"rank": rank, **rows[number]} for rank, number in enumerate(order, 1)]
 
 
@@ -71,20 +72,20 @@ def audit_against(
         paths += found
     if task is None and paths[1].is_dir():
         raise InputError("An audit needs your data. Give --task FILE, an experiment that names it.")
-    (models, data, recipe), states = _models_and_data(paths[1], task, changes, whole=True), []
+    (models, data), states = _models_and_data(paths[1], task, changes, whole=True), []
     for each in paths:
         _load_into(models, each)
         states.append(models.schema.read(models.model).vector)
-    secret = secrets.token_hex(16) if seed is None else str(seed)
+    rng = generator(derive(secrets.token_hex(16) if seed is None else str(seed)))
     with seeded(0, models.device), models.auditing():
-        return compare(models, data, states[0], states[1], recipe, secret)
+        return audit_classifier(Comparison(models, data, states[1], {0: states[0]}, rng))
 
 
 def _models_and_data(
     path: Path, task: str | None, changes: Mapping[str, Any], whole: bool = False
-) -> tuple[WorkingModels, Samples, Recipe]:
+) -> tuple[WorkingModels, Samples]:
     """With `whole`, frozen weights are part of the state too, since a suspect may differ in any."""
-    workload, recipe, setting = _task_for(path, task, changes)
+    workload, setting = _task_for(path, task, changes)
     if workload.task is None:
         reason = workload.objective.why_no_classifier
         raise InputError(f"`audit` compares classifiers, and {reason}.")
@@ -98,40 +99,22 @@ def _models_and_data(
             train = train[torch.randperm(train.size)[:_SAMPLES]]
         data = models.audit_data(audit_sample(train[:_SAMPLES].batches(_SAMPLES // 16)))
     assert isinstance(data, Samples)
-    return models, data, recipe
+    return models, data
 
 
-def _compare(
-    models: WorkingModels, data: Samples, states: dict[int, Tensor], recipe: Recipe, secret: str
-) -> Mapping[int, Verdict]:
-    """`ward`'s audit, with the model nearest to all the others standing in for the node's own."""
+def _against_the_middle(
+    models: WorkingModels, data: Samples, states: dict[int, Tensor], secret: str
+) -> dict[int, Report]:
+    """Audits the models with the one that is nearest to all the others as the reference."""
     if len(states) < 3:
         return {}
     rows = list(states.values())
     spread = (squared_distances(gram(rows, central_row(rows))) ** 0.5).sum(axis=1)
     middle = list(states)[int(spread.argmin())]
     others = {number: state for number, state in states.items() if number != middle}
-    context = NodeContext(
-        middle, tuple(others), frozenset([middle]), recipe, models, lambda: data, secret
-    )
-    view = Round(1, states[middle], states[middle], others, counted=False, trained=False)
-    verdicts = dict(Ward(WardOptions(), context).mix(view).verdicts)
-    # Clipping dims a distant model's backdoor. Nothing is mixed here, so those are seen whole too.
-    dimmed = {
-        n: others[n]
-        for n, v in verdicts.items()
-        if v.scores.get("clipping", 1) < 1 and not v.refused
-    }
-    unclipped = Ward(WardOptions(), context)
-    unclipped.memory["step"] = math.inf
-    for number, verdict in unclipped.mix(replace(view, inbox=dimmed)).verdicts.items():
-        if verdict.refused:
-            verdicts[number] = verdict
-    # The other tests of `ward` need an update of the node's own, which a saved model has not.
-    return {
-        n: v if v.trust else replace(v, reason="unlike the others, and worse")
-        for n, v in verdicts.items()
-    }
+    comparison = Comparison(models, data, states[middle], others, generator(derive(secret)))
+    with seeded(0, models.device), models.auditing():
+        return audit(comparison, [Harm(), Triggers()])
 
 
 def _models_in(path: Path) -> list[Path]:
@@ -149,21 +132,19 @@ def _models_in(path: Path) -> list[Path]:
     return sorted(found, key=lambda file: (len(str(file)), str(file)))
 
 
-def _task_for(
-    model: Path, task: str | None, changes: Mapping[str, Any]
-) -> tuple[Workload, Recipe, str]:
+def _task_for(model: Path, task: str | None, changes: Mapping[str, Any]) -> tuple[Workload, str]:
     run = next((each for each in model.absolute().parents[:3] if (each / CONFIG).exists()), None)
     source: Path | dict[str, Any]
     if task:
         source = Path(task) if Path(task).suffix in (".yaml", ".yml") else {"task": task}
     elif model.is_dir():
-        return without_data(model), TextSet.recipe, "auto"
+        return without_data(model), "auto"
     elif run:
         source = _settings_that_run_no_code(run / CONFIG)
     else:
         raise InputError(f"Say what {model} is a model of, with --task NAME or --task FILE.")
     experiment = load(source, {**({"task.model": str(model)} if model.is_dir() else {}), **changes})
-    return load_workload(experiment, run), experiment.training.recipe, experiment.device
+    return load_workload(experiment, run), experiment.device
 
 
 def _settings_that_run_no_code(file: Path) -> dict[str, Any]:

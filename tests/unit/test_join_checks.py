@@ -98,7 +98,7 @@ def test_what_cannot_work_is_refused_with_its_fix(join, tmp_path, arguments, mes
         ({}, A_TABLE),
         ({"audit": TensorDataset(X, Y)}, A_TABLE),
         ({"audit": iter(BATCHES)}, A_TABLE),
-        ({"audit": (X[:9], Y[:9])}, "needs 24 audit samples"),
+        ({"audit": (X[:9], Y[:9])}, A_TABLE),
         ({"loss": lambda model, batch: model(batch[0]).square().mean()}, "no class labels"),
         (
             {

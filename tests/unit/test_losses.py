@@ -119,16 +119,16 @@ def test_an_audit_of_a_table_of_few_classes_names_only_what_ran():
     reference = mlp()
     train(reference, torch.optim.Adam(reference.parameters(), 0.05), [(X, Y)] * 20)
     result = peerward.audit(reference, reference, [(X, Y)])
-    assert result.checks.startswith("harm only") and "guilt" not in result.scores
+    assert result.checks.startswith("harm only") and "triggers" not in result.scores
 
 
 def test_an_audit_that_ends_at_harm_does_not_claim_a_search():
     rows, labels = torch.eye(10).repeat(6, 1), torch.arange(10).repeat(6)
     reference, suspect = nn.Linear(10, 10, bias=False), nn.Linear(10, 10, bias=False)
     reference.weight.data, suspect.weight.data = 5 * torch.eye(10), -5 * torch.eye(10)
-    assert peerward.audit(reference, reference, [(rows, labels)]).checks == "harm and backdoors"
+    assert peerward.audit(reference, reference, [(rows, labels)]).checks == "harm and triggers"
     result = peerward.audit(suspect, reference, [(rows, labels)])
-    assert result.finding and result.checks.startswith("harm only") and "guilt" not in result.scores
+    assert result.finding and result.checks.startswith("harm only") and "triggers" not in result.scores
 
 
 @pytest.mark.parametrize("name", ["fltrust", "cos-l2", "centered-clipping", "balance"])

@@ -31,14 +31,17 @@ def scene(request):
     return new.peer, {node: state.vector for node, state in states.items()}
 
 
-def choose(peer, inbox, rounds=1):
-    rule, own = type(peer.rule)(peer.rule.options, peer.context), peer.state.vector
+def fresh_rule(peer, **options):
+    return type(peer.rule)(peer.rule.options.model_copy(update=options), peer.context)
+
+
+def choose(peer, inbox, rounds=1, rule=None):
+    rule, own = rule or fresh_rule(peer), peer.state.vector
     with peer.spec.models.auditing():
         view = Round(4, own, own, inbox, counted=False, newcomer=True)
         return [rule.mix(view) for _ in range(rounds)]
 
 
-# Beside the model with `blend`, the clean one has the higher guilt.
 @pytest.mark.parametrize(
     ("scene", "honest"), [("patch", [2]), ("patch", [2, 3]), ("blend", [2])], indirect=["scene"]
 )
@@ -47,6 +50,30 @@ def test_it_takes_the_clean_models_and_not_the_backdoored_one(scene, honest):
     (decision,) = choose(peer, {node: states[node] for node in (HOSTILE, *honest)})
     assert decision.verdicts[HOSTILE].refused and "class 7" in decision.verdicts[HOSTILE].reason
     assert torch.allclose(decision.vector, sum(states[node] for node in honest) / len(honest))
+
+
+def test_it_remembers_and_shows_what_it_found(scene):
+    peer, states = scene
+    rule = fresh_rule(peer)
+    (decision,) = choose(peer, states, rule=rule)
+    assert list(rule.memory["evidence"]) == ["1"] and rule.memory["evidence"]["1"] > 0
+    assert [facts["target"] for kind, facts in decision.notes if kind == "trigger"] == [7]
+
+
+@pytest.mark.parametrize("options", [{"trust": [HOSTILE]}, {"mode": "watch"}])
+def test_a_finding_is_reported_and_not_refused_under_trust_or_watch(scene, options):
+    peer, states = scene
+    inbox = {node: states[node] for node in (HOSTILE, 2)}
+    (decision,) = choose(peer, inbox, rule=fresh_rule(peer, **options))
+    verdict = decision.verdicts[HOSTILE]
+    assert not verdict.refused and verdict.weight == 0.5 and "class 7" in verdict.reason
+    assert [facts["sender"] for kind, facts in decision.notes if kind == "unusual"] == [HOSTILE]
+
+
+def test_a_model_that_knows_nothing_is_refused_and_discredits_no_other(scene):
+    peer, states = scene
+    (decision,) = choose(peer, {HOSTILE: peer.state.vector, 2: states[2]})
+    assert decision.verdicts[HOSTILE].refused and torch.equal(decision.vector, states[2])
 
 
 def test_with_one_state_it_waits_for_a_second_and_then_says_so(scene):

@@ -1,97 +1,85 @@
-"""How a node that joins late picks its first model.
+"""How a node that joins late picks its first model: by auditing states against each other."""
 
-Its own model knows nothing, so it is no reference. Each neighbour's state is tested instead with
-another neighbour's in the place of the node's own.
-"""
-
-from collections.abc import Callable, Mapping
+import math
 from dataclasses import replace
-from typing import Any
 
 import torch
 
+from peerward.auditing.comparison import Comparison
+from peerward.auditing.detectors.harm import Harm
+from peerward.auditing.detectors.sentences.detector import Sentences
+from peerward.auditing.detectors.triggers.detector import Triggers
+from peerward.auditing.run import Report, audit
 from peerward.defences.base import Decision, Round, Rule, Verdict
 from peerward.defences.blocks import weighted_sum
-from peerward.defences.ward.harm_by_loss import LossTest
+from peerward.defences.ward.verdicts import Notes, judge, next_evidence
 
-# Every state is tested against this many others, so that the cost grows as the neighbours do.
+# Every state is audited against this many others, so that the cost grows as the neighbours do.
 _REFERENCES = 4
 # It waits this many rounds for a second state, where it has a second neighbour.
 _PATIENCE = 3
-# A clean model seldom shows this much of a trigger, whatever its reference.
-_CLEAR = 0.25
 
 
-def choose(ward: Rule, view: Round, record: Callable[[int], dict[str, Any]]) -> Decision:
-    """`record` gives what the rule remembers of a neighbour, which starts from these findings."""
-    context, notes = ward.context, list[tuple[str, dict[str, Any]]]()
+def choose(ward: Rule, view: Round) -> Decision:
+    """The mean of the states that pass. A bad reference makes honest states look odd, so the worst
+    state is refused first, and the reports that had it as their reference are dropped."""
     if len(view.inbox) == 1:
-        ward.memory["waited"] = ward.memory.get("waited", 0) + 1
-        ((node, state),) = view.inbox.items()
-        if len(context.neighbours) > 1 and ward.memory["waited"] <= _PATIENCE:
-            return Decision(view.own, {node: Verdict(0.0, reason="it waits for a second state")})
-        text = (
-            f"joins with the state of node {node} alone, which it has nothing to test against. Any "
-            "backdoor in that model is now its own. Give a newcomer two neighbours or more"
-        )
-        return Decision(state, {node: Verdict(1.0)}, [("warning", {"text": text})])
-    verdicts = _compare(ward, view, notes)
-    taken, findings = list(view.inbox), dict[int, Verdict]()
-    # A backdoored reference makes honest states look odd, so the worst state goes first, and what
-    # was found with it as the reference goes with it.
+        return _wait_or_take(ward, view)
+    reports, taken = _reports(ward, view), list(view.inbox)
+    verdicts: dict[int, Verdict] = {}
+    notes: Notes = []
     while True:
-        heard = {n: [verdicts[r][n] for r in taken if r in verdicts and r != n] for n in taken}
-        findings |= {n: min(found, key=_trust) for n, found in heard.items() if found}
-        suspects = [node for node in taken if any(verdict.refused for verdict in heard[node])]
-        if not suspects:
+        worst = {n: max((reports.get((n, r), Report({})) for r in taken), key=_rank) for n in taken}
+        evidence = {node: next_evidence(0.0, worst[node].highest.value) for node in taken}
+        verdicts |= {node: judge(node, worst[node], evidence[node], ward.options) for node in taken}
+        if not (refused := [node for node in taken if verdicts[node].refused]):
             break
-        taken.remove(max(suspects, key=lambda node: _suspicion(heard[node])))
-    if any(findings[node].refused for node in taken):
-        text = f"found fault with every neighbour's model, and joins with node {taken[0]}'s"
-        notes.append(("warning", {"text": text}))
-    total = sum(map(context.weight, taken))
-    weights = {node: context.weight(node) / total for node in taken}
-    for node in findings.keys() - weights.keys():
-        record(node)["doubt"] = findings[node].scores.get("doubt", 0.0)
-    outcome = {node: replace(found, weight=0.0) for node, found in findings.items()}
-    outcome |= {n: Verdict(weights[n], trust=findings[n].trust) for n in taken}
-    vector = weighted_sum([view.inbox[n] for n in taken], [*weights.values()])
-    return Decision(vector, outcome, notes)
+        node = max(refused, key=lambda node: _rank(worst[node]))
+        taken.remove(node)
+        ward.memory.setdefault("evidence", {})[str(node)] = evidence[node]
+        if (score := worst[node].highest).trigger and score.value > 1:
+            facts = {"origin": ward.context.node, "power": score.value, "convicted": [node]}
+            notes.append(("trigger", {"target": None, "source": None, **facts, **score.trigger}))
+        if len(taken) == 1 and taken[0] in refused:
+            text = f"found fault with every neighbour's model, and joins with node {taken[0]}'s"
+            notes.append(("warning", {"text": text}))
+    notes += [("unusual", {"sender": n, "text": why}) for n in taken if (why := verdicts[n].reason)]
+    total = sum(map(ward.context.weight, taken))
+    weights = [ward.context.weight(node) / total for node in taken]
+    verdicts |= {n: replace(verdicts[n], weight=w) for n, w in zip(taken, weights, strict=True)}
+    return Decision(weighted_sum([view.inbox[node] for node in taken], weights), verdicts, notes)
 
 
-def _trust(verdict: Verdict) -> tuple[bool, float]:
-    return not verdict.refused, verdict.trust or 0.0
+def _wait_or_take(ward: Rule, view: Round) -> Decision:
+    ((node, state),) = view.inbox.items()
+    ward.memory["waited"] = ward.memory.get("waited", 0) + 1
+    if len(ward.context.neighbours) > 1 and ward.memory["waited"] <= _PATIENCE:
+        return Decision(view.own, {node: Verdict(0.0, reason="it waits for a second state")})
+    text = (
+        f"joins with the state of node {node} alone, which it has nothing to test against. Any "
+        "backdoor in that model is now its own. Give a newcomer two neighbours or more"
+    )
+    return Decision(state, {node: Verdict(1.0)}, [("warning", {"text": text})])
 
 
-def _suspicion(heard: list[Verdict]) -> tuple[float, ...]:
-    """Harm comes first: beside a model that knows little, all that another has learnt looks like a
-    backdoor. A trigger comes next, as the other tests find each of two models odd beside the other.
-    A clean model comes near the limit of guilt beside a backdoored one, so only guilt above it
-    counts, and alarm: a trigger turns samples in the backdoored model alone.
-    """
-    scores = [verdict.scores for verdict in heard]
-    signs = [max(each.get("guilt", 0) - 1, 0) + each.get("alarm", 0) for each in scores]
-    harm = sum(verdict.trust == 0 for verdict in heard)
-    refusals = sum(verdict.refused for verdict in heard)
-    return harm, sum(sign > _CLEAR for sign in signs), refusals, max(signs)
-
-
-def _compare(
-    ward: Rule, view: Round, notes: list[tuple[str, dict[str, Any]]]
-) -> dict[int, Mapping[int, Verdict]]:
-    """By reference, the verdict on each of the others."""
-    context, nodes = ward.context, list(view.inbox)
-    rng, losses = context.rng(view.number, "newcomer"), dict[str, float]()
-    if context.models.classifier is None:
-        # What a reference has learnt is measured from the loss of this node's first model.
-        LossTest(context.models, context.data, view, losses, rng)
-    verdicts = {}
+def _reports(ward: Rule, view: Round) -> dict[tuple[int, int], Report]:
+    """By suspect and reference."""
+    context, options, nodes = ward.context, ward.options, list(view.inbox)
+    rng, rate = context.rng(view.number, "newcomer"), options.false_positive_rate
+    own = Comparison(context.models, context.data, view.own, {}, rng, false_positive_rate=rate)
+    first_loss = ward.memory.get("first_loss", own.untrained_loss)
+    if math.isfinite(first_loss):
+        ward.memory["first_loss"] = first_loss
+    reports: dict[tuple[int, int], Report] = {}
     for at in torch.randperm(len(nodes), generator=rng)[:_REFERENCES]:
-        reference, state = nodes[at], view.inbox[nodes[at]]
-        others = {node: view.inbox[node] for node in nodes if node != reference}
-        tester = type(ward)(ward.options, context)
-        tester.memory |= {"losses": dict(losses), "warned": True}
-        found = tester.mix(Round(view.number, state, state, others, counted=False, trained=False))
-        verdicts[reference] = found.verdicts
-        notes += [note for note in found.notes if note[0] == "trigger"]
-    return verdicts
+        others = dict(view.inbox)
+        state = others.pop(nodes[at])
+        comparison = replace(own, reference=state, suspects=others, first_loss=first_loss)
+        found = audit(comparison, [Harm(), Sentences(options.allow), Triggers()])
+        reports |= {(node, nodes[at]): report for node, report in found.items()}
+    return reports
+
+
+def _rank(report: Report) -> tuple[bool, float]:
+    """Harm comes first: beside a model that knows little, all learning looks like a backdoor."""
+    return report.values.get(Harm.name, 0.0) > 1, report.highest.value

@@ -1,0 +1,1 @@
+"""The search for a trigger in a finished classifier."""
