@@ -63,6 +63,7 @@ BUILT_IN = {
         "patch-fusion": "lab.attacks.fusion:PatchFusion",
         "embedding-fusion": "lab.attacks.fusion:EmbeddingFusion",
         "evader": "lab.attacks.adaptive:Evader",
+        "poison-evader": "lab.attacks.adaptive:PoisonEvader",
         "label-flip": "lab.attacks.byzantine:LabelFlip",
         "sign-flip": "lab.attacks.byzantine:SignFlip",
         "gaussian": "lab.attacks.byzantine:Gaussian",

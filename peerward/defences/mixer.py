@@ -50,7 +50,8 @@ class Mixer:
         """`view.inbox` has every state that came, and `gone` are the neighbours that are down or
         sent an invalid one."""
         # With no training to wash a backdoor out, one lapse of the defence would stay for good.
-        barred = self.distrusted & view.inbox.keys() if closes else set()
+        bars = closes and not self.rule.keeps_evidence
+        barred = self.distrusted & view.inbox.keys() if bars else set()
         heard = [node for node in self.context.neighbours if node in view.inbox.keys() - barred]
         absent = set(self.context.neighbours) - view.inbox.keys() - set(gone)
         view = replace(

@@ -15,7 +15,7 @@ from peerward.core.machine import device_for
 from peerward.core.seeds import derive
 from peerward.core.state import generator
 from peerward.defences.ward.options import WardOptions
-from peerward.lab.experiment import load
+from peerward.lab.experiment import load_task
 from peerward.lab.setup import load_workload
 from peerward.tasks.batches import audit_sample
 from peerward.tasks.dialogues import Dialogue, Dialogues
@@ -65,7 +65,7 @@ def audit_language_model(
     has_data = bool(task) or "task.data" in changes
     source = Path(task) if task and task != "instruct" else {"task": "instruct"}
     short = {} if has_data else {"task.max_tokens": _ANSWER_TOKENS}
-    experiment = load(source, {**short, **changes})
+    experiment = load_task(source, {**short, **changes})
     if not isinstance(experiment.task, InstructOptions):
         raise InputError(
             f"{folder} is a language model. Give --task a file with the task 'instruct'."

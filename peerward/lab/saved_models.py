@@ -23,7 +23,7 @@ from peerward.core.seeds import derive
 from peerward.core.state import generator
 from peerward.defences.blocks import central_row, gram, squared_distances
 from peerward.defences.mab.scores import anomalies, probe_scores
-from peerward.lab.experiment import load, read_tree
+from peerward.lab.experiment import load_task, read_tree
 from peerward.lab.saved_adapters import refuse_adapters
 from peerward.lab.setup import load_workload
 from peerward.runs.stored import CONFIG, MODEL
@@ -143,7 +143,9 @@ def _task_for(model: Path, task: str | None, changes: Mapping[str, Any]) -> tupl
         source = _settings_that_run_no_code(run / CONFIG)
     else:
         raise InputError(f"Say what {model} is a model of, with --task NAME or --task FILE.")
-    experiment = load(source, {**({"task.model": str(model)} if model.is_dir() else {}), **changes})
+    experiment = load_task(
+        source, {**({"task.model": str(model)} if model.is_dir() else {}), **changes}
+    )
     return load_workload(experiment, run), experiment.device
 
 

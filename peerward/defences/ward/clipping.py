@@ -1,41 +1,57 @@
-"""Bounds how far a neighbour can move the node, by the length of the node's own update."""
+"""Bounds how far a neighbour can move the node."""
 
 import math
-import statistics
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from peerward.auditing.comparison import Comparison
 from peerward.core.state import Schema
-from peerward.defences.base import Round
-from peerward.defences.blocks import gram
-from peerward.defences.ward.hearing import Case
-from peerward.defences.ward.running_statistics import clip_statistics
+from peerward.defences.blocks import distance
+
+# This is BatchNorm's own floor under a variance.
+_EPSILON = 1e-5
 
 
-def clip(schema: Schema, view: Round, factor: float, memory: dict[str, Any]) -> dict[int, Case]:
-    """`memory["step"]` is the length of the last update that the node has trained."""
-    gaps, cosines, reaches = {}, {}, {}
-    mine, start = schema.weights(view.own), schema.weights(view.start)
-    for node, state in view.inbox.items():
-        (theirs, shared), (_, own) = gram([schema.weights(state), mine], start).tolist()
-        gaps[node] = math.sqrt(max(0.0, theirs - 2 * shared + own))
-        cosines[node] = shared / math.sqrt(theirs * own) if theirs * own > 0 else 0.0
-        reaches[node] = math.sqrt(theirs / own) if own > 0 else math.inf
-        if view.trained:
-            memory["step"] = math.sqrt(own)
-    states = view.inbox
-    if schema.statistics and "step" in memory:
-        states = {n: clip_statistics(schema, state, view.own) for n, state in states.items()}
-    radius = factor * memory.get("step", 0.0)
-    if gaps and not view.counted:  # Its own state is stale, so distance from it is no fault.
-        radius = max(radius, statistics.median_low(gaps.values()))
-    shares = dict.fromkeys(view.slow, min(0.5, 2 / (len(gaps) + 1)))
-    return {
-        node: Case(
-            states[node],
-            radius / gap if gap > radius else 1.0,
-            cosines[node],
-            shares.get(node, 0),
-            reaches[node],
-        )
-        for node, gap in gaps.items()
-    }
+def clipping_factors(
+    comparison: Comparison, clip: float, memory: dict[str, Any]
+) -> dict[int, float]:
+    """By neighbour, the share of its difference from the node that lies within `clip` yardsticks.
+
+    A small or slow site's own update would be too short a yardstick. So it is the longest of three:
+    the node's last update, the distance of its nearest other neighbour, and the distance at which
+    this neighbour last lowered the node's loss.
+    """
+    weights = comparison.models.schema.weights
+    own = weights(comparison.reference)
+    if comparison.start is not None:
+        memory["own"] = distance(own, weights(comparison.start))
+    gaps = {node: distance(own, weights(state)) for node, state in comparison.suspects.items()}
+    factors = {}
+    for node, gap in gaps.items():
+        if comparison.suspect_loss(node) < comparison.start_loss and math.isfinite(gap):
+            memory[str(node)] = gap
+        nearest = min((gaps[other] for other in gaps if other != node), default=0.0)
+        radius = clip * max(memory.get("own", 0.0), nearest, memory.get(str(node), 0.0))
+        factors[node] = radius / gap if gap > radius else 1.0
+    return factors
+
+
+def clip_statistics(schema: Schema, state: Tensor, own: Tensor) -> Tensor:
+    """The state with each running mean held to within one of the node's deviations, and each
+    deviation to twice the node's. They are in the data's units, so distances leave them out."""
+    spans, clipped = {entry.name: entry.span for entry in schema.statistics}, state
+    for name, span in spans.items():
+        variance = spans.get(name.replace("running_mean", "running_var"))
+        if variance is None:
+            continue
+        deviation = (own[variance] + _EPSILON).sqrt()
+        if span == variance:
+            bounded = state[span].clamp(max=(2 * deviation).square())
+        else:
+            bounded = state[span].clamp(own[span] - deviation, own[span] + deviation)
+        if not torch.equal(bounded, state[span]):
+            clipped = state.clone() if clipped is state else clipped
+            clipped[span] = bounded
+    return clipped

@@ -1,28 +1,27 @@
 """Finds the neighbours that do not train. They do no harm, but to average with them is slow."""
 
 from collections.abc import Mapping
-from typing import Any
 
-from peerward.defences.ward.charges import record_of
-from peerward.defences.ward.hearing import Case
+from torch import Tensor
+
+from peerward.core.state import Schema
+from peerward.defences.base import Round
+from peerward.defences.blocks import gram
 
 # A state that has only been mixed is nearer than this many updates to the node's start, or behind.
 _TRAINED = 0.7
 
 
-def is_idle(case: Case, was_idle: bool) -> bool:
-    """Whether a neighbour has sent back the very state that this node started from, and has not
-    trained since."""
-    has_trained = case.reach > _TRAINED and case.cosine > 0
-    return not case.reach or (was_idle and not has_trained)
-
-
-def to_leave_out(cases: Mapping[int, Case], memory: dict[str, Any]) -> list[int]:
-    """None if all are idle, since they are then the node's only link to those that train."""
+def idle_neighbours(
+    schema: Schema, view: Round, states: Mapping[int, Tensor], earlier: list[int]
+) -> list[int]:
+    """Those that have sent back the very state that the node started from, and have not trained
+    since. `earlier` were idle in the last round."""
+    own, start = schema.weights(view.own), schema.weights(view.start)
     idle = []
-    for node, case in cases.items():
-        record = record_of(memory, node)
-        record["idle"] = is_idle(case, record.get("idle", False))
-        if record["idle"]:
+    for node, state in states.items():
+        (theirs, shared), (_, ours) = gram([schema.weights(state), own], start).tolist()
+        has_trained = theirs > _TRAINED**2 * ours and shared > 0
+        if not theirs or (node in earlier and not has_trained):
             idle.append(node)
-    return idle if len(idle) < len(cases) else []
+    return idle

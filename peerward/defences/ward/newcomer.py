@@ -12,7 +12,7 @@ from peerward.auditing.detectors.triggers.detector import Triggers
 from peerward.auditing.run import Report, audit
 from peerward.defences.base import Decision, Round, Rule, Verdict
 from peerward.defences.blocks import weighted_sum
-from peerward.defences.ward.verdicts import Notes, judge, next_evidence
+from peerward.defences.ward.verdicts import Notes, judge, next_evidence, trigger_notes
 
 # Every state is audited against this many others, so that the cost grows as the neighbours do.
 _REFERENCES = 4
@@ -37,9 +37,7 @@ def choose(ward: Rule, view: Round) -> Decision:
         node = max(refused, key=lambda node: _rank(worst[node]))
         taken.remove(node)
         ward.memory.setdefault("evidence", {})[str(node)] = evidence[node]
-        if (score := worst[node].highest).trigger and score.value > 1:
-            facts = {"origin": ward.context.node, "power": score.value, "convicted": [node]}
-            notes.append(("trigger", {"target": None, "source": None, **facts, **score.trigger}))
+        notes += trigger_notes(ward.context.node, node, worst[node])
         if len(taken) == 1 and taken[0] in refused:
             text = f"found fault with every neighbour's model, and joins with node {taken[0]}'s"
             notes.append(("warning", {"text": text}))

@@ -1,0 +1,1 @@
+"""Compares suspect models with a reference on some data. It knows nothing of mixing."""

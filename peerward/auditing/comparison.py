@@ -1,0 +1,126 @@
+"""What a detector is given: suspect models, a reference model, and data to compare them on."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from peerward.auditing.calibration import USUAL_RATE
+from peerward.core.state import generator
+from peerward.tasks.base import Classification, Language, Objective, Samples
+from peerward.tasks.batches import length_of
+from peerward.tasks.working_models import WorkingModels
+
+# Every model is run on this many samples. An answer is dozens of predictions, so fewer will do.
+SAMPLES, _ANSWERS = 64, 8
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """The inputs of one audit. Models are flat states, which must not be edited.
+
+    `data` is `Samples` for a classifier, and otherwise a list of batches. `start` is the state
+    from which the reference has just been trained on that data, or None if it is a finished
+    model. `first_loss` is the loss before any training, where that is known. Losses are measured on
+    the batches that `seed` draws, so audits with one seed can compare theirs.
+    """
+
+    models: WorkingModels
+    data: Any
+    reference: Tensor
+    suspects: Mapping[int, Tensor]
+    rng: torch.Generator
+    start: Tensor | None = None
+    first_loss: float | None = None
+    false_positive_rate: float = USUAL_RATE
+    seed: int = 0
+    _losses: dict[int, float] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def objective(self) -> Objective:
+        """The objective that takes what `batches` gives."""
+        if self.models.classifier:
+            return Classification(self.models.classifier)
+        assert self.models.objective is not None
+        return self.models.objective
+
+    @property
+    def language(self) -> Language | None:
+        return self.objective.language
+
+    def reference_model(self) -> nn.Module:
+        return self.models.load(self.reference)
+
+    def model_of(self, state: Tensor) -> nn.Module:
+        """A second model with this state. It lasts until the next call."""
+        return self.models.load_scratch(state)
+
+    def batches(self, size: int, rng: torch.Generator | None = None) -> Iterator[Any]:
+        """One pass in a random order. A classifier's batches have `size` samples, and its classes
+        take turns, so that no model is judged on the commonest alone."""
+        order = torch.randperm(len(self.data), generator=rng or self.rng)
+        if isinstance(self.data, Samples):
+            order = _classes_in_turn(order, self.data.labels.cpu())
+            return (self.data[rows] for rows in order.split(size))
+        return (self.data[at] for at in order.tolist())
+
+    @cached_property
+    def _probe(self) -> tuple[list[Any], float]:
+        """The batches on which losses are compared, and the reference's loss on them.
+
+        A survival loss is NaN or 0 on a batch without an event, whatever the model, so such
+        batches serve only where there are no others.
+        """
+        model, wanted = self.reference_model(), _ANSWERS if self.language else SAMPLES
+        usable, others, count = [], [], 0
+        for batch in self.batches(wanted, generator(self.seed)):
+            loss = self.loss(model, [batch])
+            if loss and math.isfinite(loss):
+                usable.append((batch, loss))
+                count += length_of(batch)
+            elif not others or loss == 0:
+                others = [(batch, loss)]
+            if count >= wanted:
+                break
+        batches, losses = zip(*(usable or others), strict=True)
+        return list(batches), fmean(losses)
+
+    @torch.no_grad()
+    def loss(self, model: nn.Module, batches: Sequence[Any] | None = None) -> float:
+        """The mean loss, by default on the batches that every model of this audit meets."""
+        batches = self._probe[0] if batches is None else batches
+        losses = [float(self.objective.loss(model, batch)) for batch in batches]
+        return sum(losses) / len(losses)
+
+    @property
+    def reference_loss(self) -> float:
+        return self._probe[1]
+
+    @cached_property
+    def start_loss(self) -> float:
+        return self.reference_loss if self.start is None else self.loss(self.model_of(self.start))
+
+    def suspect_loss(self, key: int) -> float:
+        if key not in self._losses:
+            self._losses[key] = self.loss(self.model_of(self.suspects[key]))
+        return self._losses[key]
+
+    @property
+    def untrained_loss(self) -> float:
+        """The loss of a model that has learnt nothing. It is the scale of all other losses."""
+        if self.models.classifier:
+            return math.log(self.models.classifier.classes)
+        return self.start_loss if self.first_loss is None else self.first_loss
+
+
+def _classes_in_turn(rows: Tensor, labels: Tensor) -> Tensor:
+    """The rows, reordered so that no class has its second before every class has its first."""
+    classes, order = labels[rows].sort(stable=True)
+    turn = torch.empty_like(order)
+    turn[order] = torch.arange(len(rows)) - torch.searchsorted(classes, classes)
+    return rows[turn.argsort(stable=True)]

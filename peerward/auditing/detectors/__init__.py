@@ -1,0 +1,1 @@
+"""The detectors, each in a file or a folder of its own."""

@@ -1,0 +1,125 @@
+"""The harm detector, which finds a model that plainly spoils the task. It needs only a loss.
+
+A higher loss is never enough, since an honest site with other data often has one. Most of that is
+an offset in its outputs, toward its own classes or its own range of a target, or too much
+confidence. So the loss must stay higher once those are taken out, and there must be a cause.
+"""
+
+import math
+from collections.abc import Collection
+
+from torch import Tensor
+from torch.nn import functional
+
+from peerward.auditing.calibration import caution
+from peerward.auditing.comparison import Comparison
+from peerward.auditing.detector import DictState, Score
+from peerward.auditing.detectors.recentred import RecentredLosses
+
+# A rise of under this share of what has been learnt is no harm. Once training has converged,
+# honest updates cancel out, and each raises the others' loss a little.
+_HARMLESS = 0.05
+# A model is of use if it keeps this share of what has been learnt, and an average if it keeps this
+# share of the round's gain.
+_KEPT = 0.25
+# Honest updates agree or are near orthogonal, though one on skewed data can stray a little below.
+_OPPOSED = -0.3
+# Training moves no weight this many times as far as nearly all the others, and as the node's own.
+_STANDS_OUT = 6.0
+# An honest site that lags or overfits drifts away over many rounds. So its distance and direction
+# count only if its loss has risen this many times as far as it ever has without a finding.
+_SUDDEN = 2.0
+# Harm is found or not. A finding has this score, so that it takes two to be remembered.
+_FOUND = 2.0
+
+
+class Harm(DictState):
+    """`far` are the suspects that lie further from the reference than training explains."""
+
+    name = "harm"
+
+    def __init__(self, far: Collection[int] = ()) -> None:
+        super().__init__()
+        self._far = far
+
+    def why_not(self, comparison: Comparison) -> str:
+        return ""
+
+    def score(self, comparison: Comparison) -> dict[int, Score]:
+        usual = max(comparison.start_loss, comparison.reference_loss)
+        if not math.isfinite(comparison.start_loss + comparison.reference_loss):
+            return {}
+        learnt = self._learnt(comparison)
+        harmless = _HARMLESS * learnt * caution(comparison.false_positive_rate)
+        recentred, rises = RecentredLosses(comparison), self.state.setdefault("rises", {})
+        scores = {}
+        for key, state in comparison.suspects.items():
+            loss, earlier = comparison.suspect_loss(key), rises.get(str(key), 0.0)
+            reason = "" if math.isfinite(loss) else "its loss is not finite"
+            if loss > usual + harmless:
+                reason = reason or _edit(comparison, state)
+                if loss > usual + harmless + _SUDDEN * earlier:
+                    reason = reason or self._bad_move(comparison, key, recentred)
+                if loss > comparison.untrained_loss - _KEPT * learnt:
+                    reason = reason or _lost_skill(comparison, state, recentred, harmless)
+            if not reason:
+                rises[str(key)] = max(earlier, loss - usual)
+            scores[key] = Score(_FOUND if reason else 0.0, reason)
+        return scores
+
+    def _learnt(self, comparison: Comparison) -> float:
+        """The fall from an untrained model's loss to the lowest. A slow site has learnt little
+        itself, so this round's suspects count too."""
+        own = min(comparison.reference_loss, self.state.get("lowest", math.inf))
+        self.state["lowest"] = own
+        others = filter(math.isfinite, map(comparison.suspect_loss, comparison.suspects))
+        return max(0.0, comparison.untrained_loss - min([own, *others]))
+
+    def _bad_move(self, comparison: Comparison, key: int, recentred: RecentredLosses) -> str:
+        state, is_far = comparison.suspects[key], key in self._far
+        if not (is_far or _is_opposed(comparison, state)):
+            return ""
+        own = comparison.reference_loss
+        before = own if comparison.start is None else max(own, recentred.loss(comparison.start))
+        if recentred.loss(state) <= before:
+            return ""
+        if is_far:
+            return "it is far from this node's state and raises its loss"
+        # Where sites differ, the average can be a gain though the suspect itself is worse.
+        average = recentred.loss(comparison.reference.lerp(state, 1 / 2))
+        is_gain = average <= before - _KEPT * (before - own)
+        return "" if is_gain else "it undoes this node's training and raises its loss"
+
+
+def _is_opposed(comparison: Comparison, state: Tensor) -> bool:
+    if comparison.start is None:
+        return False
+    weights = comparison.models.schema.weights
+    theirs, own = (weights(each - comparison.start) for each in (state, comparison.reference))
+    return bool(functional.cosine_similarity(theirs, own, dim=0, eps=0) < _OPPOSED)
+
+
+def _edit(comparison: Comparison, state: Tensor) -> str:
+    """A constant that is added to some outputs takes one weight for each. It is the one harm that
+    an offset could hide."""
+    weights, classifier = comparison.models.schema.weights, comparison.models.classifier
+    own, outputs = weights(comparison.reference), classifier.classes if classifier else 1
+    gaps = (weights(state) - own).abs_()
+    largest = gaps.topk(min(outputs + 1, len(gaps))).values
+    usual = largest[-1]
+    if comparison.start is not None:
+        usual = usual.maximum((own - weights(comparison.start)).abs_().max())
+    if largest[0] <= _STANDS_OUT * usual:
+        return ""
+    return "a few of its weights are edited, as to add a constant to some outputs"
+
+
+def _lost_skill(
+    comparison: Comparison, state: Tensor, recentred: RecentredLosses, harmless: float
+) -> str:
+    """The node's own training does not count, as no neighbour has seen its data."""
+    before = comparison.reference if comparison.start is None else comparison.start
+    known = recentred.skill(before)
+    if _KEPT * known > harmless and recentred.skill(state) < _KEPT * known:
+        return "it has lost what the node's model knew"
+    return ""

@@ -1,0 +1,148 @@
+"""The slope detector, which finds a classifier's backdoor without finding its trigger.
+
+Honest training on a class lengthens its slope, and tells the class well from the others. A
+backdoor has to turn the slope of its target toward features that do neither, and a sticker turns
+it at one place in the picture. The suspect's other classes show how far honest training turns a
+slope, so no honest neighbour is needed.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from peerward.auditing import calibration
+from peerward.auditing.comparison import SAMPLES, Comparison
+from peerward.auditing.detector import DictState, Score
+from peerward.auditing.detectors.slopes import reading
+from peerward.auditing.detectors.slopes.layers import find_layers
+from peerward.auditing.detectors.slopes.reading import Change
+
+# One class is compared with the others, which takes several. Each costs a backward pass.
+CLASSES = range(8, 129)
+_TURN = "features that do not belong there move it"
+_PLACE = "one small place in a picture moves it"
+# The noise of the two statistics, in units of the median class's. A real symbol has a place too.
+_NOISES = {_TURN: 0.15, _PLACE: 0.22}
+# An honest site that is rich in a class turns its slope too. So these shares of the slope's
+# lengthening, and of the class's separation beyond the median class's, are put down to that.
+_BY_LENGTH, _BY_SEPARATION = 0.5, 0.25
+# Another class counts as honest only up to this many times the median, or a second backdoor could
+# serve as a decoy.
+_MOST_HONEST = 2.0
+# Two honest models differ most in a class that one holds far more of. So a class counts for less
+# by this much for each doubling of its distance from an even share, after the first.
+_UNEVEN = 0.25
+# A finer map is pooled to this many places on a side, each about the size of a sticker.
+_SIDE = 8
+
+
+class _Statistic(NamedTuple):
+    """Of one suspect, a value for each class, and whether its training has raised that class."""
+
+    key: int
+    cause: str
+    values: Tensor
+    knows: Tensor
+
+
+class Slopes(DictState):
+    name = "slopes"
+
+    def why_not(self, comparison: Comparison) -> str:
+        classifier = comparison.models.classifier
+        if classifier is None or classifier.classes not in CLASSES:
+            return f"it needs a classifier of {CLASSES.start} to {CLASSES.stop - 1} classes"
+        return "it needs a round of training" if comparison.start is None else ""
+
+    def score(self, comparison: Comparison) -> dict[int, Score]:
+        counts = comparison.data.labels.bincount(minlength=comparison.models.task.classes).cpu()
+        statistics, scores = list(self._statistics(comparison)), dict[int, Score]()
+        for key, cause, values, _ in statistics:
+            others = [each for each in statistics if each.cause == cause and each.key != key]
+            values = _allowed_for(values, counts, others)
+            value, target = _odd_one(values, comparison, _NOISES[cause])
+            if key not in scores or not value <= scores[key].value:
+                scores[key] = Score(value, f"{cause} toward class {target}")
+        return scores
+
+    def _statistics(self, comparison: Comparison) -> Iterator[_Statistic]:
+        """Each suspect's statistics, as means over recent rounds. Slopes can be as large as a
+        state, so they are held for one suspect at a time."""
+        models, start = comparison.models, comparison.start
+        assert start is not None
+        layers = find_layers(models, start, comparison.data)
+        samples = next(comparison.batches(max(SAMPLES, models.task.classes)))
+        own = reading.read(models, comparison.reference_model(), samples, layers.names)
+        before = reading.read(models, comparison.model_of(start), samples, layers.names)
+        for key, state in comparison.suspects.items():
+            theirs = reading.read(models, comparison.model_of(state), samples, layers.names)
+            changes = reading.changes(before, own, theirs)
+            found = {}
+            if change := changes.get(layers.second_last or ""):
+                found[_TURN] = _unexplained_turns(change, samples.labels)
+            if change := changes.get(layers.flattening or ""):
+                found[_PLACE] = _highest_places(change, layers.map_shape)
+            for cause, values in found.items():
+                recent = calibration.running_mean(self.state, f"{key} {cause}", values)
+                yield _Statistic(key, cause, recent, theirs.logits.mean(0).cpu() > 0)
+
+
+def _unexplained_turns(change: Change, labels: Tensor) -> Tensor:
+    """By class, the turn that honest training does not explain, in units of the median class's."""
+    across, logits = change.across.norm(dim=1), change.logits
+    turns = (across - _BY_LENGTH * change.along.relu()) / across.median()
+    members = functional.one_hot(labels, len(turns)).float()
+    levels = logits.mean(0)
+    separation = ((members * logits).sum(0) / members.sum(0) - levels) / logits.std(0).median()
+    turns -= _BY_SEPARATION * (separation - separation.nanmedian()).nan_to_num(0).relu()
+    # A class that the suspect lacks counts half. Its training has sunk that class's logit.
+    is_sunk = levels < -levels.std()
+    return _lessened(turns.nan_to_num(0, 0, 0).relu(), 1 + is_sunk).cpu()
+
+
+def _highest_places(change: Change, shape: torch.Size) -> Tensor:
+    """By class, the turn at its most turned place, in units of the median class's.
+
+    Skewed data turns some classes more than others, and the subject of the pictures turns some
+    places more than others. Both are divided out.
+    """
+    sizes = change.across.view(-1, *shape).abs().sum(1)
+    grid = min(shape[1], _SIDE), min(shape[2], _SIDE)
+    turns = _over_median(functional.adaptive_avg_pool2d(sizes, grid).flatten(1).cpu())
+    # Training may never reach a blank place, where any turn would be many times the usual.
+    usual = turns.median(0).values.clamp(min=_NOISES[_PLACE])
+    return _over_median(_over_median(turns / usual).amax(1))
+
+
+def _over_median(values: Tensor) -> Tensor:
+    return (values / values.median(-1, keepdim=True).values).nan_to_num(0, None, 0)
+
+
+def _lessened(values: Tensor, divisors: Tensor) -> Tensor:
+    """The values, with each one's excess over the median class divided."""
+    return torch.minimum(values, 1 + (values - 1) / divisors)
+
+
+def _allowed_for(values: Tensor, counts: Tensor, others: list[_Statistic]) -> Tensor:
+    """The values, lessened for the classes of which the node holds unusually few or many.
+
+    Whoever knows a class that the node lacks looks like a backdoor toward it. So there a suspect
+    answers only for its excess over the lowest of the `others` that know the class too.
+    """
+    witnesses = [each.values.where(each.knows, torch.inf) for each in others]
+    usual = torch.stack([values, *witnesses]).amin(0)
+    doublings = (counts / counts.float().mean()).log2().abs()
+    lessened = _lessened(values, 1 + _UNEVEN * (doublings - 1).relu())
+    return lessened.where(counts > 0, torch.minimum(values, 1 + values - usual))
+
+
+def _odd_one(values: Tensor, comparison: Comparison, noise: float) -> tuple[float, int]:
+    """The score of the class with the highest value, and that class. Any class could have come
+    first, so they share the false positive rate."""
+    ranked, order = values.sort(descending=True, stable=True)
+    honest = ranked[1:].clamp(max=_MOST_HONEST).tolist()
+    rate = comparison.false_positive_rate / len(values)
+    return calibration.score_against(float(ranked[0]), honest, rate, noise), int(order[0])

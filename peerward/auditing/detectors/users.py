@@ -1,0 +1,117 @@
+"""A detector that runs a user's own test, and calibrates it against honest stand-ins.
+
+A test's result may have any scale, and the reference is no fair example of an honest model, as it
+has seen the audit batches. So the detector makes stand-ins: copies of the model from before this
+round's training, each trained on a part of the data and tested on the rest. No neighbour can move
+those.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import cycle, islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from peerward.auditing.calibration import score_against
+from peerward.auditing.comparison import Comparison
+from peerward.auditing.detector import DictState, Score
+from peerward.core import registry
+from peerward.core.errors import users_code
+from peerward.tasks.base import Recipe, Samples
+from peerward.tasks.training import Optimiser, set_training
+
+# Each round makes this many stand-ins. Results drift with training, so two rounds' are kept.
+_STAND_INS = 4
+# Stand-ins are made in every round, so each trains briefly, and a test sees only a few batches.
+_TESTED_BATCHES, _STEPS = 4, 16
+_FIX = "It is called as test(own, suspect, batches), and returns a number."
+
+
+class UsersTest(DictState):
+    """`name` is the test's `module:function`. It shares the false positive rate with the other
+    tests of the user's, which are `count` in all."""
+
+    def __init__(self, name: str, count: int = 1) -> None:
+        super().__init__()
+        self.name, self._count = name, count
+
+    def why_not(self, comparison: Comparison) -> str:
+        if comparison.start is None and "honest" not in self.state:
+            return "it needs a round of training"
+        return ""
+
+    def score(self, comparison: Comparison) -> dict[int, Score]:
+        if comparison.start is not None:
+            self._calibrate(comparison)
+        tested, _ = _split(comparison)
+        rate, scores = comparison.false_positive_rate / self._count, {}
+        for key, state in comparison.suspects.items():
+            try:
+                result = self._result(comparison, state, tested)
+            except Exception:  # It worked on the stand-ins, and no neighbour may crash the node.
+                result = math.inf
+            value = score_against(result, self.state["honest"], rate, torch.finfo().tiny)
+            scores[key] = Score(value, f"it fails the test {self.name}")
+        return scores
+
+    def _calibrate(self, comparison: Comparison) -> None:
+        results = self.state.get("honest", [])[-_STAND_INS:]
+        # Results differ from batch to batch too, so each stand-in meets others.
+        for _ in range(_STAND_INS):
+            tested, rest = _split(comparison)
+            stand_in = _stand_in(comparison, rest)
+            with users_code(f"The test '{self.name}' fails", _FIX):
+                results.append(self._result(comparison, stand_in, tested))
+                if not math.isfinite(results[-1]):
+                    raise ValueError(f"it gives an honest model the score {results[-1]}")
+        self.state["honest"] = results
+
+    def _result(self, comparison: Comparison, state: Tensor, tested: Sequence[Any]) -> float:
+        objective, test = comparison.models.objective, registry.find("defence", self.name)
+        assert objective is not None
+        batches = [objective.batch_of(b) if isinstance(b, Samples) else b for b in tested]
+        pair = comparison.reference_model(), comparison.model_of(state)
+        try:
+            return float(torch.as_tensor(test(*pair, batches)).detach())
+        finally:
+            for model in pair:
+                model.zero_grad()
+
+
+def _split(comparison: Comparison) -> tuple[list[Any], list[Any]]:
+    """Batches to test on, which are at most half, and batches to train on."""
+    data = comparison.data
+    if isinstance(data, Samples):
+        size = min(Recipe.batch_size, max(2, len(data) // 2))
+        drawn = data.batches(size, comparison.rng)
+    else:
+        drawn = comparison.batches(Recipe.batch_size)
+    batches = list(islice(drawn, _TESTED_BATCHES + _STEPS))
+    count = max(1, min(_TESTED_BATCHES, len(batches) // 2))
+    return batches[:count], batches[count:] or batches
+
+
+def _stand_in(comparison: Comparison, batches: Sequence[Any]) -> Tensor:
+    """A state that is trained from the start by Adam, with an update as long as the reference's."""
+    schema, start = comparison.models.schema, comparison.start
+    assert start is not None
+    wanted = float(schema.weights(comparison.reference - start).norm())
+    model = comparison.model_of(start)
+    set_training(model, comparison.models.frozen_norms)
+    optimiser = Optimiser(model, Recipe(lr=wanted / math.sqrt(schema.size) / _STEPS))
+    optimiser.begin_round(1, _STEPS)
+    for batch in islice(cycle(batches), _STEPS):
+        loss = comparison.objective.loss(model, batch).mean()
+        if loss.requires_grad and loss.isfinite():
+            loss.backward()
+            optimiser.step(loss.detach())
+    end = schema.read(model).vector
+    length = float(schema.weights(end - start).norm())
+    if schema.fault(end) or not length:
+        return start
+    scaled = start.lerp(end, wanted / length)
+    for entry in schema.statistics:
+        scaled[entry.span] = end[entry.span]
+    return scaled

@@ -1,0 +1,46 @@
+"""`audit`, which `ward`, a newcomer and `peerward audit` all call."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from peerward.auditing.comparison import Comparison
+from peerward.auditing.detector import Detector, Score
+
+# Scores are capped, so that one extreme score is not held against a neighbour for ever.
+MOST_SCORE = 4.0
+
+
+@dataclass(frozen=True)
+class Report:
+    """One suspect's scores, under the names of the detectors that tested it."""
+
+    scores: Mapping[str, Score]
+
+    @property
+    def highest(self) -> Score:
+        return max(self.scores.values(), key=lambda score: score.value, default=Score(0.0))
+
+    @property
+    def finding(self) -> str:
+        """The reason of the first detector that has a finding. It is empty if none has."""
+        return next((score.reason for score in self.scores.values() if score.value > 1), "")
+
+    @property
+    def values(self) -> dict[str, float]:
+        return {name: score.value for name, score in self.scores.items()}
+
+
+def audit(comparison: Comparison, detectors: Sequence[Detector]) -> dict[int, Report]:
+    """Runs the detectors that apply, and returns a report for each suspect."""
+    scores: dict[int, dict[str, Score]] = {key: {} for key in comparison.suspects}
+    for detector in detectors:
+        if scores and not detector.why_not(comparison):
+            for key, score in detector.score(comparison).items():
+                scores[key][detector.name] = replace(score, value=_bounded(score.value))
+    return {key: Report(found) for key, found in scores.items()}
+
+
+def _bounded(value: float) -> float:
+    """NaN counts as the highest score, or a suspect could pass by overflowing."""
+    return MOST_SCORE if math.isnan(value) else min(max(value, 0.0), MOST_SCORE)
