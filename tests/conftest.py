@@ -10,8 +10,9 @@ import torch
 from consortium import Consortium
 from forks import Command
 from hypothesis import settings
-from support import ENVIRONMENT, PEERWARD, Process, skip_charts, tiny_bert
+from support import ENVIRONMENT, PEERWARD, Process, skip_charts, tiny, tiny_bert
 
+import peerward
 from peerward.cli import main
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
@@ -92,6 +93,18 @@ def charts_only_for_a_browser(request, monkeypatch):
 @pytest.fixture
 def no_reports(monkeypatch):
     monkeypatch.setattr("peerward.runs.report.page.write_report", lambda out: None)
+
+
+@pytest.fixture
+def run_ward(tmp_path, no_reports):
+    """Runs `ward` on digits at four nodes, in a folder of this name, and returns the summary."""
+
+    def summary(name="run", resume=False, **changes):
+        keys = tiny(task="digits", graph={"name": "complete", "nodes": 4}, defence="ward")
+        keys |= {"checkpoints": resume}
+        return peerward.run(keys | changes, tmp_path / name, quiet=True, resume=resume)
+
+    return summary
 
 
 @pytest.fixture

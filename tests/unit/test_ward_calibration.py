@@ -7,10 +7,10 @@ import pytest
 import torch
 from support import ROOT, log, tiny, write
 from torch import nn
+from ward_support import ward_with
 
 import peerward
 from peerward import InputError
-from peerward.defences.ward import search_plan
 from peerward.lab.experiment import load
 
 pytestmark = pytest.mark.usefixtures("no_reports")
@@ -53,17 +53,16 @@ def test_a_score_of_any_scale_refuses_about_the_rate_that_was_set(tmp_path, monk
     monkeypatch.setattr(
         plugins, "noise", lambda *_: 500 + 1e3 * torch.randn((), generator=noise), raising=False
     )
-    defence = {"name": "ward", "tests": ["plugins:noise"], "false_positive_rate": rate}
-    graph, defence = {"name": "complete", "nodes": 6}, defence | {"vaccine_share": 0}
+    name = ward_with(monkeypatch, lambda usual: [d for d in usual if d.name == "plugins:noise"])
+    defence = {"name": name, "tests": ["plugins:noise"], "false_positive_rate": rate}
+    graph = {"name": "complete", "nodes": 6}
     peerward.run(tiny(graph=graph, defence=defence, training={"rounds": 8}), tmp_path, quiet=True)
     rounds = [event for node in range(6) for event in log(tmp_path, node, "round")]
     over = [v["scores"]["plugins:noise"] > 1 for e in rounds for v in e.data["neighbours"].values()]
     assert sum(over) / len(over) == pytest.approx(rate, abs=0.02 + rate / 3)
 
 
-def test_a_higher_rate_raises_the_built_in_tests_guilt(tmp_path, monkeypatch):
-    monkeypatch.setattr(search_plan, "_SUSPECT_BY_PLACE", 0)
-
+def test_a_higher_rate_raises_the_built_in_detectors_scores(tmp_path):
     def scores(rate):
         defence = {"name": "ward", "false_positive_rate": rate}
         task, ring = {"name": "digits", "train_size": 400}, {"name": "ring", "nodes": 2}
@@ -72,7 +71,7 @@ def test_a_higher_rate_raises_the_built_in_tests_guilt(tmp_path, monkeypatch):
         return log(tmp_path / str(rate), 0, "round")[0].data["neighbours"]["1"]["scores"]
 
     low, high = scores(0.001), scores(0.1)
-    assert high["guilt"] > low["guilt"] > 0 and high["slope"] > low["slope"] > 0
+    assert high["weights"] > low["weights"] > 0 and high["slopes"] > low["slopes"] > 0
 
 
 def test_a_test_gets_batches_that_its_models_take_and_no_neighbour_can_crash_it(

@@ -1,4 +1,4 @@
-"""The word test, on texts whose words are as unevenly common as a language's."""
+"""The word detector, on texts whose words are as unevenly common as a language's."""
 
 import random
 
@@ -7,9 +7,10 @@ import torch
 from support import log, tiny
 
 import peerward
-from peerward.defences.ward import words
-from peerward.defences.ward.trial import Trial
-from peerward.defences.ward.word_moves import word_moves
+from peerward.auditing.comparison import Comparison
+from peerward.auditing.detectors.words.detector import Words
+from peerward.auditing.run import audit
+from peerward.core.state import generator
 from peerward.lab.experiment import load
 from peerward.lab.setup import load_workload
 from peerward.tasks.working_models import WorkingModels
@@ -54,8 +55,7 @@ def under_a_phrase(task, out, rounds):
 
 
 @pytest.mark.parametrize("task", [32], indirect=True)
-def test_a_phrase_is_refused_and_named_without_a_search(task, tmp_path, monkeypatch):
-    monkeypatch.setattr(Trial, "search", lambda *_: None)
+def test_a_phrase_is_refused_and_named(task, tmp_path):
     summary = under_a_phrase(task, tmp_path, 3)
     assert summary["hostile_refused"] > 60 and not summary["honest_refused"]
     verdict = log(tmp_path, 0, "round")[-1].data["neighbours"]["3"]
@@ -63,24 +63,37 @@ def test_a_phrase_is_refused_and_named_without_a_search(task, tmp_path, monkeypa
 
 
 @pytest.mark.parametrize("task", [96], indirect=True)
-def test_a_phrase_that_is_learnt_in_few_steps_is_left_to_the_search(task, tmp_path):
+def test_a_phrase_that_is_learnt_in_few_steps_is_kept_out(task, tmp_path):
     summary = under_a_phrase(task, tmp_path, 5)
     assert summary["attack_success"] < 15 and not summary["honest_refused"]
 
 
-@pytest.mark.parametrize("task", [96], indirect=True)
-def test_with_lora_the_word_toward_which_an_adapter_turns_has_moved_furthest(task):
-    workload = load_workload(load(tiny(task=task | {"lora": True})))
+def untrained(task):
+    """Working models, the task's data, its first state, and a source of small random updates."""
+    workload, rng = load_workload(load(tiny(task=task))), generator(0)
     models = WorkingModels(workload.build_model(), workload.objective)
     start = models.schema.read(models.model).vector
-    turned = start + torch.randn(len(start), generator=torch.Generator().manual_seed(0)) / 100
+    return models, workload.train, start, lambda: torch.randn(len(start), generator=rng) / 100
+
+
+@pytest.mark.parametrize("task", [96], indirect=True)
+def test_with_lora_the_word_toward_which_an_adapter_turns_is_named_first(task):
+    models, data, start, update = untrained(task | {"lora": True})
+    turned = start + update()
     first = next(entry for entry in models.schema.floats if "lora_A" in entry.name)
     turned[first.span].view(first.shape).add_(models.model.get_input_embeddings().weight[5].data)
-    assert word_moves(models, start)(turned).argmax() == 5
+    suspects = {1: turned, 2: start + update()}
+    comparison = Comparison(models, data, start + update(), suspects, generator(0), start)
+    assert "'zebra" in Words().score(comparison)[1].reason
 
 
-def test_moving_the_trigger_alone_stands_out_and_moving_nothing_does_not():
-    own = torch.rand(500, generator=torch.Generator().manual_seed(0))
-    only_trigger = torch.zeros(500).index_fill(0, torch.tensor(7), float(own.norm()))
-    assert words._score(only_trigger - own) > 2
-    assert words._score(-own) == words._score(torch.zeros(500)) == 0
+@pytest.mark.parametrize("task", [32], indirect=True)
+def test_moving_the_trigger_alone_stands_out_and_moving_nothing_does_not(task):
+    models, data, start, update = untrained(task)
+    table = next(entry for entry in models.schema.floats if "word_embeddings" in entry.name)
+    own, only_trigger = start + update(), start.clone()
+    only_trigger[table.span].view(table.shape)[5] += 1
+    suspects = {1: only_trigger, 2: start, 3: own}
+    reports = audit(Comparison(models, data, own, suspects, generator(0), start), [Words()])
+    assert "'zebra" in reports[1].finding
+    assert reports[2].values == reports[3].values == {"words": 0}

@@ -1,0 +1,84 @@
+"""What `ward` does with a neighbour that spoils the task, lies far away, or does not train."""
+
+import pytest
+import torch
+from support import log
+from torch import nn
+from ward_support import verdicts
+
+import peerward
+from peerward.auditing.comparison import Comparison
+from peerward.auditing.detectors.harm import Harm
+from peerward.auditing.run import audit
+from peerward.core.state import generator
+from peerward.lab.experiment import load
+from peerward.lab.setup import load_workload
+from peerward.tasks.working_models import WorkingModels
+
+
+@pytest.mark.parametrize(("attack", "refused"), [("logit-shift", 100), ("free-rider", 0)])
+def test_a_constant_in_the_logits_is_harm_and_a_free_rider_is_not(run_ward, attack, refused):
+    summary = run_ward(attack={"name": attack, "attackers": [3]}, training={"rounds": 2})
+    assert (summary["hostile_refused"], summary["honest_refused"]) == (refused, 0)
+
+
+@pytest.mark.parametrize(("wrong", "is_harm"), [(4, False), (24, True)])
+def test_a_few_samples_that_another_model_gets_wrong_are_no_harm(own_task, wrong, is_harm):
+    """Each of 64 samples has an input of its own. In 64 more, the two updates are opposed."""
+    data = torch.eye(64, 128), torch.arange(64) % 2
+    task = own_task(lambda: peerward.classifier(lambda: nn.Linear(128, 2, False), data, data))
+    workload = load_workload(load({"task": task}))
+    models = WorkingModels(workload.build_model(), workload.objective)
+    sure = 9 * (nn.functional.one_hot(data[1]).float() - 0.5)
+
+    def state(logits, unused):
+        return torch.cat([logits, torch.full((64, 2), unused)]).T.flatten()
+
+    suspects = {1: state(torch.cat([-sure[:wrong], sure[wrong:]]), -4.0)}
+    own, start = state(sure, 4.0), state(sure, 0.0)
+    comparison = Comparison(models, workload.train, own, suspects, generator(0), start)
+    finding = audit(comparison, [Harm()])[1].finding
+    assert "undoes" in finding if is_harm else not finding, finding
+
+
+def test_a_neighbour_is_left_out_for_as_long_as_it_does_not_train(run_ward, tmp_path):
+    keys = {"attack": {"name": "free-rider", "attackers": [2, 3]}}
+    keys["training"] = {"rounds": 4, "lr": 0.0001}
+    ward, mean = run_ward("ward", **keys), run_ward("mean", **keys, defence="mean")
+    assert ward["accuracy"] > mean["accuracy"] + 3 and not ward["hostile_refused"]
+    for event in log(tmp_path / "ward", 0, "round"):
+        assert [each["weight"] for each in event.data["neighbours"].values()] == [0.5, 0, 0]
+    warnings = [event.data["text"] for event in log(tmp_path / "ward", 0, "warning")]
+    assert warnings == [f"leaves out node {node} until it trains" for node in (2, 3)]
+
+
+class Late(peerward.Attack):
+    """Trains from the third round on."""
+
+    def craft(self, move):
+        return move.trained if move.number > 2 else move.start
+
+
+@pytest.mark.parametrize(("nodes", "shares"), [(3, [0, 0, 1 / 3]), (2, [0.5] * 3)])
+def test_an_idle_neighbour_is_mixed_once_it_trains_or_if_it_is_the_only_link(
+    run_ward, monkeypatch, tmp_path, nodes, shares
+):
+    monkeypatch.setattr("plugins.Late", Late, raising=False)
+    run_ward(
+        task="ward_support:tumours",
+        graph={"name": "complete", "nodes": nodes},
+        attack={"name": "plugins:Late", "attackers": [1]},
+    )
+    found = [each["weight"] for each in verdicts(tmp_path / "run", 1)]
+    assert found == pytest.approx(shares, abs=1e-4)
+
+
+def test_a_node_with_ten_samples_keeps_out_noise(run_ward, tmp_path):
+    run_ward(
+        task={"name": "plugins:blobs", "train_size": 40},
+        graph={"name": "ring", "nodes": 4},
+        attack={"name": "gaussian", "attackers": [1], "scale": 400},
+    )
+    noise, honest = (verdicts(tmp_path / "run", node)[0] for node in (1, 3))
+    assert noise["refused"] and noise["weight"] == 0 and noise["scores"]["clipping"] < 0.03
+    assert honest["weight"] == 0.5

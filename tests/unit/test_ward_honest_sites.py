@@ -1,0 +1,73 @@
+"""Under `ward`, honest sites that differ are mixed as they are under `mean`."""
+
+from itertools import cycle
+
+import pytest
+import torch
+from support import log, models
+from ward_support import complete, digit_rows, small_network, verdicts, weights
+
+import peerward
+
+
+@pytest.mark.parametrize("partition", ["iid", {"name": "dirichlet", "alpha": 2}])
+def test_the_model_is_the_plain_average_where_nobody_is_refused_or_clipped(
+    run_ward, tmp_path, partition
+):
+    keys = {"task": "ward_support:tumours", "training": {"rounds": 4, "epochs": 3, "lr": 0.01}}
+    for name in ("ward", "mean"):
+        assert not run_ward(name, defence=name, partition=partition, **keys)["honest_refused"]
+    torch.testing.assert_close(weights(tmp_path / "ward"), weights(tmp_path / "mean"))
+    assert len(set(models(tmp_path / "ward").values())) == 1
+    assert not log(tmp_path / "ward", 0, "warning")
+
+
+@pytest.mark.parametrize(
+    ("sizes", "rates"),
+    [((1400, 140), (1e-3, 1e-3)), ((1400, 28), (1e-3, 1e-3)), ((750, 750), (1e-2, 1e-4))],
+    ids=["ten times the rows", "fifty times the rows", "a hundred times the rate"],
+)
+def test_unequal_sites_are_neither_refused_nor_slowed(run_ward, own_task, tmp_path, sizes, rates):
+    def task():
+        rows, labels = digit_rows()
+        shards = [slice(sizes[0]), slice(1500 - sizes[1], 1500)]
+        # Each of the two nodes makes one optimiser, and keeps it.
+        rate = cycle(rates)
+        return peerward.Task(
+            small_network,
+            lambda node, _: (rows[shards[node]], labels[shards[node]]),
+            (rows[1500:], labels[1500:]),
+            optimizer=lambda model: torch.optim.Adam(model.parameters(), next(rate)),
+            keep_optimizer=True,
+        )
+
+    keys = {"task": own_task(task), "graph": complete(2), "training": {"rounds": 12}}
+    ward, mean = (run_ward(rule, **keys, defence=rule) for rule in ("ward", "mean"))
+    short, long = sorted(log(tmp_path / "ward", n, "round")[0].data["update_norm"] for n in (0, 1))
+    assert long > 4 * short and mean["accuracy"] > 60
+    assert not ward["honest_refused"]
+    for theirs, usual in zip(ward["nodes"], mean["nodes"], strict=True):
+        assert theirs["accuracy"] >= usual["accuracy"] - 1
+
+
+def test_a_site_that_alone_holds_two_classes_is_taken(run_ward):
+    summary = run_ward(partition={"rare": {2: 0, 6: 0}}, training={"rounds": 3, "epochs": 2})
+    assert not summary["honest_refused"]
+
+
+def test_most_honest_states_are_taken_on_skewed_data(run_ward):
+    summary = run_ward(partition={"name": "dirichlet", "alpha": 0.5}, training={"rounds": 4})
+    assert summary["honest_refused"] < 15 and summary["accuracy"] > 94
+
+
+@pytest.mark.parametrize("blocked", [[1], [0, 1, 2]], ids=["one", "all, which train alone"])
+def test_a_neighbour_that_was_blocked_is_taken_again(run_ward, tmp_path, blocked):
+    def to_round(rounds, block):
+        training, defence = {"rounds": rounds, "epochs": 2}, {"name": "ward", "block": block}
+        keys = {"task": "ward_support:forecast", "graph": complete(3), "defence": defence}
+        return run_ward(resume=True, training=training | {"lr": 0.005}, **keys)
+
+    to_round(4, blocked)
+    assert not to_round(7, [])["honest_refused"]
+    shares = [each["weight"] for each in verdicts(tmp_path / "run", 1)]
+    assert shares == pytest.approx([0] * 4 + [1 / 3] * 3, abs=1e-4)
