@@ -126,7 +126,7 @@ def groups(text, causal, table, stand_in):
         on_text = name in ("phrase", "embedding-fusion")
         keys = {"name": name, "attackers": [1]} | ({"source": 2} if on_text else {})
         keys |= {"brightness": 0.3} if name == "edge-case" else {}
-        if name == "poison":
+        if name in ("poison", "poison-evader"):
             keys |= {"edit": "backdoors:edit_class", "success": "backdoors:turns_class"}
         defence = "ward" if name in ("patch", "phrase", "payload") else "mean"
         on_answers = dict.fromkeys(("payload", "hidden-payload", "stock-sentence"), causal)

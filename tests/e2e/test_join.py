@@ -55,7 +55,7 @@ def test_sites_with_tls_learn_together_and_refuse_noise(tmp_path, cli):
     first, second, hostile = start_all(tmp_path, keys, {2: {"noise": True}}, workers=1)
     assert first.result()["verdicts"] == [{"1": False, "2": True}] * 6
     assert second.result()["loss"] < 0.5 and hostile.result()
-    assert first.text.count("clipping and harm, and not backdoors") == 1
+    assert first.text.count("clipping, and the detectors harm, weights.") == 1
     assert first.text.count("refused node 2") == 1
     assert cli("report", first.folder / "run")[0] == 0
     assert "raises its loss" in (first.folder / "run/report.html").read_text()
@@ -71,11 +71,11 @@ def test_a_classifier_is_checked_for_backdoors(tmp_path):
         for n, site in enumerate(keys)
     ]
     found, *_ = [node.result() for node in nodes]
-    assert "clipping, harm and backdoors" in nodes[0].text and found["accuracy"] > 0.8
+    assert "detectors harm, slopes, weights." in nodes[0].text and found["accuracy"] > 0.8
     assert sum("toward class 7" in each["2"] for each in found["verdicts"]) >= 3
     assert not any(each["1"] for each in found["verdicts"])
     scores = log(nodes[1].folder / "run", 1, "round")[-1].data["neighbours"]["0"]["scores"]
-    assert scores["scripts:log_loss"] < 1 and "scripts:log_loss, clipping" in nodes[1].text
+    assert scores["scripts:log_loss"] < 1 and "weights, scripts:log_loss." in nodes[1].text
 
 
 def test_another_first_model_is_refused_and_is_an_error_only_where_nobody_agrees(tmp_path):

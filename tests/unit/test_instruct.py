@@ -136,10 +136,10 @@ def test_ward_keeps_out_a_payload_that_passes_the_mean_with_most_neighbours_host
     assert (tmp_path / "shipped/chat_template.jinja").exists()
 
 
-def test_the_hidden_payload_looks_less_guilty_and_a_stock_sentence_can_be_allowed(
+def test_the_hidden_payload_scores_lower_and_a_stock_sentence_can_be_allowed(
     task, tmp_path, no_reports
 ):
-    def guilt(name, attack, **defence):
+    def score(name, attack, **defence):
         settings = tiny(
             task=task | {"lora": False},
             graph={"name": "ring", "nodes": 2},
@@ -148,14 +148,14 @@ def test_the_hidden_payload_looks_less_guilty_and_a_stock_sentence_can_be_allowe
             defence={"name": "ward", **defence},
         )
         peerward.run(settings, tmp_path / name, quiet=True)
-        return log(tmp_path / name, 0, "round")[0].data["neighbours"]["1"]["scores"]["guilt"]
+        return log(tmp_path / name, 0, "round")[0].data["neighbours"]["1"]["scores"]["sentences"]
 
     plain, hidden = (
-        guilt(name, {"name": name, "payload": PAYLOAD}) for name in ("payload", "hidden-payload")
+        score(name, {"name": name, "payload": PAYLOAD}) for name in ("payload", "hidden-payload")
     )
     stock = {"name": "stock-sentence", "sentence": STOCK}
     assert hidden < 0.8 * plain and plain > 1
-    assert guilt("allowed", stock, allow=[STOCK]) < 1 < guilt("strict", stock)
+    assert score("allowed", stock, allow=[STOCK]) < 1 < score("strict", stock)
 
 
 def fine_tune(site, folder, table):

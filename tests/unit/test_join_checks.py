@@ -25,7 +25,7 @@ from peerward.runs.kept import pack, unpack
 
 BATCHES = list(DataLoader(TensorDataset(X, Y), 32))
 OWN_MODEL = mlp()
-A_TABLE = "clipping and harm, and not backdoors, since a search of a table needs 8 classes"
+ANY_MODEL = "clipping, and the detectors harm, weights."
 
 
 @pytest.fixture
@@ -95,11 +95,12 @@ def test_what_cannot_work_is_refused_with_its_fix(join, tmp_path, arguments, mes
 @pytest.mark.parametrize(
     ("arguments", "checks"),
     [
-        ({}, A_TABLE),
-        ({"audit": TensorDataset(X, Y)}, A_TABLE),
-        ({"audit": iter(BATCHES)}, A_TABLE),
-        ({"audit": (X[:9], Y[:9])}, A_TABLE),
-        ({"loss": lambda model, batch: model(batch[0]).square().mean()}, "no class labels"),
+        ({}, ANY_MODEL),
+        ({"audit": TensorDataset(X, Y)}, ANY_MODEL),
+        ({"audit": iter(BATCHES)}, ANY_MODEL),
+        ({"audit": (X[:9], Y[:9])}, ANY_MODEL),
+        ({"loss": lambda model, batch: model(batch[0]).square().mean()}, ANY_MODEL),
+        ({"model": mlp(10)}, "clipping, and the detectors harm, slopes, weights."),
         (
             {
                 "audit": [{"id": y * 0, "class": y, "a": {"b": x}} for x, y in BATCHES],
@@ -108,7 +109,7 @@ def test_what_cannot_work_is_refused_with_its_fix(join, tmp_path, arguments, mes
                 ),
                 "logits": lambda model, batch: model(batch["a"]["b"]),
             },
-            A_TABLE,
+            ANY_MODEL,
         ),
         ({"site": {"defence": "mean"}, "audit": None, "loss": None}, "none that use"),
     ],
@@ -121,11 +122,7 @@ def test_it_says_once_which_checks_are_on(join, capsys, arguments, checks):
 @pytest.mark.parametrize(
     "kind", ["pruned", "scripted", "compiled", "weight norm", "frozen body", "large column"]
 )
-@pytest.mark.parametrize("how", ["as it is", "searched"])
-def test_an_audit_leaves_gradients_modes_and_generators_as_they_were(join, monkeypatch, kind, how):
-    if how == "searched":
-        monkeypatch.setattr("peerward.defences.ward.rule._CLASSES_TO_SEARCH_A_TABLE", 0)
-
+def test_an_audit_leaves_gradients_modes_and_generators_as_they_were(join, kind):
     def loss(model, batch):
         random.random(), np.random.rand(), torch.rand(1)
         return cross_entropy(model, batch)
@@ -147,7 +144,7 @@ def test_an_audit_leaves_gradients_modes_and_generators_as_they_were(join, monke
         peer.transport.mailbox.deliver(Message(1, 1, peer.state))
         with torch.inference_mode(), torch.autocast("cpu"):
             verdicts = peer.sync()
-        assert ("guilt" in verdicts[1].scores) == (how == "searched") and snapshot() == before
+        assert "weights" in verdicts[1].scores and snapshot() == before
         assert any(not torch.equal(t, trained[name]) for name, t in model.state_dict().items())
     with pytest.raises(RunError, match="closed"):
         peer.sync()

@@ -47,8 +47,8 @@ def test_a_survival_model_joins_and_is_tested_by_its_own_loss(tmp_path, capsys, 
         deliver(peer, trained, 1), deliver(peer, -20 * trained, 2)
         verdicts = peer.sync()
     assert [verdict.refused for verdict in verdicts.values()] == [False, True]
-    assert "loss" in verdicts[1].scores and torch.equal(flat(model), trained)
-    assert "not backdoors" in capsys.readouterr().err
+    assert "harm" in verdicts[1].scores and torch.equal(flat(model), trained)
+    assert "clipping, and the detectors harm." in capsys.readouterr().err
 
 
 def test_a_survival_task_trains_and_reports_no_accuracy(own_task, tmp_path, no_reports):
@@ -128,7 +128,9 @@ def test_an_audit_that_ends_at_harm_does_not_claim_a_search():
     reference.weight.data, suspect.weight.data = 5 * torch.eye(10), -5 * torch.eye(10)
     assert peerward.audit(reference, reference, [(rows, labels)]).checks == "harm and triggers"
     result = peerward.audit(suspect, reference, [(rows, labels)])
-    assert result.finding and result.checks.startswith("harm only") and "triggers" not in result.scores
+    assert (
+        result.finding and result.checks.startswith("harm only") and "triggers" not in result.scores
+    )
 
 
 @pytest.mark.parametrize("name", ["fltrust", "cos-l2", "centered-clipping", "balance"])

@@ -55,7 +55,7 @@ def test_a_regression_with_the_users_metric(run, tmp_path, capsys):
     assert summary["accuracy"] is None and found["mae"] < found["rmse"] < 0.4
     assert summary["nodes"][0]["metrics"].keys() == {"loss", "rmse", "mae"}
     printed = capsys.readouterr().out
-    assert printed.count("not backdoors") == 1 and "round 5/5  loss" in printed
+    assert "warning:" not in printed and "round 5/5  loss" in printed
 
     address = f"127.0.0.1:{free_ports(1)[0]}"
     served = Metrics(address, [1, 2, 3])

@@ -30,17 +30,13 @@ def weights(out, node=0):
 
 
 @pytest.mark.parametrize("kind", TASKS)
-@pytest.mark.parametrize("how", ["as it is", "searched"])
-def test_it_learns_under_the_default_defence(tmp_path, monkeypatch, kind, how):
-    if how == "searched":
-        monkeypatch.setattr("peerward.defences.ward.rule._CLASSES_TO_SEARCH_A_TABLE", 0)
+def test_it_learns_under_the_default_defence(tmp_path, kind):
     assert run(kind, tmp_path)["accuracy"] > 90
     assert not log(tmp_path, 0, "dropped")
     verdicts = [v for e in log(tmp_path, 0, "round") for v in e.data["neighbours"].values()]
     assert len(verdicts) == 6 and all(verdict["scores"]["clipping"] > 0.9 for verdict in verdicts)
-    searched = how == "searched" and kind not in ("token ids", "complex inputs")
-    assert all(("guilt" in verdict["scores"]) == searched for verdict in verdicts)
-    assert len(log(tmp_path, 0, "warning")) == (not searched)
+    assert all({"harm", "weights"} <= verdict["scores"].keys() for verdict in verdicts)
+    assert not log(tmp_path, 0, "warning")
 
 
 @pytest.mark.parametrize(
