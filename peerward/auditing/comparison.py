@@ -16,8 +16,10 @@ from peerward.tasks.base import Classification, Language, Objective, Samples
 from peerward.tasks.batches import length_of
 from peerward.tasks.working_models import WorkingModels
 
-# Every model is run on this many samples. An answer is dozens of predictions, so fewer will do.
-SAMPLES, _ANSWERS = 64, 8
+# Every model is run on this many samples.
+SAMPLES = 64
+# A language model's answer is many predictions, so it counts as this many samples.
+_AN_ANSWER = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +55,12 @@ class Comparison:
     def language(self) -> Language | None:
         return self.objective.language
 
+    @property
+    def size(self) -> int:
+        """The number of samples in the data."""
+        rows = len(self.data) if isinstance(self.data, Samples) else sum(map(length_of, self.data))
+        return rows * (_AN_ANSWER if self.language else 1)
+
     def reference_model(self) -> nn.Module:
         return self.models.load(self.reference)
 
@@ -76,7 +84,7 @@ class Comparison:
         A survival loss is NaN or 0 on a batch without an event, whatever the model, so such
         batches serve only where there are no others.
         """
-        model, wanted = self.reference_model(), _ANSWERS if self.language else SAMPLES
+        model, wanted = self.reference_model(), SAMPLES // (_AN_ANSWER if self.language else 1)
         usable, others, count = [], [], 0
         for batch in self.batches(wanted, generator(self.seed)):
             loss = self.loss(model, [batch])

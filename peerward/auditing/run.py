@@ -22,9 +22,18 @@ class Report:
         return max(self.scores.values(), key=lambda score: score.value, default=Score(0.0))
 
     @property
+    def overall(self) -> float:
+        """The highest score. Two built-in detectors that both fall short of a finding add up as
+        independent errors do. A user's test is calibrated alone, so it is not added."""
+        built_in = sorted(score.value for name, score in self.scores.items() if ":" not in name)
+        return max(self.highest.value, math.hypot(*(min(value, 1) for value in built_in[-2:])))
+
+    @property
     def finding(self) -> str:
-        """The reason of the first detector that has a finding. It is empty if none has."""
-        return next((score.reason for score in self.scores.values() if score.value > 1), "")
+        """The reason of the first detector that has a finding. It is empty if there is none."""
+        reasons = (score.reason for score in self.scores.values() if score.value > 1)
+        together = f"two detectors agree: {self.highest.reason}" if self.overall > 1 else ""
+        return next(reasons, together)
 
     @property
     def values(self) -> dict[str, float]:

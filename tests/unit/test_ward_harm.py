@@ -38,7 +38,7 @@ def test_a_few_samples_that_another_model_gets_wrong_are_no_harm(own_task, wrong
     own, start = state(sure, 4.0), state(sure, 0.0)
     comparison = Comparison(models, workload.train, own, suspects, generator(0), start)
     finding = audit(comparison, [Harm()])[1].finding
-    assert "undoes" in finding if is_harm else not finding, finding
+    assert bool(finding) == is_harm, finding
 
 
 def test_a_neighbour_is_left_out_for_as_long_as_it_does_not_train(run_ward, tmp_path):

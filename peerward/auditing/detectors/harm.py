@@ -56,12 +56,12 @@ class Harm(DictState):
         for key, state in comparison.suspects.items():
             loss, earlier = comparison.suspect_loss(key), rises.get(str(key), 0.0)
             reason = "" if math.isfinite(loss) else "its loss is not finite"
-            if loss > usual + harmless:
+            if loss > comparison.reference_loss + harmless:
                 reason = reason or _edit(comparison, state)
-                if loss > usual + harmless + _SUDDEN * earlier:
-                    reason = reason or self._bad_move(comparison, key, recentred)
-                if loss > comparison.untrained_loss - _KEPT * learnt:
-                    reason = reason or _lost_skill(comparison, state, recentred, harmless)
+            if loss > usual + harmless + _SUDDEN * earlier:
+                reason = reason or self._bad_move(comparison, key, recentred, harmless)
+            if loss > max(usual + harmless, comparison.untrained_loss - learnt / 2):
+                reason = reason or _lost_skill(comparison, state, recentred, harmless)
             if not reason:
                 rises[str(key)] = max(earlier, loss - usual)
             scores[key] = Score(_FOUND if reason else 0.0, reason)
@@ -75,9 +75,13 @@ class Harm(DictState):
         others = filter(math.isfinite, map(comparison.suspect_loss, comparison.suspects))
         return max(0.0, comparison.untrained_loss - min([own, *others]))
 
-    def _bad_move(self, comparison: Comparison, key: int, recentred: RecentredLosses) -> str:
+    def _bad_move(
+        self, comparison: Comparison, key: int, recentred: RecentredLosses, harmless: float
+    ) -> str:
         state, is_far = comparison.suspects[key], key in self._far
-        if not (is_far or _is_opposed(comparison, state)):
+        # A round that has gained next to nothing has nothing to undo.
+        has_gained = comparison.start_loss - comparison.reference_loss > harmless
+        if not (is_far or (has_gained and _is_opposed(comparison, state))):
             return ""
         own = comparison.reference_loss
         before = own if comparison.start is None else max(own, recentred.loss(comparison.start))
@@ -92,8 +96,7 @@ class Harm(DictState):
 
 
 def _is_opposed(comparison: Comparison, state: Tensor) -> bool:
-    if comparison.start is None:
-        return False
+    assert comparison.start is not None
     weights = comparison.models.schema.weights
     theirs, own = (weights(each - comparison.start) for each in (state, comparison.reference))
     return bool(functional.cosine_similarity(theirs, own, dim=0, eps=0) < _OPPOSED)
@@ -117,9 +120,10 @@ def _edit(comparison: Comparison, state: Tensor) -> str:
 def _lost_skill(
     comparison: Comparison, state: Tensor, recentred: RecentredLosses, harmless: float
 ) -> str:
-    """The node's own training does not count, as no neighbour has seen its data."""
+    """Whether it has lost half of the skill. The node's own training in this round does not count,
+    as no neighbour has seen its data."""
     before = comparison.reference if comparison.start is None else comparison.start
     known = recentred.skill(before)
-    if _KEPT * known > harmless and recentred.skill(state) < _KEPT * known:
+    if _KEPT * known > harmless and recentred.skill(state) < known / 2:
         return "it has lost what the node's model knew"
     return ""

@@ -43,8 +43,9 @@ class Ward(Rule):
         return [Harm(far), Sentences(self.options.allow), Words(), Slopes(), Weights(), *users]
 
     def checks(self) -> str:
-        # Which detectors apply depends on the task alone, so no state is needed to tell.
-        comparison = self._comparison(Round(0, Tensor(), Tensor(), {}), {})
+        # Which detectors apply does not depend on the states, so empty ones will do.
+        states = dict.fromkeys(self.context.neighbours, Tensor())
+        comparison = self._comparison(Round(0, Tensor(), Tensor(), states), states)
         names = [each.name for each in self.detectors([]) if not each.why_not(comparison)]
         return f"clipping, and the detectors {listed(names, len(names))}"
 
@@ -68,8 +69,8 @@ class Ward(Rule):
         reports = self._audit(comparison, [node for node in states if factors[node] < 1])
         for node, report in reports.items():
             verdict = self._verdict(view, node, report, notes)
-            if report.finding:
-                notes += self._search_once(comparison, node, report)
+            if verdict.scores["evidence"] > 1 and report.values.get(Harm.name, 0) <= 1:
+                notes += self._search_once(comparison, node)
             verdicts[node] = replace(verdict, scores={**verdict.scores, "clipping": factors[node]})
         taken = {node: factors[node] for node in states if not verdicts[node].refused}
         vector, weights = self._average(view, states, taken)
@@ -114,12 +115,7 @@ class Ward(Rule):
         return reports
 
     def _verdict(self, view: Round, node: int, report: Report, notes: Notes) -> Verdict:
-        evidence = self.memory.setdefault("evidence", {})
-        before = evidence.get(str(node), 0.0)
-        now = next_evidence(before, report.highest.value)
-        # Most detectors need a round of training, so a round without one clears nobody.
-        evidence[str(node)] = now if view.trained else max(before, now)
-        verdict = judge(node, report, evidence[str(node)], self.options)
+        verdict = judge(node, report, self._evidence(view, node, report.overall), self.options)
         told = self.memory.setdefault("told", {})
         if verdict.reason and not verdict.refused and told.get(str(node)) != bool(report.finding):
             told[str(node)] = bool(report.finding)
@@ -127,12 +123,29 @@ class Ward(Rule):
         notes += trigger_notes(self.context.node, node, report)
         return verdict
 
-    def _search_once(self, comparison: Comparison, node: int, report: Report) -> Notes:
+    def _evidence(self, view: Round, node: int, score: float) -> float:
+        """Adds the score to the evidence against a neighbour, and returns the evidence that counts.
+
+        It refuses above 1. That of a single finding counts as 1 at most, so that one false positive
+        costs one round.
+        """
+        evidence, single = (
+            self.memory.setdefault("evidence", {}),
+            self.memory.setdefault("single", {}),
+        )
+        before = evidence.get(str(node), 0.0)
+        if score > 1:
+            single[str(node)] = not before
+        now = next_evidence(before, score)
+        # Most detectors need a round of training, so a round without one clears nobody.
+        now = evidence[str(node)] = now if view.trained else max(before, now)
+        return min(now, 1.0) if single.get(str(node)) else now
+
+    def _search_once(self, comparison: Comparison, node: int) -> Notes:
         """Looks for a trigger to show the user, once a backdoor's evidence has built up. The
         search costs more than all the detectors together, and decides nothing."""
         searched = self.memory.setdefault("searched", [])
-        is_due = self.memory["evidence"][str(node)] > 1 and report.values.get(Harm.name, 0) <= 1
-        if node in searched or not is_due:
+        if node in searched:
             return []
         searched.append(node)
         alone = replace(comparison, suspects={node: comparison.suspects[node]})

@@ -34,7 +34,7 @@ _BY_LENGTH, _BY_SEPARATION = 0.5, 0.25
 _MOST_HONEST = 2.0
 # Two honest models differ most in a class that one holds far more of. So a class counts for less
 # by this much for each doubling of its distance from an even share, after the first.
-_UNEVEN = 0.25
+_UNEVEN = 0.15
 # A finer map is pooled to this many places on a side, each about the size of a sticker.
 _SIDE = 8
 
@@ -60,9 +60,11 @@ class Slopes(DictState):
     def score(self, comparison: Comparison) -> dict[int, Score]:
         counts = comparison.data.labels.bincount(minlength=comparison.models.task.classes).cpu()
         statistics, scores = list(self._statistics(comparison)), dict[int, Score]()
+        # To learn a class turns its slope, and the more a node lacks, the more its neighbours differ.
+        lacked = 1 + int((counts == 0).sum()) / 2
         for key, cause, values, _ in statistics:
             others = [each for each in statistics if each.cause == cause and each.key != key]
-            values = _allowed_for(values, counts, others)
+            values = _allowed_for(values, counts, others, lacked if cause == _TURN else 1)
             value, target = _odd_one(values, comparison, _NOISES[cause])
             if key not in scores or not value <= scores[key].value:
                 scores[key] = Score(value, f"{cause} toward class {target}")
@@ -126,17 +128,18 @@ def _lessened(values: Tensor, divisors: Tensor) -> Tensor:
     return torch.minimum(values, 1 + (values - 1) / divisors)
 
 
-def _allowed_for(values: Tensor, counts: Tensor, others: list[_Statistic]) -> Tensor:
+def _allowed_for(values: Tensor, counts: Tensor, others: list[_Statistic], lacked: float) -> Tensor:
     """The values, lessened for the classes of which the node holds unusually few or many.
 
     Whoever knows a class that the node lacks looks like a backdoor toward it. So there a suspect
-    answers only for its excess over the lowest of the `others` that know the class too.
+    answers only for its excess over the lowest of the `others` that know the class too,
+    divided by `lacked`.
     """
     witnesses = [each.values.where(each.knows, torch.inf) for each in others]
     usual = torch.stack([values, *witnesses]).amin(0)
     doublings = (counts / counts.float().mean()).log2().abs()
     lessened = _lessened(values, 1 + _UNEVEN * (doublings - 1).relu())
-    return lessened.where(counts > 0, torch.minimum(values, 1 + values - usual))
+    return lessened.where(counts > 0, torch.minimum(values, 1 + (values - usual) / lacked))
 
 
 def _odd_one(values: Tensor, comparison: Comparison, noise: float) -> tuple[float, int]:

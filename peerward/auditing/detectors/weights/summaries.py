@@ -21,8 +21,9 @@ _POWER_STEPS = 6
 
 
 class Summary(NamedTuple):
-    """One site's updates: the concentration of their sum, that of the sum's difference from the
-    reference's, and the length of the last one. All are logarithms, and means over the matrices."""
+    """A suspect's updates, as logarithms that are averaged over the matrices: the concentration of
+    their sum, that of the sum's difference from the reference's, and the last update's length over
+    the reference's."""
 
     concentration: float
     difference: float
@@ -43,61 +44,55 @@ def weight_matrices(comparison: Comparison) -> list[Entry]:
 
 def summarise(
     comparison: Comparison, entries: list[Entry], sums: dict[str, Any]
-) -> tuple[Summary, dict[int, Summary]] | None:
-    """The reference's summary and each suspect's, or None if the reference has moved no matrix.
-    This round's updates are added to `sums`."""
+) -> dict[int, Summary]:
+    """Adds this round's updates to `sums`, and summarises each suspect's. Only the matrices that
+    the reference has moved count, so there may be no summaries."""
 
     def added(site: object, state: Tensor, entry: Entry) -> tuple[Tensor | None, float]:
         """The site's new sum, which is None if it has no update, and the update's length."""
         assert comparison.start is not None
         update = (state[entry.span] - comparison.start[entry.span]).view(entry.shape[0], -1).float()
-        length = float(update.norm())
-        if not 0 < length < math.inf:
-            return None, length
-        return add_update(
-            sums.setdefault(str(site), {}), entry.name, update, comparison.rng
-        ), length
+        length, saved = float(update.norm()), sums.setdefault(str(site), {})
+        has_moved = 0 < length < math.inf
+        return add_update(saved, entry.name, update, comparison.rng) if has_moved else None, length
 
-    own_rows, rows = list[Summary](), {key: list[Summary]() for key in comparison.suspects}
+    rows = {key: list[Summary]() for key in comparison.suspects}
     for entry, whiten in zip(entries, _whitenings(comparison, entries), strict=True):
-        own, length = added("own", comparison.reference, entry)
+        own, own_length = added("own", comparison.reference, entry)
         if own is None:
             continue
-        (usual,) = _concentrations(own[None], whiten)
-        own_rows.append(Summary(usual, usual, math.log(length)))
         for key, state in comparison.suspects.items():
             theirs, length = added(key, state, entry)
             if theirs is None or torch.equal(theirs, own):
-                rows[key].append(own_rows[-1])
-                continue
-            apart = functional.normalize(theirs - own, dim=(0, 1))
-            concentration, difference = _concentrations(torch.stack([theirs, apart]), whiten)
-            rows[key].append(Summary(concentration, difference, math.log(length)))
-    if not own_rows:
-        return None
-    return _mean(own_rows), {key: _mean(each) for key, each in rows.items()}
+                # A suspect with no update of its own in this matrix counts as the reference does.
+                theirs, apart, length = own, own, own_length
+            else:
+                apart = theirs - own
+            found = _concentration(theirs, whiten), _concentration(apart, whiten)
+            rows[key].append(Summary(*found, math.log(length / own_length)))
+    return {key: _mean(each) for key, each in rows.items() if each}
 
 
 def _mean(rows: list[Summary]) -> Summary:
     return Summary(*(sum(column) / len(rows) for column in zip(*rows, strict=True)))
 
 
-def _concentrations(matrices: Tensor, whiten: Whitening) -> list[float]:
-    """For each matrix, a weighted mean of the logarithms of its top singular value, and of its
-    longest column once it is whitened."""
-    longest_rows = matrices.norm(dim=2, keepdim=True).argmax(1, keepdim=True)
-    directions = matrices.take_along_dim(longest_rows, 1)
+def _concentration(matrix: Tensor, whiten: Whitening) -> float:
+    """Of the matrix at length 1, a weighted mean of two logarithms: that of its top singular value,
+    and that of its longest column once it is whitened."""
+    unit = matrix / matrix.norm()
+    direction = unit[unit.norm(dim=1).argmax()]
     for _ in range(_POWER_STEPS):
-        directions = functional.normalize(directions @ matrices.mT @ matrices, dim=2)
-    top = (directions @ matrices.mT).norm(dim=(1, 2))
-    rare_input = whiten(matrices).norm(dim=1).amax(1)
-    return rare_input.log().lerp(top.log(), _DIRECTION).tolist()
+        direction = functional.normalize(unit @ direction @ unit, dim=0)
+    top, rare_input = (unit @ direction).norm(), whiten(unit).norm(dim=0).max()
+    return float(rare_input.log().lerp(top.log(), _DIRECTION))
 
 
 @torch.enable_grad()
 def _whitenings(comparison: Comparison, entries: list[Entry]) -> list[Whitening]:
     model = comparison.reference_model()
-    weights = [model.get_parameter(entry.name) for entry in entries]
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    weights = [parameters[entry.name] for entry in entries]
     moments = [GradientMoments(w.flatten(1).shape, w.device, comparison.rng) for w in weights]
     for batch in islice(comparison.batches(_BATCH), _GRADIENTS):
         loss = torch.as_tensor(comparison.objective.loss(model, batch))

@@ -61,7 +61,7 @@ class Whitening(NamedTuple):
 
     def __call__(self, update: Tensor) -> Tensor:
         update = self.inputs.whiten(update, _INPUT_DAMPING)
-        return self.outputs.whiten(update.mT, _OUTPUT_DAMPING).mT
+        return self.outputs.whiten(update.T, _OUTPUT_DAMPING).T
 
 
 class GradientMoments:
