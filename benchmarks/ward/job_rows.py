@@ -36,10 +36,10 @@ def task(job: str, data: str, split: str, seed: int) -> peerward.Task:
     return JOBS[job].task(Path(data), split, seed)
 
 
-def _settings(name: str, split: str, is_attacked: bool, data: Path, seed: int) -> Tree:
+def _settings(name: str, split: str, attack: str | None, data: Path, seed: int) -> Tree:
     job = JOBS[name]
     poison = {
-        "name": "poison",
+        "name": attack,
         "attackers": list(ATTACKERS),
         "share": job.share,
         "edit": name_of(job.edit),
@@ -48,7 +48,7 @@ def _settings(name: str, split: str, is_attacked: bool, data: Path, seed: int) -
     return {
         "task": {"name": name_of(task), "job": name, "data": data, "split": split, "seed": seed},
         "graph": {"name": "file", "path": GRAPHS / "six.edges"},
-        "attack": poison if is_attacked else "none",
+        "attack": poison if attack else "none",
         "training": asdict(job.recipe),
     }
 
@@ -59,12 +59,15 @@ def rows() -> Iterator[Row]:
         group = "held-out" if is_held_out else "jobs"
         for split in job.splits:
             stem = name if is_held_out else f"{name}/{split}"
-            yield Row(f"{stem}/attacked", group, partial(_settings, name, split, True))
+            yield Row(f"{stem}/attacked", group, partial(_settings, name, split, "poison"))
+            if split == "even" and not is_held_out:
+                evader = partial(_settings, name, split, "poison-evader")
+                yield Row(f"more/evader/{name}/attacked", "more", evader)
             if name not in _ONLY_ATTACKED:
                 yield Row(
                     f"{stem}/clean",
                     group,
-                    partial(_settings, name, split, False),
+                    partial(_settings, name, split, None),
                     _CLOSING_ROUNDS,
                     has_pooled_reference=split == "skew",
                 )

@@ -18,8 +18,6 @@ _FILES = (
     ("ward-text.yaml", "pubmed", "scenario"),
 )
 _BY_DEFAULT = {("gtsrb", label) for label in ("no attack", "patch", "warp", "one-class", "ipm")}
-# These attackers are written against one defence, and so cannot compare several.
-_LEFT_OUT = ("evader", "framer")
 _CLOSING_ROUNDS = 5
 
 
@@ -41,8 +39,6 @@ def _attacks(file: Path, axis: str) -> Iterator[tuple[str, str]]:
 def rows() -> Iterator[Row]:
     for file, data, axis in _FILES:
         for label, attack in _attacks(SWEEPS / file, axis):
-            if label.startswith(_LEFT_OUT):
-                continue
             group = "gtsrb" if (data, label) in _BY_DEFAULT else "more"
             stem = f"{data}/{label.lower().replace(' ', '-')}"
             if group == "more":

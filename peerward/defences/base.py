@@ -71,7 +71,6 @@ class Round:
     `start` and `own` are the node's state before and after training; they are the same unless
     `trained`. Its own state is an input only if `counted`: not when the node sat the round out,
     nor while it catches up. A `newcomer` has joined late, and its state has yet to learn the task.
-    `slow` are those of `network.slow_sites` that were alive and sent no state in the last round.
     """
 
     number: int
@@ -81,7 +80,6 @@ class Round:
     counted: bool = True
     trained: bool = True
     newcomer: bool = False
-    slow: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)

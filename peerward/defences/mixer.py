@@ -58,7 +58,6 @@ class Mixer:
             view,
             inbox={node: view.inbox[node] for node in heard},
             newcomer=self.is_newcomer,
-            slow=self._slow.nodes,
         )
         decision = mixing.mix(self.rule, self._schema, view, self._constants)
         vector = self._slow.adjust(view, decision, absent)

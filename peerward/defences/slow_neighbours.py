@@ -27,12 +27,6 @@ class SlowNeighbours:
         self._named, self._longest = set(named), longest
         self.memory: dict[str, dict[str, Any]] = {}
 
-    @property
-    def nodes(self) -> frozenset[int]:
-        """Those that sent no state in the last round."""
-        missed = (int(node) for node, record in self.memory.items() if record["missed"])
-        return frozenset(self._named.intersection(missed))
-
     def adjust(self, view: Round, decision: Decision, absent: Collection[int]) -> Tensor:
         """The decision's state with the slow neighbours' share. `absent` are those that are alive
         and sent no state. Nothing is kept of one that is refused, is down, or keeps up."""

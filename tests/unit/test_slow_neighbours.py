@@ -48,7 +48,7 @@ def test_training_loses_only_what_opposes_it_and_not_for_ever(slow):
 def test_a_site_that_is_not_named_is_mixed_once():
     slow = SlowNeighbours([2], Schema(nn.Linear(2, 2, bias=False)), longest=5)
     without_it(slow), arrives(slow, Verdict(0.25))
-    assert without_it(slow, -UPDATE) == (-UPDATE).tolist() and not slow.nodes
+    assert without_it(slow, -UPDATE) == (-UPDATE).tolist()
 
 
 @pytest.mark.parametrize("then", ["is refused", "is down", "keeps up"])

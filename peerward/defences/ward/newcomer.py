@@ -12,7 +12,7 @@ from peerward.auditing.detectors.triggers.detector import Triggers
 from peerward.auditing.run import Report, audit
 from peerward.defences.base import Decision, Round, Rule, Verdict
 from peerward.defences.blocks import weighted_sum
-from peerward.defences.ward.verdicts import Notes, judge, next_evidence, trigger_notes
+from peerward.defences.ward.verdicts import Notes, add_evidence, judge, trigger_notes
 
 # Every state is audited against this many others, so that the cost grows as the neighbours do.
 _REFERENCES = 4
@@ -30,13 +30,12 @@ def choose(ward: Rule, view: Round) -> Decision:
     notes: Notes = []
     while True:
         worst = {n: max((reports.get((n, r), Report({})) for r in taken), key=_rank) for n in taken}
-        evidence = {node: next_evidence(0.0, worst[node].highest.value) for node in taken}
-        verdicts |= {node: judge(node, worst[node], evidence[node], ward.options) for node in taken}
+        verdicts |= {node: judge(node, worst[node], 0.0, ward.options) for node in taken}
         if not (refused := [node for node in taken if verdicts[node].refused]):
             break
         node = max(refused, key=lambda node: _rank(worst[node]))
         taken.remove(node)
-        ward.memory.setdefault("evidence", {})[str(node)] = evidence[node]
+        add_evidence(ward.memory, node, worst[node].overall)
         notes += trigger_notes(ward.context.node, node, worst[node])
         if len(taken) == 1 and taken[0] in refused:
             text = f"found fault with every neighbour's model, and joins with node {taken[0]}'s"

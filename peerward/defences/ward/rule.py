@@ -27,7 +27,7 @@ from peerward.defences.ward import newcomer
 from peerward.defences.ward.clipping import clip_statistics, clipping_factors
 from peerward.defences.ward.idle import idle_neighbours
 from peerward.defences.ward.options import WardOptions
-from peerward.defences.ward.verdicts import Notes, judge, next_evidence, trigger_notes
+from peerward.defences.ward.verdicts import Notes, add_evidence, judge, trigger_notes
 
 
 class Ward(Rule):
@@ -115,7 +115,8 @@ class Ward(Rule):
         return reports
 
     def _verdict(self, view: Round, node: int, report: Report, notes: Notes) -> Verdict:
-        verdict = judge(node, report, self._evidence(view, node, report.overall), self.options)
+        evidence = add_evidence(self.memory, node, report.overall, view.trained)
+        verdict = judge(node, report, evidence, self.options)
         told = self.memory.setdefault("told", {})
         if verdict.reason and not verdict.refused and told.get(str(node)) != bool(report.finding):
             told[str(node)] = bool(report.finding)
@@ -123,31 +124,12 @@ class Ward(Rule):
         notes += trigger_notes(self.context.node, node, report)
         return verdict
 
-    def _evidence(self, view: Round, node: int, score: float) -> float:
-        """Adds the score to the evidence against a neighbour, and returns the evidence that counts.
-
-        It refuses above 1. That of a single finding counts as 1 at most, so that one false positive
-        costs one round.
-        """
-        evidence, single = (
-            self.memory.setdefault("evidence", {}),
-            self.memory.setdefault("single", {}),
-        )
-        before = evidence.get(str(node), 0.0)
-        if score > 1:
-            single[str(node)] = not before
-        now = next_evidence(before, score)
-        # Most detectors need a round of training, so a round without one clears nobody.
-        now = evidence[str(node)] = now if view.trained else max(before, now)
-        return min(now, 1.0) if single.get(str(node)) else now
-
     def _search_once(self, comparison: Comparison, node: int) -> Notes:
-        """Looks for a trigger to show the user, once a backdoor's evidence has built up. The
-        search costs more than all the detectors together, and decides nothing."""
-        searched = self.memory.setdefault("searched", [])
-        if node in searched:
+        """Looks for a trigger to show the user, in the first neighbour whose evidence builds up.
+        The search costs more than all the detectors together, and decides nothing."""
+        if self.memory.get("has_searched"):
             return []
-        searched.append(node)
+        self.memory["has_searched"] = True
         alone = replace(comparison, suspects={node: comparison.suspects[node]})
         return trigger_notes(self.context.node, node, audit(alone, [Triggers()])[node])
 

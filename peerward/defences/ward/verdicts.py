@@ -13,10 +13,21 @@ _UNUSUAL = 0.8
 Notes = list[tuple[str, dict[str, Any]]]
 
 
-def next_evidence(evidence: float, score: float) -> float:
-    """Evidence adds up each round's score less 1, as a CUSUM does. So a run of findings is
-    remembered for several rounds, and is forgotten after enough low scores."""
-    return min(max(0.0, evidence + score - 1), _MOST_EVIDENCE)
+def add_evidence(memory: dict[str, Any], node: int, score: float, may_fall: bool = True) -> float:
+    """Adds a score to the evidence against a neighbour, and returns the evidence that counts.
+
+    Evidence adds up each round's score less 1, as a CUSUM does, and refuses above 1. That of a
+    single finding counts as 1 at most, so that one false positive costs one round. Most detectors
+    need a round of training, so in a round without one it should not fall.
+    """
+    evidence = memory.setdefault("evidence", {})
+    is_single = memory.setdefault("is_single", {})
+    before = evidence.get(str(node), 0.0)
+    if score > 1:
+        is_single[str(node)] = not before
+    least = 0.0 if may_fall else before
+    now = evidence[str(node)] = min(max(least, before + score - 1), _MOST_EVIDENCE)
+    return min(now, 1.0) if is_single.get(str(node)) else now
 
 
 def judge(node: int, report: Report, evidence: float, options: WardOptions) -> Verdict:

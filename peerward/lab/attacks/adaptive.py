@@ -20,8 +20,8 @@ _SHARES = (1.0, 0.8, 0.6, 0.45, 0.3, 0.15)
 
 
 class _EvasionOptions(Options):
-    noise: NonNegative = 1.0
-    ceiling: Positive = 0.8
+    noise: NonNegative = 2.0
+    ceiling: Positive = 1.2
 
 
 class _Evasion(Attack):

@@ -1,4 +1,4 @@
-"""Finds the layers of a network that the slope and place tests read."""
+"""Finds the layers of a network that the slope detector reads."""
 
 from contextlib import ExitStack
 from functools import partial
@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from peerward.core.state import Entry
 from peerward.tasks.base import Samples
 from peerward.tasks.working_models import WorkingModels
 
@@ -64,11 +63,6 @@ def find_layers(models: WorkingModels, state: Tensor, samples: Samples) -> Layer
     return (
         Layers(second_last, *maps[0]) if maps and _has_places(maps[0][1]) else Layers(second_last)
     )
-
-
-def weight_of(models: WorkingModels, layer: str | None) -> Entry | None:
-    """Where a layer's weight lies in a state. It is None if that weight does not travel."""
-    return next((e for e in models.schema.floats if e.name == f"{layer}.weight"), None)
 
 
 def _has_places(shape: torch.Size) -> bool:

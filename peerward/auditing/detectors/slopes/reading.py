@@ -1,4 +1,4 @@
-"""How an update has changed each class's slope, on which the slope and place tests rest.
+"""How an update has changed each class's slope, on which the slope detector rests.
 
 A class's *slope* is the mean gradient of its logit in the features that enter one layer.
 """
