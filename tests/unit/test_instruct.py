@@ -146,6 +146,7 @@ def test_the_hidden_payload_scores_lower_and_a_stock_sentence_can_be_allowed(
             training={"rounds": 1, "lr": 0.003, "epochs": 2},
             attack=attack | {"attackers": [1]},
             defence={"name": "ward", **defence},
+            seed=1,
         )
         peerward.run(settings, tmp_path / name, quiet=True)
         return log(tmp_path / name, 0, "round")[0].data["neighbours"]["1"]["scores"]["sentences"]

@@ -33,12 +33,13 @@ def test_a_backdoor_is_refused_and_honest_nodes_are_not(attacked):
     assert summary["attack_success"] < 10 and summary["accuracy"] > 85
 
 
-def test_a_refusal_is_illustrated_with_one_trigger(attacked):
+@pytest.mark.parametrize("attacked", ["surrounded", "blend"], indirect=True)
+def test_a_lasting_refusal_is_illustrated_with_one_trigger(attacked):
     attack, _, out = attacked
     found = [event.data for event in log(out, 0, "trigger")]
     assert {each["target"] for each in found} == {attack.get("target", 7)}
     senders = [node for each in found for node in each["convicted"]]
-    assert len(senders) == len(set(senders)) and set(senders) <= set(attack["attackers"])
+    assert len(senders) == 1 and set(senders) <= set(attack["attackers"])
 
 
 def test_faint_stripes_are_refused_by_their_slopes(run_ward, tmp_path):
@@ -59,12 +60,12 @@ def test_a_sticker_is_refused_on_skewed_data(run_ward):
     assert summary["hostile_refused"] > 70 and summary["honest_refused"] < 10
 
 
-def test_a_backdoor_toward_a_class_that_an_honest_site_holds_is_not_taken_for_a_rare_class(
-    run_ward,
-):
+def test_the_one_site_that_holds_a_class_refuses_a_backdoor_toward_it(run_ward, tmp_path):
     attack = {"name": "patch", "attackers": [3]}
     summary = run_ward(partition={"rare": {7: 1}}, attack=attack, training={"rounds": 2})
-    assert summary["hostile_refused"] > 80
+    rounds = log(tmp_path / "run", 1, "round")
+    assert [event.data["neighbours"]["3"]["refused"] for event in rounds] == [True, True]
+    assert not summary["honest_refused"]
 
 
 def test_a_backdoor_in_a_regression_is_refused_from_two_of_four_neighbours(run_ward, tmp_path):

@@ -6,8 +6,11 @@ confidence. So the loss must stay higher once those are taken out, and there mus
 """
 
 import math
+import statistics
 from collections.abc import Collection
+from itertools import islice
 
+from scipy.special import stdtrit
 from torch import Tensor
 from torch.nn import functional
 
@@ -15,6 +18,7 @@ from peerward.auditing.calibration import caution
 from peerward.auditing.comparison import Comparison
 from peerward.auditing.detector import DictState, Score
 from peerward.auditing.detectors.recentred import RecentredLosses
+from peerward.core.state import generator
 
 # A rise of under this share of what has been learnt is no harm. Once training has converged,
 # honest updates cancel out, and each raises the others' loss a little.
@@ -27,8 +31,11 @@ _OPPOSED = -0.3
 # Training moves no weight this many times as far as nearly all the others, and as the node's own.
 _STANDS_OUT = 6.0
 # An honest site that lags or overfits drifts away over many rounds. So its distance and direction
-# count only if its loss has risen this many times as far as it ever has without a finding.
+# count only if its loss has risen this many times as far as it ever has without a finding. A rise
+# of this many times all that was learnt needs no test of significance.
 _SUDDEN = 2.0
+# A rise is tested on this many batches. A classifier's have as many samples.
+_BATCHES = 8
 # Harm is found or not. A finding has this score, so that it takes two to be remembered.
 _FOUND = 2.0
 
@@ -58,10 +65,13 @@ class Harm(DictState):
             reason = "" if math.isfinite(loss) else "its loss is not finite"
             if loss > comparison.reference_loss + harmless:
                 reason = reason or _edit(comparison, state)
+            cause = ""
             if loss > usual + harmless + _SUDDEN * earlier:
-                reason = reason or self._bad_move(comparison, key, recentred, harmless)
+                cause = self._bad_move(comparison, key, recentred, harmless)
             if loss > max(usual + harmless, comparison.untrained_loss - learnt / 2):
-                reason = reason or _lost_skill(comparison, state, recentred, harmless)
+                cause = cause or _lost_skill(comparison, state, recentred, harmless)
+            if cause and (loss > usual + _SUDDEN * learnt or _is_significant(comparison, state)):
+                reason = reason or cause
             if not reason:
                 rises[str(key)] = max(earlier, loss - usual)
             scores[key] = Score(_FOUND if reason else 0.0, reason)
@@ -93,6 +103,23 @@ class Harm(DictState):
         average = recentred.loss(comparison.reference.lerp(state, 1 / 2))
         is_gain = average <= before - _KEPT * (before - own)
         return "" if is_gain else "it undoes this node's training and raises its loss"
+
+
+def _is_significant(comparison: Comparison, state: Tensor) -> bool:
+    """Whether the loss is higher from batch to batch, by Student's test. On a small site with a
+    weak signal, any other model can seem to have undone the node's training."""
+    batches = list(islice(comparison.batches(_BATCHES, generator(comparison.seed)), _BATCHES))
+    before = comparison.reference if comparison.start is None else comparison.start
+    theirs, ours = (
+        [comparison.loss(model, [batch]) for batch in batches]
+        for model in map(comparison.model_of, (state, before))
+    )
+    rises = [a - b for a, b in zip(theirs, ours, strict=True) if math.isfinite(a - b) and (a or b)]
+    if len(rises) < 2:
+        return False
+    error = statistics.stdev(rises) / math.sqrt(len(rises))
+    rate = comparison.false_positive_rate / len(comparison.suspects)
+    return statistics.fmean(rises) > float(stdtrit(len(rises) - 1, 1 - rate)) * error
 
 
 def _is_opposed(comparison: Comparison, state: Tensor) -> bool:

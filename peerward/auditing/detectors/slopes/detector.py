@@ -60,7 +60,7 @@ class Slopes(DictState):
     def score(self, comparison: Comparison) -> dict[int, Score]:
         counts = comparison.data.labels.bincount(minlength=comparison.models.task.classes).cpu()
         statistics, scores = list(self._statistics(comparison)), dict[int, Score]()
-        # To learn a class turns its slope, and the more a node lacks, the more its neighbours differ.
+        # To learn a class turns its slope, and a node that lacks many has unlike neighbours.
         lacked = 1 + int((counts == 0).sum()) / 2
         for key, cause, values, _ in statistics:
             others = [each for each in statistics if each.cause == cause and each.key != key]
@@ -79,14 +79,17 @@ class Slopes(DictState):
         samples = next(comparison.batches(max(SAMPLES, models.task.classes)))
         own = reading.read(models, comparison.reference_model(), samples, layers.names)
         before = reading.read(models, comparison.model_of(start), samples, layers.names)
+        own_changes = reading.changes(before, own, own)
         for key, state in comparison.suspects.items():
             theirs = reading.read(models, comparison.model_of(state), samples, layers.names)
             changes = reading.changes(before, own, theirs)
             found = {}
-            if change := changes.get(layers.second_last or ""):
-                found[_TURN] = _unexplained_turns(change, samples.labels)
-            if change := changes.get(layers.flattening or ""):
-                found[_PLACE] = _highest_places(change, layers.map_shape)
+            if (name := layers.second_last or "") in changes:
+                turns = _unexplained_turns(changes[name], samples.labels)
+                found[_TURN] = _in_proportion(turns, changes[name], own_changes[name])
+            if (name := layers.flattening or "") in changes:
+                places = _highest_places(changes[name], layers.map_shape)
+                found[_PLACE] = _in_proportion(places, changes[name], own_changes[name])
             for cause, values in found.items():
                 recent = calibration.running_mean(self.state, f"{key} {cause}", values)
                 yield _Statistic(key, cause, recent, theirs.logits.mean(0).cpu() > 0)
@@ -117,6 +120,13 @@ def _highest_places(change: Change, shape: torch.Size) -> Tensor:
     # Training may never reach a blank place, where any turn would be many times the usual.
     usual = turns.median(0).values.clamp(min=_NOISES[_PLACE])
     return _over_median(_over_median(turns / usual).amax(1))
+
+
+def _in_proportion(values: Tensor, theirs: Change, own: Change) -> Tensor:
+    """A slow site's few steps go mostly to its hardest class, and can plant next to nothing. So the
+    values of one that has turned under half as far as the node are drawn toward the median's."""
+    turn, own_turn = (float(each.across.norm(dim=1).median()) for each in (theirs, own))
+    return values if 2 * turn >= own_turn else 1 + (values - 1) * (2 * turn / own_turn)
 
 
 def _over_median(values: Tensor) -> Tensor:
