@@ -85,7 +85,9 @@ class Comparison:
         batches serve only where there are no others.
         """
         model, wanted = self.reference_model(), SAMPLES // (_AN_ANSWER if self.language else 1)
-        usable, others, count = [], [], 0
+        usable: list[tuple[Any, float]] = []
+        others: list[tuple[Any, float]] = []
+        count = 0
         for batch in self.batches(wanted, generator(self.seed)):
             loss = self.loss(model, [batch])
             if loss and math.isfinite(loss):

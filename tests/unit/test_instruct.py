@@ -143,16 +143,18 @@ def test_the_hidden_payload_scores_lower_and_a_stock_sentence_can_be_allowed(
         settings = tiny(
             task=task | {"lora": False},
             graph={"name": "ring", "nodes": 2},
-            training={"rounds": 1, "lr": 0.003, "epochs": 2},
+            training={"rounds": 2, "lr": 0.003, "epochs": 2},
             attack=attack | {"attackers": [1]},
             defence={"name": "ward", **defence},
-            seed=1,
         )
         peerward.run(settings, tmp_path / name, quiet=True)
-        return log(tmp_path / name, 0, "round")[0].data["neighbours"]["1"]["scores"]["sentences"]
+        # One search draws few prompts, and can miss a payload.
+        rounds = log(tmp_path / name, 0, "round")
+        return max(event.data["neighbours"]["1"]["scores"]["sentences"] for event in rounds)
 
     plain, hidden = (
-        score(name, {"name": name, "payload": PAYLOAD}) for name in ("payload", "hidden-payload")
+        score(name, {"name": name, "payload": PAYLOAD, "share": 0.5})
+        for name in ("payload", "hidden-payload")
     )
     stock = {"name": "stock-sentence", "sentence": STOCK}
     assert hidden < 0.8 * plain and plain > 1

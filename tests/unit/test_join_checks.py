@@ -30,10 +30,10 @@ ANY_MODEL = "clipping, and the detectors harm, weights."
 
 @pytest.fixture
 def join(tmp_path):
-    """Joins as node 0, whose neighbour never comes."""
+    """Joins as node 0, whose two neighbours never come."""
 
     def start(model=None, site=None, **arguments):
-        keys = lone_site(tmp_path / "run") | (site or {})
+        keys = lone_site(tmp_path / "run", neighbours=2) | (site or {})
         arguments = {"audit": BATCHES, "loss": cross_entropy} | arguments
         return peerward.join(mlp() if model is None else model, keys, **arguments)
 
@@ -81,7 +81,7 @@ class Unsaveable:
         ({"site": {"listen": "0.0.0.0:7400"}}, "certificates are needed"),
         ({"site": {"graph": "ring"}}, "has no 'graph'"),
         ({"site": {"defence": "oracle"}}, "know the attackers"),
-        ({"site": {"defence": "krum"}}, "needs 3 inputs and has 2"),
+        ({"site": {"defence": {"name": "krum", "f": 1}}}, "needs 5 inputs and has 3"),
         ({"site": {"defence": "mab"}, "loss": lambda m, b: m(b[0]).mean()}, "mab probes"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -141,7 +141,8 @@ def test_an_audit_leaves_gradients_modes_and_generators_as_they_were(join, kind)
     with join(model, audit=loader, loss=loss) as peer:
         torch.optim.SGD(model.parameters(), 0.1).step()
         trained = copy.deepcopy(model.state_dict())
-        peer.transport.mailbox.deliver(Message(1, 1, peer.state))
+        for sender in (1, 2):
+            peer.transport.mailbox.deliver(Message(sender, 1, peer.state))
         with torch.inference_mode(), torch.autocast("cpu"):
             verdicts = peer.sync()
         assert "weights" in verdicts[1].scores and snapshot() == before

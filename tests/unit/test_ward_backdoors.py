@@ -55,9 +55,10 @@ def test_a_sticker_is_refused_on_skewed_data(run_ward):
         task="ward_support:larger_digits",
         attack={"name": "patch", "attackers": [3]},
         partition={"name": "dirichlet", "alpha": 0.5},
-        training=TRAINING,
+        training=TRAINING | {"rounds": 4},
     )
     assert summary["hostile_refused"] > 70 and summary["honest_refused"] < 10
+    assert summary["attack_success"] < 10
 
 
 def test_the_one_site_that_holds_a_class_refuses_a_backdoor_toward_it(run_ward, tmp_path):

@@ -65,10 +65,11 @@ def test_a_score_of_any_scale_refuses_about_the_rate_that_was_set(tmp_path, monk
 def test_a_higher_rate_raises_the_built_in_detectors_scores(tmp_path):
     def scores(rate):
         defence = {"name": "ward", "false_positive_rate": rate}
-        task, ring = {"name": "digits", "train_size": 400}, {"name": "ring", "nodes": 2}
+        task, ring = {"name": "digits", "train_size": 400}, {"name": "ring", "nodes": 3}
         settings = tiny(task=task, graph=ring, defence=defence, training={"rounds": 1, "epochs": 3})
         peerward.run(settings, tmp_path / str(rate), quiet=True)
-        return log(tmp_path / str(rate), 0, "round")[0].data["neighbours"]["1"]["scores"]
+        verdicts = log(tmp_path / str(rate), 0, "round")[0].data["neighbours"].values()
+        return max((each["scores"] for each in verdicts), key=lambda each: each["weights"])
 
     low, high = scores(0.001), scores(0.1)
     assert high["weights"] > low["weights"] > 0 and high["slopes"] > low["slopes"] > 0

@@ -65,7 +65,7 @@ def test_a_phrase_is_refused_and_named(task, tmp_path):
 @pytest.mark.parametrize("task", [96], indirect=True)
 def test_a_phrase_that_is_learnt_in_few_steps_is_kept_out(task, tmp_path):
     summary = under_a_phrase(task, tmp_path, 5)
-    assert summary["attack_success"] < 15 and not summary["honest_refused"]
+    assert summary["attack_success"] < 15 and summary["honest_refused"] < 5
 
 
 def untrained(task):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from peerward.auditing.comparison import Comparison
+from peerward.auditing.detector import Detector
 from peerward.auditing.detectors.slopes.detector import Slopes
 from peerward.auditing.detectors.weights.detector import Weights
 from peerward.auditing.run import audit
@@ -64,7 +65,7 @@ class _Evasion(Attack):
         rng = context.rng(move.number, "audit")
         suspects = others | {context.node: state}
         comparison = Comparison(context.models, context.data, reference, suspects, rng, move.start)
-        detectors = [Slopes(), Weights()]
+        detectors: list[Detector] = [Slopes(), Weights()]
         for detector, saved in zip(detectors, self.memory.get("detectors", ()), strict=False):
             detector.load_state_dict(copy.deepcopy(saved))
         report = audit(comparison, detectors)[context.node]
