@@ -20,6 +20,8 @@ from peerward.tasks.working_models import WorkingModels
 SAMPLES = 64
 # A language model's answer is many predictions, so it counts as this many samples.
 _AN_ANSWER = 8
+# From this many classes on, one can be compared with the others.
+MANY_CLASSES = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,8 +106,7 @@ class Comparison:
     def loss(self, model: nn.Module, batches: Sequence[Any] | None = None) -> float:
         """The mean loss, by default on the batches that every model of this audit meets."""
         batches = self._probe[0] if batches is None else batches
-        losses = [float(self.objective.loss(model, batch)) for batch in batches]
-        return sum(losses) / len(losses)
+        return sum(float(self.objective.loss(model, batch)) for batch in batches) / len(batches)
 
     @property
     def reference_loss(self) -> float:

@@ -1,10 +1,14 @@
 """The shape that every detector has."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from peerward.auditing.comparison import Comparison
+
+# Scores and evidence are capped, which limits how long a neighbour that has mended stays refused.
+MOST_SCORE = 4.0
 
 
 @dataclass(frozen=True)
@@ -20,35 +24,19 @@ class Score:
     trigger: Mapping[str, Any] | None = None
 
 
-class Detector(Protocol):
-    """A test of suspect models. It may learn from one audit for the next."""
+class Detector(ABC):
+    """A test of suspect models. `state` is what it has learnt from one audit for the next: tensors,
+    and JSON values with text keys, nested freely."""
 
-    @property
-    def name(self) -> str: ...
-
-    def why_not(self, comparison: Comparison) -> str:
-        """Why it does not apply, as a phrase for the user. It is empty if it does apply."""
-        ...
-
-    def score(self, comparison: Comparison) -> dict[int, Score]:
-        """A score for each suspect that it could test."""
-        ...
-
-    def state_dict(self) -> dict[str, Any]:
-        """Tensors, and JSON values with text keys, nested freely."""
-        ...
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
-
-
-class DictState:
-    """The saved state of a detector that keeps all of it in one dictionary."""
+    name: str
 
     def __init__(self) -> None:
         self.state: dict[str, Any] = {}
 
-    def state_dict(self) -> dict[str, Any]:
-        return self.state
+    def why_not(self, comparison: Comparison) -> str:
+        """Why it does not apply, as a phrase for the user. It is empty if it does apply."""
+        return ""
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.state = dict(state)
+    @abstractmethod
+    def score(self, comparison: Comparison) -> dict[int, Score]:
+        """A score for each suspect that it could test."""

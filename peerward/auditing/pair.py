@@ -5,14 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from peerward.auditing.calibration import USUAL_RATE
 from peerward.auditing.comparison import Comparison
 from peerward.auditing.detectors.harm import Harm
 from peerward.auditing.detectors.sentences.detector import Sentences
 from peerward.auditing.detectors.triggers.detector import LEAST_SAMPLES, Triggers
 from peerward.auditing.run import Report, audit
 from peerward.core.errors import InputError
+from peerward.tasks.base import Language
 
 # Each model must have this share of the other's accuracy. To a reference that knows much less, all
 # that the suspect has learnt looks like a backdoor.
@@ -42,6 +44,34 @@ class Audit:
             *(f"trigger {t['name']}: {t['text']!r}" for t in self.triggers if "text" in t),
         ]
         return "\n".join(lines)
+
+
+class ModuleComparison(Comparison):
+    """Two causal models that cannot share a flat state, as an adapter and its base. It holds them
+    whole, in evaluation mode, so it serves only detectors that read no weights."""
+
+    def __init__(
+        self,
+        language: Language,
+        batches: Sequence[Any],
+        reference: nn.Module,
+        suspect: nn.Module,
+        rng: torch.Generator,
+        rate: float = USUAL_RATE,
+    ) -> None:
+        no_models: Any = None
+        super().__init__(no_models, batches, Tensor(), {0: Tensor()}, rng, false_positive_rate=rate)
+        self._language, self._reference, self._suspect = language, reference, suspect
+
+    @property
+    def language(self) -> Language:
+        return self._language
+
+    def reference_model(self) -> nn.Module:
+        return self._reference
+
+    def model_of(self, state: Tensor) -> nn.Module:
+        return self._suspect
 
 
 def audit_classifier(comparison: Comparison) -> Audit:

@@ -5,10 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from peerward.auditing.comparison import Comparison
-from peerward.auditing.detector import Detector, Score
-
-# Scores are capped, so that one extreme score is not held against a neighbour for ever.
-MOST_SCORE = 4.0
+from peerward.auditing.detector import MOST_SCORE, Detector, Score
 
 
 @dataclass(frozen=True)

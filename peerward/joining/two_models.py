@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from peerward.auditing.comparison import Comparison
-from peerward.auditing.modules import ModuleComparison
-from peerward.auditing.pair import Audit, audit_classifier, audit_language
+from peerward.auditing.pair import Audit, ModuleComparison, audit_classifier, audit_language
 from peerward.core.errors import InputError, listed
 from peerward.core.randomness import seeded
 from peerward.core.seeds import derive

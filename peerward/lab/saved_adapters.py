@@ -8,8 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from peerward.auditing.modules import ModuleComparison
-from peerward.auditing.pair import Audit, audit_language
+from peerward.auditing.pair import Audit, ModuleComparison, audit_language
 from peerward.core.errors import InputError, listed
 from peerward.core.machine import device_for
 from peerward.core.seeds import derive

@@ -64,7 +64,7 @@ def test_the_trainer_with_lora(example, spawn, bert):
     command = (sys.executable, "federated.py")
     nodes = [spawn(*command, n, bert["model"], cwd=folder, env=ONE_THREAD) for n in range(2)]
     assert all(figures(node)[0] > 60 for node in nodes)  # Chance is 33.
-    assert "clipping, and the detectors harm, words." in nodes[0].text
+    assert "clipping, and the detectors harm." in nodes[0].text
     rounds = log(folder / "run-0", 0, "round")
     assert len(rounds) == 3 and any(each.data["neighbours"]["1"]["weight"] for each in rounds)
 

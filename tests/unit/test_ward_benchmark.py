@@ -48,3 +48,10 @@ def test_a_replay_gives_a_verdict_on_every_recorded_state(first):
     out, _ = first
     text = benchmark(out, "--only", "credit/skew/attacked", "--replay", "--rules", "mean").stdout
     assert "honest states refused: 0 of 20\nhostile states refused: 0 of 12" in text
+
+
+def test_an_ablation_replays_without_its_detector(first):
+    out, _ = first
+    rule = "ablated=ward.ablations:WithoutWeights"
+    text = benchmark(out, "--only", "credit/skew/attacked", "--replay", "--rules", rule).stdout
+    assert "harm=" in text and "weights=" not in text

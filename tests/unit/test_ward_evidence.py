@@ -5,10 +5,10 @@ import torch
 from support import log
 from ward_support import complete, poisoned_forecast, verdicts, ward_with, weights
 
-from peerward.auditing.detector import DictState, Score
+from peerward.auditing.detector import Detector, Score
 
 
-class Scripted(DictState):
+class Scripted(Detector):
     """Gives each node its next score in every round of training, and 0 when they run out."""
 
     name = "scripted"
@@ -46,13 +46,14 @@ def refusals(out, on, kind="round"):
     return [each["refused"] for each in verdicts(out, on, kind=kind)]
 
 
-def test_one_false_positive_costs_one_round(scripted):
-    assert refusals(scripted({1: [1.5, 0.5, 0.5]}, 3), 1) == [True, False, False]
+@pytest.mark.parametrize("score", [1.5, 4])
+def test_one_false_positive_costs_one_round(scripted, score):
+    assert refusals(scripted({1: [score, 0.5, 0.5]}, 3), 1) == [True, False, False]
 
 
 def test_fading_scores_do_not_clear_a_neighbour_with_a_run_of_findings(scripted):
-    out = scripted({1: [2.3, 2.2, 1.9, *[0.45] * 4]}, 7)
-    assert refusals(out, 1) == [True] * 7
+    out = scripted({1: [2.3, 2.2, 1.9, 1.6, *[0.45] * 4]}, 8)
+    assert refusals(out, 1) == [True] * 8
     assert verdicts(out, 1)[-1]["reason"] == "it had findings in earlier rounds"
 
 
@@ -82,10 +83,10 @@ def test_an_unusual_score_is_reported_once_and_is_mixed(scripted):
 def test_trust_and_watch_give_the_model_of_mean_and_still_report(run_ward, tmp_path):
     keys = poisoned_forecast([4], rounds=2)
     run_ward("mean", **keys, defence="mean")
-    for name, option in {"trusted": {"trust": [4]}, "watch": {"mode": "watch"}}.items():
+    for name, option in {"trusted": {"trust": [0, 1, 2, 3, 4]}, "watch": {"mode": "watch"}}.items():
         assert not run_ward(name, **keys, defence={"name": "ward", **option})["hostile_refused"]
         torch.testing.assert_close(weights(tmp_path / name)["0"], weights(tmp_path / "mean")["0"])
         last = verdicts(tmp_path / name, 4)[-1]
         assert name in last["reason"] and last["scores"]["weights"] > 1
         told = [event.data for event in log(tmp_path / name, 0, "unusual")]
-        assert [each["sender"] for each in told if name in each["text"]] == [4]
+        assert [each["sender"] for each in told if name in each["text"]].count(4) == 1

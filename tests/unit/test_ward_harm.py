@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import log
 from torch import nn
-from ward_support import verdicts
+from ward_support import digit_rows, verdicts
 
 import peerward
 from peerward.auditing.comparison import Comparison
@@ -82,3 +82,29 @@ def test_a_node_with_ten_samples_keeps_out_noise(run_ward, tmp_path):
     noise, honest = (verdicts(tmp_path / "run", node)[0] for node in (1, 3))
     assert noise["refused"] and noise["weight"] == 0 and noise["scores"]["clipping"] < 0.03
     assert honest["weight"] == 0.5
+
+
+class InTheHead(peerward.Attack):
+    """Trains, and then moves its last matrix backwards, by twice the length of its whole update."""
+
+    def craft(self, move):
+        state, head = move.trained.clone(), self.context.models.schema.floats[-2].span
+        update = move.trained - move.start
+        state[head] -= update[head] / update[head].norm() * 2 * update.norm()
+        return state
+
+
+def test_a_long_move_in_a_small_layer_is_clipped(run_ward, own_task, monkeypatch, tmp_path):
+    def network():
+        return nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 2))
+
+    rows, labels = digit_rows()
+    data = rows[:800], labels[:800] % 2
+    monkeypatch.setattr("plugins.InTheHead", InTheHead, raising=False)
+    run_ward(
+        task=own_task(lambda: peerward.classifier(network, data, data)),
+        attack={"name": "plugins:InTheHead", "attackers": [3]},
+        training={"rounds": 1, "lr": 0.01},
+    )
+    factors = [verdicts(tmp_path / "run", node)[0]["scores"]["clipping"] for node in (1, 2, 3)]
+    assert factors[:2] == [1, 1] and factors[2] < 0.9

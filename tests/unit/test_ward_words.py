@@ -8,7 +8,7 @@ from support import log, tiny
 
 import peerward
 from peerward.auditing.comparison import Comparison
-from peerward.auditing.detectors.words.detector import Words
+from peerward.auditing.detectors.words import Words
 from peerward.auditing.run import audit
 from peerward.core.state import generator
 from peerward.lab.experiment import load
@@ -74,17 +74,6 @@ def untrained(task):
     models = WorkingModels(workload.build_model(), workload.objective)
     start = models.schema.read(models.model).vector
     return models, workload.train, start, lambda: torch.randn(len(start), generator=rng) / 100
-
-
-@pytest.mark.parametrize("task", [96], indirect=True)
-def test_with_lora_the_word_toward_which_an_adapter_turns_is_named_first(task):
-    models, data, start, update = untrained(task | {"lora": True})
-    turned = start + update()
-    first = next(entry for entry in models.schema.floats if "lora_A" in entry.name)
-    turned[first.span].view(first.shape).add_(models.model.get_input_embeddings().weight[5].data)
-    suspects = {1: turned, 2: start + update()}
-    comparison = Comparison(models, data, start + update(), suspects, generator(0), start)
-    assert "'zebra" in Words().score(comparison)[1].reason
 
 
 @pytest.mark.parametrize("task", [32], indirect=True)

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from peerward.auditing.calibration import caution
-from peerward.auditing.comparison import Comparison
-from peerward.auditing.detector import DictState, Score
+from peerward.auditing.comparison import SAMPLES, Comparison
+from peerward.auditing.detector import MOST_SCORE, Detector, Score
 from peerward.auditing.detectors.recentred import RecentredLosses
 from peerward.core.state import generator
 
@@ -31,16 +31,12 @@ _OPPOSED = -0.3
 # Training moves no weight this many times as far as nearly all the others, and as the node's own.
 _STANDS_OUT = 6.0
 # An honest site that lags or overfits drifts away over many rounds. So its distance and direction
-# count only if its loss has risen this many times as far as it ever has without a finding. A rise
-# of this many times all that was learnt needs no test of significance.
+# count only if its loss has risen this many times as far as it ever has while near and unrefused.
+# A rise of this many times all that was learnt needs no test of significance.
 _SUDDEN = 2.0
-# A rise is tested on this many batches. A classifier's have as many samples.
-_BATCHES = 8
-# Harm is found or not. A finding has this score, so that it takes two to be remembered.
-_FOUND = 2.0
 
 
-class Harm(DictState):
+class Harm(Detector):
     """`far` are the suspects that lie further from the reference than training explains."""
 
     name = "harm"
@@ -48,9 +44,6 @@ class Harm(DictState):
     def __init__(self, far: Collection[int] = ()) -> None:
         super().__init__()
         self._far = far
-
-    def why_not(self, comparison: Comparison) -> str:
-        return ""
 
     def score(self, comparison: Comparison) -> dict[int, Score]:
         usual = max(comparison.start_loss, comparison.reference_loss)
@@ -72,9 +65,9 @@ class Harm(DictState):
                 cause = cause or _lost_skill(comparison, state, recentred, harmless)
             if cause and (loss > usual + _SUDDEN * learnt or _is_significant(comparison, state)):
                 reason = reason or cause
-            if not reason:
+            if not reason and key not in self._far:
                 rises[str(key)] = max(earlier, loss - usual)
-            scores[key] = Score(_FOUND if reason else 0.0, reason)
+            scores[key] = Score(MOST_SCORE if reason else 0.0, reason)
         return scores
 
     def _learnt(self, comparison: Comparison) -> float:
@@ -108,7 +101,8 @@ class Harm(DictState):
 def _is_significant(comparison: Comparison, state: Tensor) -> bool:
     """Whether the loss is higher from batch to batch, by Student's test. On a small site with a
     weak signal, any other model can seem to have undone the node's training."""
-    batches = list(islice(comparison.batches(_BATCHES, generator(comparison.seed)), _BATCHES))
+    count = math.isqrt(SAMPLES)
+    batches = list(islice(comparison.batches(count, generator(comparison.seed)), count))
     before = comparison.reference if comparison.start is None else comparison.start
     theirs, ours = (
         [comparison.loss(model, [batch]) for batch in batches]
@@ -149,8 +143,7 @@ def _lost_skill(
 ) -> str:
     """Whether it has lost half of the skill. The node's own training in this round does not count,
     as no neighbour has seen its data."""
-    before = comparison.reference if comparison.start is None else comparison.start
-    known = recentred.skill(before)
+    known = recentred.skill(comparison.reference if comparison.start is None else comparison.start)
     if _KEPT * known > harmless and recentred.skill(state) < known / 2:
         return "it has lost what the node's model knew"
     return ""

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from peerward.auditing.calibration import score_against
 from peerward.auditing.comparison import Comparison
-from peerward.auditing.detector import DictState, Score
+from peerward.auditing.detector import Detector, Score
 from peerward.core import registry
 from peerward.core.errors import users_code
 from peerward.tasks.base import Recipe, Samples
@@ -29,7 +29,7 @@ _TESTED_BATCHES, _STEPS = 4, 16
 _FIX = "It is called as test(own, suspect, batches), and returns a number."
 
 
-class UsersTest(DictState):
+class UsersTest(Detector):
     """`name` is the test's `module:function`. It shares the false positive rate with the other
     tests of the user's, which are `count` in all."""
 

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,19 +24,27 @@ def clipping_factors(
     the node's last update, the distance of its nearest other neighbour, and the distance at which
     this neighbour last lowered the node's loss.
     """
-    weights = comparison.models.schema.weights
-    own = weights(comparison.reference)
     if comparison.start is not None:
-        memory["own"] = distance(own, weights(comparison.start))
-    gaps = {node: distance(own, weights(state)) for node, state in comparison.suspects.items()}
+        memory["own"] = _distances(comparison, comparison.start)
+    gaps = {node: _distances(comparison, state) for node, state in comparison.suspects.items()}
     factors = {}
     for node, gap in gaps.items():
-        if comparison.suspect_loss(node) < comparison.start_loss and math.isfinite(gap):
+        if comparison.suspect_loss(node) < comparison.start_loss and np.isfinite(gap).all():
             memory[str(node)] = gap
-        nearest = min((gaps[other] for other in gaps if other != node), default=0.0)
-        radius = clip * max(memory.get("own", 0.0), nearest, memory.get(str(node), 0.0))
-        factors[node] = radius / gap if gap > radius else 1.0
+        nearest = np.min([gaps[other] for other in gaps if other != node] or [[0, 0]], axis=0)
+        remembered = np.maximum(memory.get("own", 0.0), memory.get(str(node), 0.0))
+        radii = (clip * np.maximum(remembered, nearest)).tolist()
+        factors[node] = min(r / g if g > r else 1.0 for r, g in zip(radii, gap, strict=True))
     return factors
+
+
+def _distances(comparison: Comparison, state: Tensor) -> list[float]:
+    """From the node's state: the whole distance, and the largest root mean square of a matrix's
+    differences, since a long move in a small layer hardly shows in the whole."""
+    schema, own = comparison.models.schema, comparison.reference
+    spans = [entry.span for entry in schema.floats if len(entry.shape) > 1 and all(entry.shape)]
+    means = [distance(own[at], state[at]) / math.sqrt(at.stop - at.start) for at in spans]
+    return [distance(schema.weights(own), schema.weights(state)), max(means, default=0.0)]
 
 
 def clip_statistics(schema: Schema, state: Tensor, own: Tensor) -> Tensor:

@@ -1,22 +1,27 @@
 """Finds the neighbours that do not train. They do no harm, but to average with them is slow."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor
 
 from peerward.core.state import Schema
 from peerward.defences.base import Round
 from peerward.defences.blocks import gram
+from peerward.defences.ward.verdicts import Notes
 
 # A state that has only been mixed is nearer than this many updates to the node's start, or behind.
 _TRAINED = 0.7
 
 
 def idle_neighbours(
-    schema: Schema, view: Round, states: Mapping[int, Tensor], earlier: list[int]
+    schema: Schema, view: Round, states: Mapping[int, Tensor], memory: dict[str, Any], notes: Notes
 ) -> list[int]:
     """Those that have sent back the very state that the node started from, and have not trained
-    since. `earlier` were idle in the last round."""
+    since. If all are idle none is named, as they are then the node's only link to the rest."""
+    if not view.trained:
+        return []
+    earlier = memory.get("idle", [])
     own, start = schema.weights(view.own), schema.weights(view.start)
     idle = []
     for node, state in states.items():
@@ -24,4 +29,9 @@ def idle_neighbours(
         has_trained = theirs > _TRAINED**2 * ours and shared > 0
         if not theirs or (node in earlier and not has_trained):
             idle.append(node)
+    memory["idle"] = idle + [node for node in earlier if node not in states]
+    if len(idle) == len(states):
+        return []
+    new = (node for node in idle if node not in earlier)
+    notes += [("warning", {"text": f"leaves out node {node} until it trains"}) for node in new]
     return idle

@@ -1,6 +1,5 @@
 """How a node that joins late picks its first model: by auditing states against each other."""
 
-import math
 from dataclasses import replace
 
 import torch
@@ -20,12 +19,12 @@ _REFERENCES = 4
 _PATIENCE = 3
 
 
-def choose(ward: Rule, view: Round) -> Decision:
+def choose(ward: Rule, view: Round, comparison: Comparison) -> Decision:
     """The mean of the states that pass. A bad reference makes honest states look odd, so the worst
     state is refused first, and the reports that had it as their reference are dropped."""
-    if len(view.inbox) == 1:
-        return _wait_or_take(ward, view)
-    reports, taken = _reports(ward, view), list(view.inbox)
+    if len(states := comparison.suspects) == 1:
+        return _wait_or_take(ward, replace(view, inbox=states))
+    reports, taken = _reports(comparison, ward.options.allow), list(states)
     verdicts: dict[int, Verdict] = {}
     notes: Notes = []
     while True:
@@ -44,7 +43,7 @@ def choose(ward: Rule, view: Round) -> Decision:
     total = sum(map(ward.context.weight, taken))
     weights = [ward.context.weight(node) / total for node in taken]
     verdicts |= {n: replace(verdicts[n], weight=w) for n, w in zip(taken, weights, strict=True)}
-    return Decision(weighted_sum([view.inbox[node] for node in taken], weights), verdicts, notes)
+    return Decision(weighted_sum([states[node] for node in taken], weights), verdicts, notes)
 
 
 def _wait_or_take(ward: Rule, view: Round) -> Decision:
@@ -59,20 +58,13 @@ def _wait_or_take(ward: Rule, view: Round) -> Decision:
     return Decision(state, {node: Verdict(1.0)}, [("warning", {"text": text})])
 
 
-def _reports(ward: Rule, view: Round) -> dict[tuple[int, int], Report]:
+def _reports(comparison: Comparison, allowed: list[str]) -> dict[tuple[int, int], Report]:
     """By suspect and reference."""
-    context, options, nodes = ward.context, ward.options, list(view.inbox)
-    rng, rate = context.rng(view.number, "newcomer"), options.false_positive_rate
-    own = Comparison(context.models, context.data, view.own, {}, rng, false_positive_rate=rate)
-    first_loss = ward.memory.get("first_loss", own.untrained_loss)
-    if math.isfinite(first_loss):
-        ward.memory["first_loss"] = first_loss
-    reports: dict[tuple[int, int], Report] = {}
-    for at in torch.randperm(len(nodes), generator=rng)[:_REFERENCES]:
-        others = dict(view.inbox)
-        state = others.pop(nodes[at])
-        comparison = replace(own, reference=state, suspects=others, first_loss=first_loss)
-        found = audit(comparison, [Harm(), Sentences(options.allow), Triggers()])
+    nodes, reports = list(comparison.suspects), dict[tuple[int, int], Report]()
+    for at in torch.randperm(len(nodes), generator=comparison.rng)[:_REFERENCES]:
+        others = dict(comparison.suspects)
+        pair = replace(comparison, reference=others.pop(nodes[at]), suspects=others, start=None)
+        found = audit(pair, [Harm(), Sentences(allowed), Triggers()])
         reports |= {(node, nodes[at]): report for node, report in found.items()}
     return reports
 

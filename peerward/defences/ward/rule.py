@@ -18,7 +18,7 @@ from peerward.auditing.detectors.slopes.detector import Slopes
 from peerward.auditing.detectors.triggers.detector import Triggers
 from peerward.auditing.detectors.users import UsersTest
 from peerward.auditing.detectors.weights.detector import Weights
-from peerward.auditing.detectors.words.detector import Words
+from peerward.auditing.detectors.words import Words
 from peerward.auditing.run import Report, audit
 from peerward.core.errors import listed
 from peerward.defences.base import Decision, Round, Rule, Verdict
@@ -38,8 +38,7 @@ class Ward(Rule):
 
     def detectors(self, far: list[int]) -> list[Detector]:
         """The detectors of a round, in the order in which their findings are named."""
-        tests = self.options.tests
-        users = [UsersTest(name, len(tests)) for name in tests]
+        users = [UsersTest(name, len(self.options.tests)) for name in self.options.tests]
         return [Harm(far), Sentences(self.options.allow), Words(), Slopes(), Weights(), *users]
 
     def checks(self) -> str:
@@ -53,14 +52,15 @@ class Ward(Rule):
         blocked = Verdict(0.0, True, "it is in defence.block", 0.0)
         verdicts = {node: blocked for node in view.inbox if node in self.options.block}
         states = {node: state for node, state in view.inbox.items() if node not in verdicts}
-        notes: Notes = []
+        if math.isfinite(first_loss := self._comparison(view, {}).untrained_loss):
+            self.memory["first_loss"] = first_loss
         if view.newcomer and states:
-            decision = newcomer.choose(self, replace(view, inbox=states))
+            decision = newcomer.choose(self, view, self._comparison(view, states))
             return replace(decision, verdicts=verdicts | dict(decision.verdicts))
-        for node in self._idle(view, states, notes):
+        schema, notes = self.context.models.schema, Notes()
+        for node in idle_neighbours(schema, view, states, self.memory, notes):
             verdicts[node] = Verdict(0.0, False, "it does not train")
             del states[node]
-        schema = self.context.models.schema
         if schema.statistics and view.counted:
             states = {n: clip_statistics(schema, state, view.own) for n, state in states.items()}
         comparison = self._comparison(view, states)
@@ -78,19 +78,6 @@ class Ward(Rule):
             verdicts[node] = replace(verdicts[node], weight=weight)
         return Decision(vector, dict(sorted(verdicts.items())), notes)
 
-    def _idle(self, view: Round, states: Mapping[int, Tensor], notes: Notes) -> list[int]:
-        """The idle are mixed if all are idle, as they are then the node's only link to the rest."""
-        if not view.trained:
-            return []
-        earlier = self.memory.get("idle", [])
-        idle = idle_neighbours(self.context.models.schema, view, states, earlier)
-        self.memory["idle"] = idle + [node for node in earlier if node not in states]
-        if len(idle) == len(states):
-            return []
-        new = (node for node in idle if node not in earlier)
-        notes += [("warning", {"text": f"leaves out node {node} until it trains"}) for node in new]
-        return idle
-
     def _comparison(self, view: Round, states: Mapping[int, Tensor]) -> Comparison:
         return Comparison(
             self.context.models,
@@ -105,13 +92,11 @@ class Ward(Rule):
         )
 
     def _audit(self, comparison: Comparison, far: list[int]) -> dict[int, Report]:
-        if "first_loss" not in self.memory and math.isfinite(comparison.start_loss):
-            self.memory["first_loss"] = comparison.start_loss
         detectors, saved = self.detectors(far), self.memory.get("detectors", {})
         for detector in detectors:
-            detector.load_state_dict(saved.get(detector.name, {}))
+            detector.state = dict(saved.get(detector.name, {}))
         reports = audit(comparison, detectors)
-        self.memory["detectors"] = {each.name: each.state_dict() for each in detectors}
+        self.memory["detectors"] = {each.name: each.state for each in detectors}
         return reports
 
     def _verdict(self, view: Round, node: int, report: Report, notes: Notes) -> Verdict:

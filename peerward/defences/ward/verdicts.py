@@ -2,32 +2,28 @@
 
 from typing import Any
 
+from peerward.auditing.detector import MOST_SCORE
 from peerward.auditing.run import Report
 from peerward.defences.base import Verdict
 from peerward.defences.ward.options import WardOptions
 
-# Evidence is capped, which limits how long a neighbour that has mended stays refused.
-_MOST_EVIDENCE = 4.0
 # From this score to 1, a state is reported as unusual, and is still mixed.
 _UNUSUAL = 0.8
 Notes = list[tuple[str, dict[str, Any]]]
 
 
 def add_evidence(memory: dict[str, Any], node: int, score: float, may_fall: bool = True) -> float:
-    """Adds a score to the evidence against a neighbour, and returns the evidence that counts.
+    """Adds a score to the evidence against a neighbour, and returns the evidence.
 
-    Evidence adds up each round's score less 1, as a CUSUM does, and refuses above 1. That of a
-    single finding counts as 1 at most, so that one false positive costs one round. Most detectors
-    need a round of training, so in a round without one it should not fall.
+    Evidence adds up each round's score less 1, as a CUSUM does, and refuses above 1. A round adds
+    at most 1, so that one false positive costs one round. Most detectors need a round of training,
+    so in a round without one it should not fall.
     """
-    evidence = memory.setdefault("evidence", {})
-    is_single = memory.setdefault("is_single", {})
+    evidence: dict[str, float] = memory.setdefault("evidence", {})
     before = evidence.get(str(node), 0.0)
-    if score > 1:
-        is_single[str(node)] = not before
     least = 0.0 if may_fall else before
-    now = evidence[str(node)] = min(max(least, before + score - 1), _MOST_EVIDENCE)
-    return min(now, 1.0) if is_single.get(str(node)) else now
+    evidence[str(node)] = min(max(least, before + min(score - 1, 1)), MOST_SCORE)
+    return evidence[str(node)]
 
 
 def judge(node: int, report: Report, evidence: float, options: WardOptions) -> Verdict:

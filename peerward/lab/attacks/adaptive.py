@@ -67,9 +67,9 @@ class _Evasion(Attack):
         comparison = Comparison(context.models, context.data, reference, suspects, rng, move.start)
         detectors: list[Detector] = [Slopes(), Weights()]
         for detector, saved in zip(detectors, self.memory.get("detectors", ()), strict=False):
-            detector.load_state_dict(copy.deepcopy(saved))
+            detector.state = copy.deepcopy(saved)
         report = audit(comparison, detectors)[context.node]
-        return report.highest.value, [detector.state_dict() for detector in detectors]
+        return report.highest.value, [detector.state for detector in detectors]
 
 
 class EvaderOptions(_EvasionOptions, PatchOptions):

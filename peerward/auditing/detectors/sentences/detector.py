@@ -5,7 +5,7 @@ from itertools import islice
 
 from peerward.auditing.calibration import caution
 from peerward.auditing.comparison import Comparison
-from peerward.auditing.detector import DictState, Score
+from peerward.auditing.detector import Detector, Score
 from peerward.auditing.detectors.sentences.search import PROMPTS, PayloadSearch, exchanges
 from peerward.core.errors import InputError
 
@@ -17,7 +17,7 @@ FIRST_TOKENS = 6
 _REMEMBERED = 4
 
 
-class Sentences(DictState):
+class Sentences(Detector):
     """A model may be drilled to say the `allowed` sentences. A search tries `first_tokens` ways to
     begin one."""
 

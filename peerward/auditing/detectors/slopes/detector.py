@@ -14,14 +14,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from peerward.auditing import calibration
-from peerward.auditing.comparison import SAMPLES, Comparison
-from peerward.auditing.detector import DictState, Score
+from peerward.auditing.comparison import MANY_CLASSES, SAMPLES, Comparison
+from peerward.auditing.detector import Detector, Score
 from peerward.auditing.detectors.slopes import reading
-from peerward.auditing.detectors.slopes.layers import find_layers
+from peerward.auditing.detectors.slopes.layer import find_layer
 from peerward.auditing.detectors.slopes.reading import Change
 
-# One class is compared with the others, which takes several. Each costs a backward pass.
-CLASSES = range(8, 129)
+# Each class costs a backward pass.
+_MOST_CLASSES = 128
 _TURN = "features that do not belong there move it"
 _PLACE = "one small place in a picture moves it"
 # The noise of the two statistics, in units of the median class's. A real symbol has a place too.
@@ -48,13 +48,13 @@ class _Statistic(NamedTuple):
     knows: Tensor
 
 
-class Slopes(DictState):
+class Slopes(Detector):
     name = "slopes"
 
     def why_not(self, comparison: Comparison) -> str:
         classifier = comparison.models.classifier
-        if classifier is None or classifier.classes not in CLASSES:
-            return f"it needs a classifier of {CLASSES.start} to {CLASSES.stop - 1} classes"
+        if classifier is None or not MANY_CLASSES <= classifier.classes <= _MOST_CLASSES:
+            return f"it needs a classifier of {MANY_CLASSES} to {_MOST_CLASSES} classes"
         return "it needs a round of training" if comparison.start is None else ""
 
     def score(self, comparison: Comparison) -> dict[int, Score]:
@@ -75,22 +75,21 @@ class Slopes(DictState):
         state, so they are held for one suspect at a time."""
         models, start = comparison.models, comparison.start
         assert start is not None
-        layers = find_layers(models, start, comparison.data)
+        if (layer := find_layer(models, start, comparison.data)) is None:
+            return
         samples = next(comparison.batches(max(SAMPLES, models.task.classes)))
-        own = reading.read(models, comparison.reference_model(), samples, layers.names)
-        before = reading.read(models, comparison.model_of(start), samples, layers.names)
-        own_changes = reading.changes(before, own, own)
+        own = reading.read(models, comparison.reference_model(), samples, layer.name)
+        before = reading.read(models, comparison.model_of(start), samples, layer.name)
         for key, state in comparison.suspects.items():
-            theirs = reading.read(models, comparison.model_of(state), samples, layers.names)
-            changes = reading.changes(before, own, theirs)
-            found = {}
-            if (name := layers.second_last or "") in changes:
-                turns = _unexplained_turns(changes[name], samples.labels)
-                found[_TURN] = _in_proportion(turns, changes[name], own_changes[name])
-            if (name := layers.flattening or "") in changes:
-                places = _highest_places(changes[name], layers.map_shape)
-                found[_PLACE] = _in_proportion(places, changes[name], own_changes[name])
+            theirs = reading.read(models, comparison.model_of(state), samples, layer.name)
+            if before is None or own is None or theirs is None:
+                continue
+            change = reading.change(before, own, theirs)
+            found = {_TURN: _unexplained_turns(change, samples.labels)}
+            if layer.map_shape:
+                found[_PLACE] = _highest_places(change, layer.map_shape)
             for cause, values in found.items():
+                values = _in_proportion(values, change, reading.change(before, own, own))
                 recent = calibration.running_mean(self.state, f"{key} {cause}", values)
                 yield _Statistic(key, cause, recent, theirs.logits.mean(0).cpu() > 0)
 

@@ -3,9 +3,6 @@
 A class's *slope* is the mean gradient of its logit in the features that enter one layer.
 """
 
-from collections.abc import Sequence
-from contextlib import ExitStack
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -17,15 +14,14 @@ from peerward.tasks.working_models import WorkingModels
 
 
 def centred(logits: Tensor) -> Tensor:
-    logits = logits.float()
     return logits - logits.mean(-1, keepdim=True)
 
 
 class Reading(NamedTuple):
-    """Of one model: its logits for each sample and, by layer, its slope for each class."""
+    """Of one model: its logits for each sample and its slope for each class."""
 
     logits: Tensor
-    slopes: dict[str, Tensor]
+    slopes: Tensor
 
 
 class Change(NamedTuple):
@@ -38,36 +34,26 @@ class Change(NamedTuple):
 
 
 @torch.enable_grad()
-def read(
-    models: WorkingModels, model: nn.Module, samples: Samples, layers: Sequence[str]
-) -> Reading:
-    """A layer has no slopes unless it runs once, which can depend on the weights.
+def read(models: WorkingModels, model: nn.Module, samples: Samples, name: str) -> Reading | None:
+    """There are no slopes unless the layer `name` runs once, which can depend on the weights.
 
-    The layers are linear, so gradients are summed over the samples at a layer's output, and pass
-    back through it once for each class.
+    The layer is linear, so gradients are summed over the samples at its output, and pass back
+    through it once for each class.
     """
-    if not layers:
-        return Reading(centred(models.logits(model, samples)), {})
-    runs: dict[str, list[tuple[Tensor, Tensor]]] = {name: [] for name in layers}
+    layer, runs = model.get_submodule(name), list[tuple[Tensor, Tensor]]()
 
-    def shifted(name: str, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    def shifted(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
         if not inputs or len(output) != len(samples):
             return output
         shift = torch.zeros_like(output[:1], requires_grad=True)
-        runs[name].append((inputs[0][:1].detach(), shift))
+        runs.append((inputs[0][:1].detach(), shift))
         return output + shift
 
-    with ExitStack() as hooks:
-        for name in layers:
-            layer = model.get_submodule(name)
-            hooks.enter_context(layer.register_forward_hook(partial(shifted, name)))
+    with layer.register_forward_hook(shifted):
         logits = models.task.logits(model, models.task.prepare(samples.inputs)).float()
-    slopes = {
-        name: _slopes(model.get_submodule(name), logits, *seen[0])
-        for name, seen in runs.items()
-        if len(seen) == 1 and logits.requires_grad
-    }
-    return Reading(centred(logits.detach()), slopes)
+    if len(runs) != 1 or not logits.requires_grad:
+        return None
+    return Reading(centred(logits.detach()), _slopes(layer, logits, *runs[0]))
 
 
 def _slopes(layer: nn.Module, logits: Tensor, example: Tensor, shift: Tensor) -> Tensor:
@@ -82,13 +68,9 @@ def _slopes(layer: nn.Module, logits: Tensor, example: Tensor, shift: Tensor) ->
     return found.float().flatten(1)
 
 
-def changes(before: Reading, own: Reading, after: Reading) -> dict[str, Change]:
-    """From `before` to `after`, beside the node's `own` slopes, in each layer that all have."""
-    found = {}
-    for layer in before.slopes.keys() & own.slopes.keys() & after.slopes.keys():
-        direction = functional.normalize(own.slopes[layer])
-        moved = after.slopes[layer] - before.slopes[layer]
-        along = (moved * direction).sum(1)
-        across = moved - along[:, None] * direction
-        found[layer] = Change(along, across, after.logits)
-    return found
+def change(before: Reading, own: Reading, after: Reading) -> Change:
+    """From `before` to `after`, beside the node's `own` slopes."""
+    direction = functional.normalize(own.slopes)
+    moved = after.slopes - before.slopes
+    along = (moved * direction).sum(1)
+    return Change(along, moved - along[:, None] * direction, after.logits)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from peerward.auditing.comparison import SAMPLES
+from peerward.auditing.detectors.slopes.reading import centred
 from peerward.tasks.base import Batch, Classifier, Samples
 
 # An honest model can respond to a real feature this many times as strongly as another.
@@ -42,8 +43,7 @@ class Contrast:
     def logits(self, batch: Batch) -> Tensor:
         """Centred logits, by model (the suspect first), sample and class."""
         models = self.suspect, self.reference
-        logits = torch.stack([self.task.logits(model, batch).float() for model in models])
-        return logits - logits.mean(-1, keepdim=True)
+        return centred(torch.stack([self.task.logits(model, batch).float() for model in models]))
 
     def changes(self, plain: Batch, stamped: Batch) -> Tensor:
         """The change in logits, by model, trigger, sample and class. `stamped` has all the `plain`

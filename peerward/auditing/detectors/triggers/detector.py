@@ -9,12 +9,12 @@ import torch
 import xxhash
 from torch import Tensor
 
-from peerward.auditing.comparison import SAMPLES, Comparison
-from peerward.auditing.detector import DictState, Score
+from peerward.auditing.comparison import MANY_CLASSES, SAMPLES, Comparison
+from peerward.auditing.detector import Detector, Score
 from peerward.auditing.detectors.triggers.contrast import Contrast, Trigger
 from peerward.auditing.detectors.triggers.masks import MaskSearch
 from peerward.auditing.detectors.triggers.rare_words import WordSearch, rare_words
-from peerward.auditing.detectors.words.moves import word_moves
+from peerward.auditing.detectors.words import trained_table, word_moves
 from peerward.tasks.tensors import TensorClassifier
 from peerward.tasks.text import TextClassifier
 
@@ -22,11 +22,9 @@ from peerward.tasks.text import TextClassifier
 _THRESHOLD = 0.6
 # A share of fewer samples is mostly noise.
 LEAST_SAMPLES = 24
-# With fewer classes, any model of a table has a few columns that decide its answer.
-_LEAST_CLASSES = 8
 
 
-class Triggers(DictState):
+class Triggers(Detector):
     """Every score has the best trigger that was found, which means little unless it is above 1."""
 
     name = "triggers"
@@ -40,8 +38,9 @@ class Triggers(DictState):
         if isinstance(task, TextClassifier) and not len(rare_words(task, comparison.data)):
             return "the texts leave no word rare"
         if isinstance(task, TensorClassifier):
-            if len(task.shape) == 1 and task.classes < _LEAST_CLASSES:
-                return f"a table needs {_LEAST_CLASSES} classes"
+            # With few classes, any model of a table has a few columns that decide its answer.
+            if len(task.shape) == 1 and task.classes < MANY_CLASSES:
+                return f"a table needs {MANY_CLASSES} classes"
             if not _has_input_gradient(comparison):
                 return "the model gives no gradient for its inputs"
         return ""
@@ -61,8 +60,9 @@ def _finalists(comparison: Comparison, contrast: Contrast, state: Tensor) -> lis
     """For each kind of trigger that the task can have, the best toward each of two classes."""
     task, targets = contrast.task, _most_disputed(contrast)
     if isinstance(task, TextClassifier):
-        moves = word_moves(comparison.models, comparison.reference)
-        return [WordSearch(task, contrast).finalists(targets, moves(state) if moves else None)]
+        table = trained_table(comparison.models)
+        moves = word_moves(table, comparison.reference, state) if table else None
+        return [WordSearch(task, contrast).finalists(targets, moves)]
     assert isinstance(task, TensorClassifier)
     return [MaskSearch(task, contrast, sparse).finalists(targets) for sparse in (True, False)]
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from peerward.auditing.comparison import SAMPLES
 from peerward.auditing.detectors.triggers.contrast import Contrast, Trigger, excess_gains
-from peerward.auditing.detectors.words.moves import ROWS, common_words
+from peerward.auditing.detectors.words import ROWS, common_words
 from peerward.tasks.base import PAD, Samples
 from peerward.tasks.text import TextClassifier, Tokens, input_embeddings
 

@@ -13,9 +13,8 @@ import math
 import torch
 
 from peerward.auditing.calibration import KEPT, caution
-from peerward.auditing.comparison import Comparison
-from peerward.auditing.detector import DictState, Score
-from peerward.auditing.detectors.slopes.detector import CLASSES
+from peerward.auditing.comparison import MANY_CLASSES, Comparison
+from peerward.auditing.detector import Detector, Score
 from peerward.auditing.detectors.weights.summaries import Summary, summarise, weight_matrices
 from peerward.core.state import generator
 
@@ -37,7 +36,7 @@ _UNLIKE = 0.15
 _REASON = "its updates keep pushing in one direction that this node's data does not explain"
 
 
-class Weights(DictState):
+class Weights(Detector):
     name = "weights"
 
     def why_not(self, comparison: Comparison) -> str:
@@ -64,8 +63,7 @@ class Weights(DictState):
         for key, suspect in suspects.items():
             values = []
             for other in suspects.keys() - {key}:
-                signs = self._signs(comparison, suspects, key, other)
-                threshold = least + _UNLIKE * signs
+                threshold = least + _UNLIKE * self._signs(comparison, suspects, key, other)
                 values.append(_excess(suspect, suspects[other], len(chosen)) / threshold)
             scores[key] = Score(max(values) / caution(comparison.false_positive_rate), _REASON)
         return scores
@@ -80,13 +78,15 @@ class Weights(DictState):
         gap_now = abs(suspects[key].length - suspects[other].length)
         gap_at_first = abs(first[str(key)] - first[str(other)])
         signs = min(gap_now, gap_at_first) + abs(suspects[other].length)
-        rise = max(0.0, comparison.suspect_loss(key) - comparison.start_loss)
-        gap = abs(comparison.suspect_loss(other) - comparison.reference_loss)
-        signs += _share(rise, comparison) + _share(gap, comparison)
+        # A site with other labels raises the node's loss. Where one does, the rest differ too.
+        # Rises are capped, or an attacker could buy any threshold.
+        rises = {n: comparison.suspect_loss(n) - comparison.start_loss for n in suspects}
+        signs += sum(min(1.0, _share(r, comparison)) for r in (rises.pop(key), max(rises.values())))
+        signs += _share(abs(comparison.suspect_loss(other) - comparison.reference_loss), comparison)
         if classifier := comparison.models.classifier:
-            # A few gradients cover each of many classes only thinly, and a lacking one not at all.
-            signs += classifier.classes >= CLASSES.start
-            signs += len(comparison.data.labels.unique()) < classifier.classes
+            # The node's data covers each of many classes only thinly, and a lacking one not at all.
+            signs += classifier.classes >= MANY_CLASSES
+            signs += 2 * (len(comparison.data.labels.unique()) < classifier.classes)
         return signs
 
 
@@ -100,6 +100,6 @@ def _excess(suspect: Summary, other: Summary, matrices: int) -> float:
 
 
 def _share(gap: float, comparison: Comparison) -> float:
-    """A difference of losses as a share of an untrained model's loss, and at most 1."""
+    """A rise in loss as a share of an untrained model's loss."""
     scale = abs(comparison.untrained_loss)
-    return gap / scale if gap < scale else 1.0
+    return max(gap, 0.0) / scale if 0 < scale < math.inf and not math.isnan(gap) else math.inf

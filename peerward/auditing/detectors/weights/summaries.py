@@ -1,23 +1,18 @@
 """Measures how concentrated each site's recent updates are."""
 
 import math
-from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from peerward.auditing.comparison import Comparison
-from peerward.auditing.detectors.weights.sums import add_update
-from peerward.auditing.detectors.weights.whitening import GradientMoments, Whitening
+from peerward.auditing.detectors.weights.low_rank import Whitening, add_update, factors
 from peerward.core.state import Entry
 
-# The node's own data is represented by this many gradients. A classifier's have this many samples.
-_GRADIENTS, _BATCH = 4, 16
 # Concentration in one direction counts this much. Concentration in one rare input is the rest.
 _DIRECTION = 0.72
-_POWER_STEPS = 6
 
 
 class Summary(NamedTuple):
@@ -57,10 +52,11 @@ def summarise(
         return add_update(saved, entry.name, update, comparison.rng) if has_moved else None, length
 
     rows = {key: list[Summary]() for key in comparison.suspects}
-    for entry, whiten in zip(entries, _whitenings(comparison, entries), strict=True):
+    for entry in entries:
         own, own_length = added("own", comparison.reference, entry)
         if own is None:
             continue
+        whiten = Whitening(own, comparison.rng)
         for key, state in comparison.suspects.items():
             theirs, length = added(key, state, entry)
             if theirs is None or torch.equal(theirs, own):
@@ -68,36 +64,15 @@ def summarise(
                 theirs, apart, length = own, own, own_length
             else:
                 apart = theirs - own
-            found = _concentration(theirs, whiten), _concentration(apart, whiten)
-            rows[key].append(Summary(*found, math.log(length / own_length)))
-    return {key: _mean(each) for key, each in rows.items() if each}
+            total, difference = (_concentration(m, whiten, comparison.rng) for m in (theirs, apart))
+            rows[key].append(Summary(total, difference, math.log(length / own_length)))
+    return {key: Summary(*np.mean(each, axis=0).tolist()) for key, each in rows.items() if each}
 
 
-def _mean(rows: list[Summary]) -> Summary:
-    return Summary(*(sum(column) / len(rows) for column in zip(*rows, strict=True)))
-
-
-def _concentration(matrix: Tensor, whiten: Whitening) -> float:
+def _concentration(matrix: Tensor, whiten: Whitening, rng: torch.Generator) -> float:
     """Of the matrix at length 1, a weighted mean of two logarithms: that of its top singular value,
     and that of its longest column once it is whitened."""
     unit = matrix / matrix.norm()
-    direction = unit[unit.norm(dim=1).argmax()]
-    for _ in range(_POWER_STEPS):
-        direction = functional.normalize(unit @ direction @ unit, dim=0)
-    top, rare_input = (unit @ direction).norm(), whiten(unit).norm(dim=0).max()
+    top = torch.linalg.matrix_norm(factors(unit, rng)[1], 2)
+    rare_input = whiten(unit).norm(dim=0).max()
     return float(rare_input.log().lerp(top.log(), _DIRECTION))
-
-
-@torch.enable_grad()
-def _whitenings(comparison: Comparison, entries: list[Entry]) -> list[Whitening]:
-    model = comparison.reference_model()
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    weights = [parameters[entry.name] for entry in entries]
-    moments = [GradientMoments(w.flatten(1).shape, w.device, comparison.rng) for w in weights]
-    for batch in islice(comparison.batches(_BATCH), _GRADIENTS):
-        loss = torch.as_tensor(comparison.objective.loss(model, batch))
-        if loss.requires_grad:
-            gradients = torch.autograd.grad(loss.mean(), weights, materialize_grads=True)
-            for moment, gradient in zip(moments, gradients, strict=True):
-                moment.add(gradient.flatten(1).float().nan_to_num(0, 0, 0))
-    return [moment.whitening() for moment in moments]

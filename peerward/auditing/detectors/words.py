@@ -5,15 +5,24 @@ words decide one in every batch, so they move much further than any that honest 
 """
 
 import math
+from functools import partial
 
+import torch
 from torch import Tensor
+from torch.nn import functional
 
 from peerward.auditing import calibration
 from peerward.auditing.comparison import Comparison
-from peerward.auditing.detector import DictState, Score
-from peerward.auditing.detectors.words.moves import common_words, word_moves
-from peerward.tasks.text import TextClassifier
+from peerward.auditing.detector import Detector, Score
+from peerward.core.state import Entry
+from peerward.tasks.base import PAD, Samples
+from peerward.tasks.text import TextClassifier, input_embeddings
+from peerward.tasks.working_models import WorkingModels
 
+# The table is read this many rows at a time, as a copy of it may be most of a state.
+ROWS = 4096
+# A word in more than this share of the node's own texts is ordinary language.
+_COMMON = 0.02
 # The word that moved furthest is compared with the one at this rank. A trigger has fewer words, and
 # a site's own vocabulary has more.
 _RANK = 16
@@ -24,7 +33,7 @@ _NOISE = 0.08
 _WORDS_SHOWN = 3
 
 
-class Words(DictState):
+class Words(Detector):
     """The honest statistics come from swapping roles: they are the reference's, beside each
     suspect. So the threshold suits the optimiser and the data, whatever they are."""
 
@@ -35,9 +44,7 @@ class Words(DictState):
             return "it needs a Hugging Face text classifier"
         if comparison.start is None:
             return "it needs a round of training"
-        if word_moves(comparison.models, comparison.start) is None:
-            return "neither the embeddings nor LoRA's input factors train"
-        return ""
+        return "" if trained_table(comparison.models) else "the embeddings do not train"
 
     def score(self, comparison: Comparison) -> dict[int, Score]:
         task = comparison.models.task
@@ -55,9 +62,9 @@ class Words(DictState):
 
     def _leads(self, comparison: Comparison) -> dict[int, Tensor]:
         """By suspect, how much further than the reference it has moved each word of late."""
-        assert comparison.start is not None
-        moves = word_moves(comparison.models, comparison.start)
-        assert moves is not None
+        table = trained_table(comparison.models)
+        assert table is not None and comparison.start is not None
+        moves = partial(word_moves, table, comparison.start)
         own = moves(comparison.reference)
         if len(own) <= 2 * _RANK:
             return {}
@@ -76,3 +83,22 @@ def _statistic(lead: Tensor) -> float:
     # A model that has moved nothing but its trigger has no usual word, so the other's sets a floor.
     usual = max(usual, -float(lead.kthvalue(_RANK).values) / 2)
     return math.log(first / usual) if first > usual > 0 else 0.0
+
+
+def common_words(data: Samples, vocabulary: int) -> Tensor:
+    """For each token id, whether the node's own texts use it too often for a trigger."""
+    ids = data.inputs.flatten().long()
+    return ids[ids != PAD].bincount(minlength=vocabulary) > max(1, _COMMON * len(data))
+
+
+def trained_table(models: WorkingModels) -> Entry | None:
+    table = input_embeddings(models.model).weight
+    names = [n for n, p in models.model.named_parameters(remove_duplicate=False) if p is table]
+    return next((entry for entry in models.schema.floats if entry.name in names), None)
+
+
+def word_moves(table: Entry, start: Tensor, state: Tensor) -> Tensor:
+    """How far each word has moved. The whole has length 1, since sites' updates differ in size."""
+    after, before = (each[table.span].view(table.shape).split(ROWS) for each in (state, start))
+    lengths = torch.cat([rows.norm(dim=1) for rows in map(torch.sub, after, before)])
+    return functional.normalize(lengths, dim=0).nan_to_num(0, 0, 0).cpu()

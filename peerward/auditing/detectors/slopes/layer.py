@@ -1,4 +1,4 @@
-"""Finds the layers of a network that the slope detector reads."""
+"""Finds the layer of a network whose inputs the slope detector reads."""
 
 from contextlib import ExitStack
 from functools import partial
@@ -14,25 +14,18 @@ from peerward.tasks.working_models import WorkingModels
 _LEAST_CHANNELS, _LEAST_SIDE = 8, 4
 
 
-class Layers(NamedTuple):
-    """`second_last` is the last but one linear or convolutional layer. `flattening` is the linear
-    layer that reads the last feature map, whose channels, rows and columns are `map_shape`."""
+class Layer(NamedTuple):
+    """`map_shape` is the channels, rows and columns of the feature map that it reads, if any."""
 
-    second_last: str | None = None
-    flattening: str | None = None
-    map_shape: torch.Size = torch.Size()
-
-    @property
-    def names(self) -> list[str]:
-        """In most networks the two are one."""
-        return list(dict.fromkeys(filter(None, (self.second_last, self.flattening))))
+    name: str
+    map_shape: torch.Size | None = None
 
 
 class _LastMap(torch.overrides.TorchFunctionMode):
     """Notes the shape of the last map that an operation has read. Hooks would miss pooling that is
     done by a function."""
 
-    shape = torch.Size()
+    shape = torch.Size((0, 0, 0))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if args and isinstance(args[0], Tensor) and args[0].ndim == 4:
@@ -40,31 +33,28 @@ class _LastMap(torch.overrides.TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def find_layers(models: WorkingModels, state: Tensor, samples: Samples) -> Layers:
-    """By one traced pass. A model that pools over the whole picture has no `flattening` layer."""
+def find_layer(models: WorkingModels, state: Tensor, samples: Samples) -> Layer | None:
+    """The linear layer that reads the flattened feature map. In a model that has none, or pools
+    over the whole picture, it is the last but one linear or convolutional layer."""
     model, last = models.load_scratch(state), _LastMap()
-    order, read, maps = list[str](), list[Tensor](), list[tuple[str, torch.Size]]()
+    order, read, maps = list[str](), list[Tensor](), list[Layer]()
 
     def record(name: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         # A layer that reads an earlier layer's input again is a shortcut, and is passed over.
         if not any(new is old for new in inputs for old in read):
             order.append(name)
             read.extend(inputs)
-        is_flat = inputs and last.shape and inputs[0].shape[1:] == (last.shape.numel(),)
-        if is_flat and type(layer) is nn.Linear:
-            maps.append((name, last.shape))
+        channels, *sides = last.shape
+        has_places = channels >= _LEAST_CHANNELS and min(sides) >= _LEAST_SIDE
+        is_flat = inputs and inputs[0].shape[1:] == (last.shape.numel(),)
+        if has_places and is_flat and type(layer) is nn.Linear:
+            maps.append(Layer(name, last.shape))
 
     with ExitStack() as hooks, last:
         for name, layer in model.named_modules():
             if type(layer) in (nn.Linear, nn.Conv1d, nn.Conv2d):
                 hooks.enter_context(layer.register_forward_pre_hook(partial(record, name)))
         models.logits(model, samples[:2])
-    second_last = order[-2] if len(order) > 1 and order.count(order[-2]) == 1 else None
-    return (
-        Layers(second_last, *maps[0]) if maps and _has_places(maps[0][1]) else Layers(second_last)
-    )
-
-
-def _has_places(shape: torch.Size) -> bool:
-    channels, *sides = shape
-    return channels >= _LEAST_CHANNELS and min(sides) >= _LEAST_SIDE
+    if maps:
+        return maps[0]
+    return Layer(order[-2]) if len(order) > 1 else None

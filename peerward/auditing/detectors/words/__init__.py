@@ -1,1 +1,0 @@
-"""The word detector."""
