@@ -68,6 +68,7 @@ def test_an_idle_neighbour_is_mixed_once_it_trains_or_if_it_is_the_only_link(
         task="ward_support:tumours",
         graph={"name": "complete", "nodes": nodes},
         attack={"name": "plugins:Late", "attackers": [1]},
+        defence={"name": "ward", "mode": "watch"},
     )
     found = [each["weight"] for each in verdicts(tmp_path / "run", 1)]
     assert found == pytest.approx(shares, abs=1e-4)

@@ -5,7 +5,6 @@ words decide one in every batch, so they move much further than any that honest 
 """
 
 import math
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -62,19 +61,18 @@ class Words(Detector):
 
     def _leads(self, comparison: Comparison) -> dict[int, Tensor]:
         """By suspect, how much further than the reference it has moved each word of late."""
-        table = trained_table(comparison.models)
-        assert table is not None and comparison.start is not None
-        moves = partial(word_moves, table, comparison.start)
-        own = moves(comparison.reference)
+        table, start = trained_table(comparison.models), comparison.start
+        assert table is not None and start is not None
+        own = word_moves(table, start, comparison.reference)
         if len(own) <= 2 * _RANK:
             return {}
         # Honest sites differ most in the common words that decide their labels.
         is_rare = ~common_words(comparison.data, len(own)).cpu()
-        sums = self.state.setdefault("leads", {})
-        return {
-            key: calibration.running_mean(sums, str(key), is_rare * (moves(state) - own))
-            for key, state in comparison.suspects.items()
-        }
+        sums, leads = self.state.setdefault("leads", {}), {}
+        for key, state in comparison.suspects.items():
+            lead = is_rare * (word_moves(table, start, state) - own)
+            leads[key] = calibration.running_mean(sums, str(key), lead)
+        return leads
 
 
 def _statistic(lead: Tensor) -> float:

@@ -18,7 +18,6 @@ from peerward.auditing.comparison import MANY_CLASSES, SAMPLES, Comparison
 from peerward.auditing.detector import Detector, Score
 from peerward.auditing.detectors.slopes import reading
 from peerward.auditing.detectors.slopes.layer import find_layer
-from peerward.auditing.detectors.slopes.reading import Change
 
 # Each class costs a backward pass.
 _MOST_CLASSES = 128
@@ -94,7 +93,7 @@ class Slopes(Detector):
                 yield _Statistic(key, cause, recent, theirs.logits.mean(0).cpu() > 0)
 
 
-def _unexplained_turns(change: Change, labels: Tensor) -> Tensor:
+def _unexplained_turns(change: reading.Change, labels: Tensor) -> Tensor:
     """By class, the turn that honest training does not explain, in units of the median class's."""
     across, logits = change.across.norm(dim=1), change.logits
     turns = (across - _BY_LENGTH * change.along.relu()) / across.median()
@@ -107,7 +106,7 @@ def _unexplained_turns(change: Change, labels: Tensor) -> Tensor:
     return _lessened(turns.nan_to_num(0, 0, 0).relu(), 1 + is_sunk).cpu()
 
 
-def _highest_places(change: Change, shape: torch.Size) -> Tensor:
+def _highest_places(change: reading.Change, shape: torch.Size) -> Tensor:
     """By class, the turn at its most turned place, in units of the median class's.
 
     Skewed data turns some classes more than others, and the subject of the pictures turns some
@@ -121,7 +120,7 @@ def _highest_places(change: Change, shape: torch.Size) -> Tensor:
     return _over_median(_over_median(turns / usual).amax(1))
 
 
-def _in_proportion(values: Tensor, theirs: Change, own: Change) -> Tensor:
+def _in_proportion(values: Tensor, theirs: reading.Change, own: reading.Change) -> Tensor:
     """A slow site's few steps go mostly to its hardest class, and can plant next to nothing. So the
     values of one that has turned under half as far as the node are drawn toward the median's."""
     turn, own_turn = (float(each.across.norm(dim=1).median()) for each in (theirs, own))

@@ -56,9 +56,9 @@ class Weights(Detector):
         suspects = summarise(comparison, chosen, self.state["sums"])
         for key, suspect in suspects.items():
             self.state["first_lengths"].setdefault(str(key), suspect.length)
+        self.state["rounds"] += 1
         lasting = _LASTING * (1 - KEPT ** self.state["rounds"]) / math.sqrt(len(chosen))
         least = (_CHANCE + lasting) * math.sqrt(max(1.0, _SAMPLES / comparison.size))
-        self.state["rounds"] += 1
         scores = {}
         for key, suspect in suspects.items():
             values = []

@@ -26,13 +26,14 @@ class Summary(NamedTuple):
 
 
 def weight_matrices(comparison: Comparison) -> list[Entry]:
-    """The weights that can be measured. An embedding's rows are its inputs, so it is left out."""
+    """The weights that can be measured. An embedding's rows are its inputs, and the head of two
+    classes has only one direction to move in, so those are left out."""
     model = comparison.models.model
     tables = {id(each.weight) for each in model.modules() if isinstance(each, nn.Embedding)}
     names = {
         name
         for name, weight in model.named_parameters(remove_duplicate=False)
-        if id(weight) not in tables and weight.ndim > 1 and 1 < len(weight) < weight.numel()
+        if id(weight) not in tables and weight.ndim > 1 and 2 < len(weight) < weight.numel()
     }
     return [entry for entry in comparison.models.schema.floats if entry.name in names]
 
