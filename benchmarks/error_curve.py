@@ -44,7 +44,7 @@ def trained() -> tuple[torch.Tensor, torch.Tensor]:
     with tempfile.TemporaryDirectory() as scratch:
         trainers = start_all(setup, assignments(make_plan(experiment), workload), Path(scratch))
     states = [trainer.train(1, trainer.recipe, None)[0].vector for trainer in trainers]
-    return trainers[0].peer.state.vector, torch.stack(states)
+    return trainers[0].node.state.vector, torch.stack(states)
 
 
 def crafted(attack: str, honest: torch.Tensor, start: torch.Tensor) -> torch.Tensor:

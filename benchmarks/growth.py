@@ -9,7 +9,7 @@ import psutil
 from common import Ratio, arguments, report
 from launched import idle_experiment, launch, start
 
-from peerward.core.events import LOG, Tail
+from peerward.core.event_log import LOG, Tail
 
 
 def starting(data: Path, folder: Path) -> list[Ratio]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from memory import peak
 
-from peerward.core import events
+from peerward.core import event_log, events
 from peerward.core.settings import dump_yaml
 
 
@@ -64,4 +64,6 @@ def launch(
     if process.wait():
         raise SystemExit("The run failed.")
     logs = folder.glob("run/nodes/*/events.jsonl")
-    return Run(began, time.time(), highest, [event for log in logs for event in events.read(log)])
+    return Run(
+        began, time.time(), highest, [event for log in logs for event in event_log.read(log)]
+    )

@@ -20,7 +20,7 @@ from launched import idle_experiment, start
 from torch import nn
 
 import peerward
-from peerward.core.events import LOG, Tail
+from peerward.core.event_log import LOG, Tail
 from peerward.launch.children import Children
 
 TENSORS, VALUES, REPEATS, WARM_UP = 16, 67_000_000, 9, 2

@@ -18,7 +18,7 @@ from launched import launch
 from torch import nn
 from torch.nn import functional
 
-from peerward.core import events
+from peerward.core import event_log
 from peerward.core.machine import cores, keep_freed_memory
 from peerward.lab.experiment import load
 from peerward.lab.plan import make_plan
@@ -73,22 +73,21 @@ def phases(settings: dict[str, Any], workload: Workload) -> dict[str, Counter[st
             experiment = load(settings | {"defence": defence, "training": training})
             places = assignments(make_plan(experiment), workload)
             trainers = start_all(Setup(experiment, workload), places, Path(scratch, rule))
-            defenders[rule] = next(each for each in trainers if len(each.peer.neighbours) == 4)
-        others = [trainers[node] for node in defenders["ward"].peer.neighbours]
+            defenders[rule] = next(each for each in trainers if len(each.node.neighbours) == 4)
+        others = [trainers[node] for node in defenders["ward"].node.neighbours]
         for number, weight in ((1, 1), (2, 14)):
-            states = {each.peer.id: each.train(number, each.recipe, None)[0] for each in others}
+            states = {each.node.id: each.train(number, each.recipe, None)[0] for each in others}
             for rule, defender in defenders.items():
                 for node, state in states.items():
-                    defender.peer.transport.mailbox.deliver(Message(node, number, state))
-                for _ in defender.steps():
-                    pass
-                log = events.read(defender.peer.store.folder / events.LOG)
+                    defender.node.transport.mailbox.deliver(Message(node, number, state))
+                defender.run_round()
+                log = event_log.read(defender.node.store.folder / event_log.LOG)
                 spent = next(e for e in reversed(log) if e.kind == "round").data["seconds"]
                 own_work = spent.keys() & {"train", "audit", "evaluate"}
                 totals[rule].update({phase: weight * spent[phase] for phase in own_work})
             # The others follow as if they had mixed, so that they stay as near as neighbours do.
             for other in others:
-                other.peer.state = defenders["ward"].peer.state
+                other.node.state = defenders["ward"].node.state
     return totals
 
 

@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 from peerward.core.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from peerward.defences.base import Decision, Rule, Verdict
+    from peerward.core.verdict import Verdict
+    from peerward.defences.base import Decision, Rule
     from peerward.defences.classic.functional import aggregate
     from peerward.integrations.huggingface import PeerCallback
     from peerward.joining.join import join
     from peerward.joining.two_models import audit
     from peerward.lab.attacks.base import Attack, Backdoor
     from peerward.launch.api import run
-    from peerward.peer import Peer
+    from peerward.peer.public import Peer
     from peerward.tasks.short_classifier import classifier
     from peerward.tasks.user_task import Task
 
@@ -44,11 +45,11 @@ _HOMES = {
     "Attack": "lab.attacks.base",
     "Backdoor": "lab.attacks.base",
     "Decision": "defences.base",
-    "Peer": "peer",
+    "Peer": "peer.public",
     "PeerCallback": "integrations.huggingface",
     "Rule": "defences.base",
     "Task": "tasks.user_task",
-    "Verdict": "defences.base",
+    "Verdict": "core.verdict",
     "aggregate": "defences.classic.functional",
     "audit": "joining.two_models",
     "classifier": "tasks.short_classifier",

@@ -76,7 +76,7 @@ def joined(out, classifies):
             assert peer.rounds_done == number - 1
             loss(model, (X.to(device()), Y.to(device()))).backward()
             optimizer.step()
-            peer.transport.mailbox.deliver(Message(1, number, peer.state))
+            peer.node.transport.mailbox.deliver(Message(1, number, peer.node.state))
             assert peer.sync()[1].scores
 
 

@@ -26,8 +26,8 @@ def alone(out, **keys):
 
 def deliver(peer, vector, sender=1):
     """As if that neighbour had sent this state for the coming round."""
-    state = replace(peer.state, vector=vector)
-    peer.transport.mailbox.deliver(Message(sender, peer.next_message, state))
+    state = replace(peer.node.state, vector=vector)
+    peer.node.transport.mailbox.deliver(Message(sender, peer.node.next_message, state))
 
 
 def flat(model):

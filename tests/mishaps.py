@@ -9,7 +9,7 @@ import torch
 
 from peerward.lab.setup import Setup
 from peerward.lab.trainer import Trainer
-from peerward.launch import run
+from peerward.launch import prepare
 from peerward.net import codec, dist
 
 
@@ -43,11 +43,11 @@ def nccl_on_the_cpu():
     """Here a transfer that waits for two seconds fails, as one does at nccl's watchdog."""
 
     def slowly(trainer, number, *rest):
-        time.sleep(4 * (trainer.peer.id == 2 and number == 2))
+        time.sleep(4 * (trainer.node.id == 2 and number == 2))
         return train(trainer, number, *rest)
 
     train, Trainer.train = Trainer.train, slowly
-    run.check_nccl, dist._NCCL_SECONDS = lambda *_: None, 2
+    prepare.check_nccl, dist._NCCL_SECONDS = lambda *_: None, 2
 
 
 def nodes_lost_at_the_start():

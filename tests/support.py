@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 import yaml
 
-from peerward.core import events
+from peerward.core import event_log
 from peerward.runs.report import figures
 
 TESTS = Path(__file__).parent
@@ -52,7 +52,7 @@ def write(path, tree):
 
 
 def log(out, node, kind=None):
-    found = events.read(Path(out, "nodes", str(node), "events.jsonl"))
+    found = event_log.read(Path(out, "nodes", str(node), "events.jsonl"))
     return [event for event in found if kind in (None, event.kind)]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
 
-from peerward.core import events
+from peerward.core import event_log, events
 from peerward.core.machine import CPU
 from peerward.core.state import State
 from peerward.lab.evaluate import Scorer
@@ -20,7 +20,7 @@ from ward.cells import Result
 
 def time_phases_by_processor() -> None:
     """Event logs then hold processor time, which other work on the machine does not change."""
-    store.time = SimpleNamespace(perf_counter=time.thread_time)  # type: ignore[assignment]
+    store.time = SimpleNamespace(perf_counter=time.thread_time, time=time.time)  # type: ignore[assignment]
 
 
 def scored(setup: Setup, states: Sequence[State]) -> Result:
@@ -60,14 +60,14 @@ def add_audits(
     """
     training, auditing = script_seconds, 0.0
     for node, folder in run_folders.items():
-        for event in events.read(node_folder(folder, node) / events.LOG):
-            if event.kind != "round":
+        for event in event_log.read(node_folder(folder, node) / event_log.LOG):
+            if not isinstance(event, events.RoundDone):
                 continue
-            training += event.data["seconds"].get("train", 0.0)
-            auditing += event.data["seconds"].get("audit", 0.0)
-            for sender, verdict in event.data["neighbours"].items():
-                counts = result.hostile_states if int(sender) in attackers else result.honest_states
-                counts[0] += verdict.get("refused", False)
+            training += event.seconds.get("train", 0.0)
+            auditing += event.seconds.get("audit", 0.0)
+            for sender, verdict in event.neighbours.items():
+                counts = result.hostile_states if sender in attackers else result.honest_states
+                counts[0] += verdict.refused
                 counts[1] += 1
     if auditing:
         result.audit_epochs = auditing / (training / epochs)

@@ -10,19 +10,19 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from peerward.peer import Peer
+from peerward.peer.node import Node
 
 # This file is written last, so a recording that was broken off does not have it.
 FINISHED = "finished"
 
 
-def save_round(folder: Path, number: int, peer: Peer, start: Tensor) -> None:
+def save_round(folder: Path, number: int, node: Node, start: Tensor) -> None:
     vectors = {"start": start}
-    if peer.sent and peer.sent.state:
+    if node.memory.sent and node.memory.sent.state:
         # safetensors refuses shared memory, and a node that has not trained sends its start.
-        vectors["sent"] = peer.sent.state.vector.clone()
+        vectors["sent"] = node.memory.sent.state.vector.clone()
     (folder / str(number)).mkdir(parents=True, exist_ok=True)
-    save_file(vectors, folder / str(number) / f"{peer.id}.safetensors")
+    save_file(vectors, folder / str(number) / f"{node.id}.safetensors")
 
 
 def is_recorded(folder: Path) -> bool:

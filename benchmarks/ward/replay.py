@@ -20,7 +20,7 @@ from peerward.core.seeds import derive
 from peerward.defences import mixing
 from peerward.defences.base import Round, Verdict
 from peerward.lab.attacker import Attacker
-from peerward.peer import Peer
+from peerward.peer.node import Node
 from ward.cells import Cell
 from ward.recordings import is_recorded, recorded_rounds
 from ward.simulation import start_nodes
@@ -46,8 +46,8 @@ def replay(cell: Cell) -> Iterator[Replayed]:
     if not is_recorded(cell.recording):
         raise InputError(f"{cell.recording} holds no recording. Make it with --record.")
     with TemporaryDirectory() as scratch:
-        peers = [trainer.peer for trainer in start_nodes(cell.setup(), Path(scratch))]
-    honest = {peer.id: peer for peer in peers if not isinstance(peer, Attacker)}
+        peers = [trainer.node for trainer in start_nodes(cell.setup(), Path(scratch))]
+    honest = {peer.id: peer for peer in peers if not isinstance(peer.hook, Attacker)}
     for number, states in recorded_rounds(cell.recording):
         if cell.rounds and number > cell.rounds:
             break
@@ -57,7 +57,7 @@ def replay(cell: Cell) -> Iterator[Replayed]:
 
 
 def _verdicts(
-    peer: Peer, number: int, states: Mapping[int, Mapping[str, Tensor]]
+    peer: Node, number: int, states: Mapping[int, Mapping[str, Tensor]]
 ) -> Mapping[int, Verdict]:
     start = states[peer.id]["start"]
     has_sent = "sent" in states[peer.id]

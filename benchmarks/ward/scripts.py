@@ -23,6 +23,7 @@ from peerward.core import registry
 from peerward.core.machine import CPU
 from peerward.core.seeds import derive
 from peerward.core.state import State
+from peerward.joining.script_peer import ScriptPeer
 from peerward.lab.setup import Setup
 from ward import measures
 from ward.cells import Cell, Result
@@ -101,14 +102,15 @@ def _run_site(
         redirect_stderr(log),
         peerward.join(model, site, audit=loader, loss=_loss, keep=[optimizer]) as peer,
     ):
+        assert isinstance(peer, ScriptPeer)
         for number in range(1, experiment.training.rounds + 1):
-            start = peer.state.vector
+            start = peer.node.state.vector
             seconds += _train_epoch(model, loader, optimizer)
             peer.sync()
             if recording:
-                save_round(recording, number, peer, start)
-        trained = peer.state.vector
-    return _Outcome(trained.numpy(), peer.state.vector.numpy(), seconds)
+                save_round(recording, number, peer.node, start)
+        trained = peer.node.state.vector
+    return _Outcome(trained.numpy(), peer.node.state.vector.numpy(), seconds)
 
 
 def _train_epoch(

@@ -5,7 +5,6 @@ from pathlib import Path
 from peerward.core.machine import CPU
 from peerward.core.randomness import seeded
 from peerward.core.seeds import derive
-from peerward.lab.attacker import Attacker
 from peerward.lab.plan import make_plan
 from peerward.lab.setup import Setup, assignments
 from peerward.lab.simulator import run_round, start_all
@@ -18,7 +17,7 @@ from ward.recordings import save_round
 
 
 class _UnscoredTrainer(Trainer):
-    def _evaluate(self, number: int, with_closing: int) -> None:
+    def evaluate(self) -> None:
         pass
 
 
@@ -34,8 +33,8 @@ def simulate(setup: Setup, scratch: Path, recording: Path | None) -> Result:
     optimises_trigger = bool(setup.backdoor and setup.backdoor.state)
     attackers_matter = not experiment.rule_type.honest_only or optimises_trigger or bool(recording)
     trainers = [_lean(trainer, attackers_matter) for trainer in start_nodes(setup, scratch)]
-    peers = [trainer.peer for trainer in trainers]
-    honest = [peer for peer in peers if not isinstance(peer, Attacker)]
+    peers = [trainer.node for trainer in trainers]
+    honest = [trainer.node for trainer in trainers if not trainer.attacker]
 
     for number in range(1, rounds + 1):
         starts = [peer.state.vector for peer in peers] if recording else []
@@ -59,7 +58,7 @@ def simulate(setup: Setup, scratch: Path, recording: Path | None) -> Result:
 def _lean(trainer: Trainer, attackers_matter: bool) -> Trainer:
     """The trainer without its scoring. An attacker that does not matter sits every round out."""
     parts = dict(vars(trainer))
-    if isinstance(trainer.peer, Attacker) and not attackers_matter:
+    if trainer.attacker and not attackers_matter:
         parts["takes_part"] = lambda node, number: False
     return _UnscoredTrainer(**parts)
 

@@ -4,11 +4,11 @@ import ctypes
 import os
 import platform
 import re
-import sys
 
 import torch
 
-from peerward.core.errors import PREFIX, InputError
+from peerward.core.errors import InputError
+from peerward.core.log import logger
 
 CPU = torch.device("cpu")
 _COUNT_WITH_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
@@ -53,7 +53,7 @@ def start_device(setting: str, index: int) -> torch.device:
             fix = "Update the driver, or install a torch that is built for it"
             if setting.strip().lower() != "auto":
                 raise InputError(f"{cause} {fix}, or set 'device: cpu'.") from None
-            print(f"{PREFIX}warning: running on the CPU, as {cause} {fix}.", file=sys.stderr)
+            logger().warning(f"warning: running on the CPU, as {cause} {fix}.")
             return CPU
     return device
 

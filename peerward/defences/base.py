@@ -13,6 +13,7 @@ from torch import Tensor
 from peerward.core.options import Index, Options, Share
 from peerward.core.seeds import derive
 from peerward.core.state import generator
+from peerward.core.verdict import Verdict
 from peerward.tasks.base import Recipe
 from peerward.tasks.working_models import WorkingModels
 
@@ -80,17 +81,6 @@ class Round:
     counted: bool = True
     trained: bool = True
     newcomer: bool = False
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """What became of one neighbour's state. `weight` is None if it varies by coordinate."""
-
-    weight: float | None = None
-    refused: bool = False
-    reason: str = ""
-    trust: float | None = None
-    scores: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)

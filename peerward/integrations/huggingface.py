@@ -10,13 +10,13 @@ from transformers import TrainerCallback
 
 from peerward.core.errors import InputError
 from peerward.core.state import Schema
-from peerward.defences.base import Verdict
+from peerward.core.verdict import Verdict
 from peerward.integrations.trainer_resume import Replay, steps_an_epoch
 from peerward.joining.join import join
 from peerward.joining.settings import SiteArgument, read_settings
 from peerward.joining.wrappers import refusal, require_one_site
 from peerward.net.rendezvous import Ranks
-from peerward.peer import Peer
+from peerward.peer.public import Peer
 
 
 class PeerCallback(TrainerCallback):
@@ -88,7 +88,7 @@ class PeerCallback(TrainerCallback):
         if step >= state.max_steps:
             with ExitStack() as on_failure:
                 on_failure.callback(self.peer.close, finished=False)
-                self.peer.require_same_run()  # type: ignore[attr-defined]
+                self.peer.require_same_run()
                 on_failure.pop_all()
         self._began_at, self._is_resumed = step, step > resumed_at
         if self._is_resumed:

@@ -3,18 +3,18 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 import torch
 
 from peerward.core.errors import InputError, RunError
 from peerward.core.machine import CPU
 from peerward.core.state import Schema, State, blank
-from peerward.defences.base import Verdict
+from peerward.core.verdict import Verdict
 from peerward.joining.live_model import LiveModel
 from peerward.joining.ranks import Job
 from peerward.joining.script_peer import ScriptPeer
+from peerward.peer.public import Peer
 from peerward.runs.kept import Generators, Kept, pack, unpack
 
 
@@ -32,8 +32,8 @@ class RankGenerators:
         self.states = states
 
 
-class JobSite:
-    """What `join` returns at every rank. It has the public members of a `Peer`."""
+class JobSite(Peer):
+    """What `join` returns at every rank."""
 
     def __init__(
         self,
@@ -61,6 +61,22 @@ class JobSite:
             if job.rank < len(states):
                 generators.load_state_dict(states[job.rank])
 
+    @property
+    def id(self) -> int:
+        return self._id
+
+    @property
+    def neighbours(self) -> tuple[int, ...]:
+        return self._neighbours
+
+    @property
+    def round(self) -> int:
+        return self._round
+
+    @property
+    def rounds_done(self) -> int:
+        return self._rounds_done
+
     def sync(self) -> dict[int, Verdict]:
         job, peer = self._job, self._peer
         if job is None:
@@ -69,7 +85,7 @@ class JobSite:
         self._of_all_ranks.states = [unpack(state) for state in states]
         verdicts = job.together(lambda: peer.sync() if peer else {})
         shared = unpack(job.share_value(pack({n: asdict(v) for n, v in verdicts.items()})))
-        was_undone = job.share_value(peer and peer.was_undone)
+        was_undone = job.share_value(peer and peer.hook.was_undone)
         self._share_model(job, self._model.undo_training if was_undone else self._model.move_to)
         if was_undone:
             self._share_kept(job)
@@ -89,16 +105,16 @@ class JobSite:
 
     def _share_position(self, job: Job) -> None:
         peer = self._peer
-        self.id, neighbours, self.round, self.rounds_done = job.share_value(
+        self._id, neighbours, self._round, self._rounds_done = job.share_value(
             peer and [peer.id, peer.neighbours, peer.round, peer.rounds_done]
         )
-        self.neighbours = tuple(neighbours)
+        self._neighbours = tuple(neighbours)
 
     def _share_model(self, job: Job, load: Callable[[State], None]) -> None:
         schema = self._schema
         if self._peer:
-            job.share(self._peer.state.vector)
-            job.share(self._peer.state.extras)
+            job.share(self._peer.node.state.vector)
+            job.share(self._peer.node.state.extras)
         else:
             vector = job.share(blank(schema.size, schema.dtype, CPU))
             extras = job.share(blank(schema.extra_bytes, torch.uint8, CPU))
@@ -114,11 +130,3 @@ class JobSite:
             if job and finished and self._closes:
                 job.together(lambda: peer.run_closing_rounds() if peer else None)
                 self._share_model(job, self._model.move_to)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
-        self.close(finished=error is None)

@@ -6,20 +6,18 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from peerward.core.attributes import reachable
 from peerward.core.errors import InputError, listed
+from peerward.core.log import logger
 from peerward.core.randomness import seeded
 from peerward.core.state import checksum
 from peerward.defences.base import NodeContext, Rule
 from peerward.defences.lookup import (
-    check_inputs,
-    defenders_at_site,
-    refuse_unmet,
     require_known_ids,
     warnings_of_ids,
 )
@@ -36,7 +34,8 @@ from peerward.joining.job_site import JobSite, RankGenerators
 from peerward.joining.live_model import LiveModel
 from peerward.joining.ranks import Job
 from peerward.joining.resumption import Resumption
-from peerward.joining.script_peer import ScriptParts, ScriptPeer, say
+from peerward.joining.script_hook import ScriptHook
+from peerward.joining.script_peer import ScriptParts, ScriptPeer
 from peerward.joining.settings import Settings, SiteArgument, read_settings
 from peerward.joining.wrappers import require_one_site, unwrap
 from peerward.net.addresses import require_free
@@ -45,14 +44,16 @@ from peerward.net.dist import DistTransport
 from peerward.net.mailbox import Mailbox
 from peerward.net.rendezvous import Ranks
 from peerward.net.transport import MemoryTransport, Transport
-from peerward.peer import Peer, PeerSpec
+from peerward.peer.memory import Memory
+from peerward.peer.public import Peer
+from peerward.peer.spec import NodeSpec
+from peerward.peer.startup import Connect, check_defence, connect_site, model_agreement, start_node
 from peerward.privacy.models import refuse_own_engine, refuse_scalers
 from peerward.privacy.script import PrivateLoop, check_script
 from peerward.runs.kept import Kept
 from peerward.runs.notices import SiteObserver
 from peerward.runs.record import node_folder
 from peerward.runs.store import Store
-from peerward.startup import Connect, connect_site, model_agreement, start_peer
 from peerward.tasks import meaning
 from peerward.tasks.base import Recipe
 from peerward.tasks.working_models import WorkingModels
@@ -92,7 +93,7 @@ def join(
     elif settings.rule.audits != "none":
         refuse_own_engine(model)
     script = _Script(model, settings, audit, loss, logits, keep, tokenizer)
-    peer: Any
+    peer: Peer
     with ExitStack() as on_failure:
         if ranks is None or (ranks.world == 1 and settings.id is not None):
             peer = script.as_site(on_failure)
@@ -101,7 +102,7 @@ def join(
         else:
             peer = script.as_job_site(Job(ranks, settings.network.startup), on_failure)
         on_failure.pop_all()
-    return cast(Peer, peer)
+    return peer
 
 
 @dataclass(eq=False)
@@ -141,10 +142,10 @@ class _Script:
             spec = self._spec(settings.id, (), generators)
             return self._start(spec, _unlinked(settings.id), on_failure)
         folder = node_folder(settings.out, site.id)
-        links = site.links(folder, lambda text: say(f"warning: node {site.id} {text}"))
+        links = site.links(folder, lambda text: _warn(f"node {site.id} {text}"))
         if not links.has_roster:
             for text in warnings_of_ids(settings.defence, links.neighbours):
-                say(f"warning: {text}")
+                _warn(text)
         spec = self._spec(site.id, links.neighbours, generators)
         if site.listen:
             require_free(site.listen, ORPHAN_SECONDS * folder.exists())
@@ -153,7 +154,7 @@ class _Script:
         def connect(codec: Codec, mailbox: Mailbox) -> Transport:
             # By now a checkpoint has said what the frozen weights were at the start of the run.
             agreement = self.agreement | {"model.frozen": self.rest.first}
-            return connect_site(links, agreement, say, first)(codec, mailbox)
+            return connect_site(links, agreement, logger().info, first)(codec, mailbox)
 
         return self._start(spec, connect, on_failure)
 
@@ -206,30 +207,27 @@ class _Script:
         node: int,
         neighbours: tuple[int, ...],
         generators: Any = None,
-    ) -> PeerSpec:
+    ) -> NodeSpec:
         """Makes every check that needs neither the network nor the disk."""
         settings, models, rule = self.settings, self.models, self.settings.rule
-        unmet, warnings = check_inputs(rule, settings.defence, {len(neighbours) + 1: {node}})
-        refuse_unmet(settings.defence, unmet)
-        for text in unmet + warnings:
-            say(f"warning: {text}")
+        defenders, warnings = check_defence(rule, settings.defence, node, neighbours)
+        for text in warnings:
+            _warn(text)
         data = self._audit_data()
         kept = Kept(
             {"model": self.rest, **self.objects, "generators": generators or self.generators}
         )
         kept.state()
-        defenders = defenders_at_site(rule, settings.defence, [node, *neighbours])
 
         def make_rule(secret: str) -> tuple[Rule, NodeContext]:
             recipe = self._recipe()
             context = NodeContext(node, neighbours, defenders, recipe, models, lambda: data, secret)
             return rule(settings.defence, context), context
 
-        return PeerSpec(
+        return NodeSpec(
             id=node,
             neighbours=neighbours,
             role="defender" if node in defenders else "honest",
-            model=self.model,
             models=models,
             first_state=partial(models.schema.read, self.model),
             rule=make_rule,
@@ -283,7 +281,7 @@ class _Script:
         return usual_recipe(self.models)
 
     def _start(
-        self, spec: PeerSpec, connect: Connect, on_failure: ExitStack, job: Job | None = None
+        self, spec: NodeSpec, connect: Connect, on_failure: ExitStack, job: Job | None = None
     ) -> ScriptPeer:
         settings, held = self.settings, on_failure.enter_context(ExitStack())
         metrics = None
@@ -296,17 +294,23 @@ class _Script:
         if job:
             held.callback(job.close)
         together(lambda: held.enter_context(hold_folder(settings, spec.id)))
-        observer = SiteObserver(lambda text: say(f"node {spec.id}, {text}"), metrics)
+        observer = SiteObserver(
+            lambda level, text: logger().log(level, f"node {spec.id}, {text}"), metrics
+        )
         store = Store(node_folder(settings.out, spec.id), spec.id, settings.checkpoints, observer)
         held.enter_context(self.live.watch_optimisers())
-        mark = partial(mark_folder, settings, spec.id)
-        parts = ScriptParts(self.live, self.tokenizer, self._resumption(), held, mark)
-        peer = start_peer(spec, store, connect, lambda *a: together(partial(ScriptPeer, parts, *a)))
+        memory, parts = together(partial(self._restore, spec, store, self._resumption(), held))
+        peer = ScriptPeer(start_node(memory, store, connect, parts.hook), parts)
         on_failure.callback(peer.close, finished=False)
         if settings.privacy:
-            known = self.loss, self.audit, self.batches
             peer.private_loop = PrivateLoop(
-                settings.privacy, spec.models, self.model, store, *known
+                settings.privacy,
+                spec.models,
+                self.model,
+                store,
+                self.loss,
+                self.audit,
+                self.batches,
             )
             held.callback(peer.private_loop.close)
         self.batches = []
@@ -314,17 +318,40 @@ class _Script:
         atexit.register(peer.close_at_exit)
         held.callback(atexit.unregister, peer.close_at_exit)
         with seeded(0, spec.models.device), spec.models.auditing():
-            checks = peer.rule.checks()
+            checks = peer.node.rule.checks()
         observer.already_said(f"checks {checks}")
         if job is None or job.rank == 0:
-            say(f"the defence is {settings.defence.name}. Checks that are on: {checks}.")
+            log = logger()
+            log.info(f"the defence is {settings.defence.name}. Checks that are on: {checks}.")
             if peer.rounds_done:
-                say(f"going on after {peer.rounds_done} rounds, from {store.folder}")
-            if changes := parts.resumption.changes:
-                say(f"this script has changed {listed(changes)}, which holds from here on")
+                log.info(f"going on after {peer.rounds_done} rounds, from {store.folder}")
+            if changes := parts.hook.resumption.changes:
+                log.info(f"this script has changed {listed(changes)}, which holds from here on")
                 observer.already_said(f"goes on with a change of {listed(changes)}")
         peer.meet_neighbours()
         return peer
+
+    def _restore(
+        self, spec: NodeSpec, store: Store, resumption: Resumption, held: ExitStack
+    ) -> tuple[Memory, ScriptParts]:
+        """Brings the model and the kept objects to the folder's checkpoint, if it has one."""
+        saved = store.saved(spec.models.device)
+        earlier_script = saved and saved["node"]["script"]
+        if earlier_script:
+            resumption.require_same_meaning(earlier_script, store.folder)
+        memory = Memory(spec, saved, store.folder)
+        if earlier_script:
+            resumption.compare(earlier_script)
+        hook = ScriptHook(self.live, resumption, {} if saved else spec.kept.state())
+        if saved:
+            self.live.reset_to(memory.state)
+        had_closed = saved is not None and saved["node"]["closing"] >= max(1, spec.closing_rounds)
+        mark = partial(mark_folder, self.settings, spec.id)
+        return memory, ScriptParts(self.model, self.tokenizer, hook, held, mark, had_closed)
+
+
+def _warn(text: str) -> None:
+    logger().warning(f"warning: {text}")
 
 
 def _alone(work: Callable[[], Any]) -> Any:

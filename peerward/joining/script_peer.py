@@ -2,160 +2,137 @@
 
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
-from peerward.core.errors import PREFIX, InputError, RunError, listed
+from peerward.core.errors import InputError, RunError, listed
+from peerward.core.events import Warned
 from peerward.core.files import remove
+from peerward.core.log import logger
+from peerward.core.rounding import Rounding
 from peerward.core.state import State
-from peerward.defences.base import Verdict
-from peerward.joining.live_model import LiveModel
-from peerward.joining.resumption import Resumption
-from peerward.net.messages import Collected
-from peerward.peer import Peer, PeerSpec
+from peerward.core.verdict import Verdict
+from peerward.joining.script_hook import ScriptHook, holds_to_first_model, require_agreement
+from peerward.peer.node import Node
+from peerward.peer.public import Peer
 from peerward.privacy.models import refuse_own_engine
 from peerward.privacy.script import PrivateLoop
 from peerward.runs import script_model
-from peerward.runs.store import Store
 from peerward.runs.stored import UNFINISHED
-from peerward.tasks.batches import map_tensors
 
 # `join` waits this long for the neighbours, so that a difference is named before any training.
 # If they start later, it is named by the first `sync`.
 _FIRST_CONTACT = 15.0
 
 
-def say(text: str) -> None:
-    print(f"{PREFIX}{text}", file=sys.stderr, flush=True)
-
-
 @dataclass(frozen=True, eq=False)
 class ScriptParts:
-    """What a script's peer has beside its spec. `resources` are released when it closes, such as
-    the folder's lock. `mark_folder` records the script's defence there."""
+    """What a script's peer has beside its node. `resources` are released when it closes, such as
+    the folder's lock. `mark_folder` records the script's defence there. `had_closed` is whether
+    its checkpoint was made after the last closing round."""
 
-    model: LiveModel
+    module: nn.Module
     tokenizer: Any
-    resumption: Resumption
+    hook: ScriptHook
     resources: ExitStack
     mark_folder: Callable[[], None]
+    had_closed: bool
 
 
 class ScriptPeer(Peer):
-    """A peer whose model a script trains. `was_undone` is whether its last round's training was."""
+    """The peer of a script that runs as one process."""
 
-    def __init__(
-        self, parts: ScriptParts, spec: PeerSpec, store: Store, saved: dict[str, Any] | None
-    ) -> None:
-        self._parts, self._model, self._resumption = parts, parts.model, parts.resumption
-        earlier_script = saved and saved["node"]["script"]
-        if earlier_script:
-            self._resumption.require_same_meaning(earlier_script, store.folder)
-        super().__init__(spec, store, saved)
-        if earlier_script:
-            self._resumption.compare(earlier_script)
+    def __init__(self, node: Node, parts: ScriptParts) -> None:
+        self.node = node
+        self.hook = parts.hook
         self.private_loop: PrivateLoop | None = None
-        self.was_undone = self._has_synced = self._is_exportable = False
+        self._parts = parts
+        self._model = parts.hook.model
+        self._store = node.store
+        self._has_synced = False
+        self._is_exportable = False
+        self._is_closed = False
         # A finished script that is run again must not wait for neighbours to close with.
-        closed = saved and saved["node"]["closing"] >= max(1, spec.closing_rounds)
-        self._closed_after = self.rounds_done if closed else 0
-        # The first round has no checkpoint to go back to.
-        first = {} if saved else spec.kept.state()
-        self._first_kept = map_tensors(lambda _, tensor: tensor.to("cpu", copy=True), first)
-        if saved:
-            self._model.reset_to(self.state)
+        self._closed_after = self.rounds_done if parts.had_closed else 0
 
-    def record_start(self) -> None:
-        """No first checkpoint is made. A script that was refused for its first model must not get
-        that model back when it is corrected and started again."""
-        self.store.flush()
+    @property
+    def id(self) -> int:
+        return self.node.id
 
-    def snapshot(self, number: int, rounds_done: int) -> dict[str, Any]:
-        snapshot = super().snapshot(number, rounds_done)
-        snapshot["node"]["script"] = self._resumption.state_dict()
-        return snapshot
+    @property
+    def neighbours(self) -> tuple[int, ...]:
+        return self.node.neighbours
+
+    @property
+    def round(self) -> int:
+        return self.node.finished.round
+
+    @property
+    def rounds_done(self) -> int:
+        return self.node.memory.counter.rounds_done
 
     def meet_neighbours(self) -> None:
-        self.resend()
-        if self._holds_to_agreement():
-            network = self.spec.network
+        self.node.resend()
+        if holds_to_first_model(self.node):
+            network = self.node.spec.network
             seconds = min(_FIRST_CONTACT, network.patience, network.startup)
-            self.transport.await_neighbours(seconds)  # type: ignore[attr-defined]
-            self._require_agreement(everyone=True)
-
-    def _holds_to_agreement(self) -> bool:
-        over_grpc = hasattr(self.transport, "agreement")
-        return over_grpc and not self.round and self.expects_to_mix()
-
-    def _require_agreement(self, everyone: bool) -> None:
-        """Without `everyone`, neighbours that have not answered count as not agreeing."""
-        agreement = self.transport.agreement  # type: ignore[attr-defined]
-        differences = dict(agreement.differences)
-        enough = len(differences) >= (len(self.neighbours) if everyone else 1)
-        if enough and not agreement.agreed - differences.keys():
-            raise InputError(
-                f"No neighbour agrees with node {self.id}: {differences[min(differences)]}. "
-                "Every site must start from the same model, in the same consortium."
-            )
-
-    def _note_isolation(self, collected: Collected) -> None:
-        if self._holds_to_agreement():
-            self._require_agreement(everyone=False)
-        super()._note_isolation(collected)
-
-    def _is_behind(self, frontier: int) -> bool:
-        """Neighbours that are past round 1 without this node have left its first model behind."""
-        return frontier > 1 if self._holds_to_agreement() else super()._is_behind(frontier)
+            self.node.transport.await_neighbours(seconds)  # type: ignore[attr-defined]
+            require_agreement(self.node, everyone=True)
 
     def sync(self) -> dict[int, Verdict]:
-        if self._closed:
-            return super().sync()
+        if self._is_closed:
+            raise RunError("This peer has been closed. Call sync() within its `with` block.")
+        self._before_round()
+        node = self.node
+        with self._model.auditing(), torch.inference_mode(False):
+            # Neighbours that are past round 1 without this node have left its first model behind.
+            node.begin_round(allowed_lag=0 if holds_to_first_model(node) else 1)
+            node.take_update(node.schema.read(self._parts.module))
+            verdicts = self._exchange()
+        # The neighbours' next states can then arrive while this node trains.
+        node.transport.open(node.next_message)
+        self.hook.first_kept = {}
+        return verdicts
+
+    def _before_round(self) -> None:
         self._model.require_unchanged()
         if self.private_loop:
             self.private_loop.account_for_round(self._state_in_model())
-        elif self.rule.audits != "none":
-            refuse_own_engine(self.spec.model)
+        elif self.node.rule.audits != "none":
+            refuse_own_engine(self._parts.module)
         if not self._has_synced:
             self._parts.mark_folder()
-            if changes := self._resumption.changes:
-                self.store.note("warning", text=f"goes on with a change of {listed(changes)}")
-        self._has_synced, self.was_undone = True, False
-        with self._model.auditing():
-            verdicts = super().sync()
-        self._first_kept = {}
+            if changes := self.hook.resumption.changes:
+                self._store.note(Warned(f"goes on with a change of {listed(changes)}"))
+        self._has_synced = True
+        self.hook.was_undone = False
+
+    def _exchange(self) -> dict[int, Verdict]:
+        self.node.send()
+        verdicts = self.node.receive_and_mix()
+        # This comes before the checkpoint, which must hold the optimiser as it is afterwards.
+        self._model.move_to(self.node.state)
+        if self._store.checkpoints and not self._is_exportable:
+            with self._store.writing():
+                self._is_exportable = script_model.save_unfinished(
+                    self._store.folder, self._parts.module, self._parts.tokenizer, self.node.schema
+                )
+        self.node.finish_round()
         return verdicts
 
     def _state_in_model(self) -> State:
         """What the model holds if it has not been trained since the last round."""
-        vector = self._in_model.nearest(self.state.vector) if self._in_model else self.state.vector
-        return State(vector, self.state.extras)
+        state, rounding = self.node.state, Rounding(self.node.schema)
+        return State(rounding.nearest(state.vector), state.extras) if rounding else state
 
     def _has_trained(self) -> bool:
-        return not torch.equal(
-            self.schema.read(self.spec.model).vector, self._state_in_model().vector
-        )
-
-    def _undo_training(self, fault: str) -> None:
-        self._model.undo_training(self.state)
-        self.was_undone = True
-        super()._undo_training(fault)
-
-    def _last_kept(self) -> Mapping[str, Any]:
-        return self._first_kept or super()._last_kept()
-
-    def _load_model(self) -> None:
-        """This comes before the checkpoint, which must hold the optimiser as it is afterwards."""
-        self._model.move_to(self.state)
-        if self.store.checkpoints and not self._is_exportable:
-            home, tokenizer = self.store.folder, self._parts.tokenizer
-            with self.store.writing():
-                self._is_exportable = script_model.save_unfinished(
-                    home, self.spec.model, tokenizer, self.schema
-                )
+        now = self.node.schema.read(self._parts.module)
+        return not torch.equal(now.vector, self._state_in_model().vector)
 
     def make_private(self, optimizer: Any, loader: Any, epochs: int) -> tuple[Any, Any]:
         if self.private_loop is None:
@@ -163,13 +140,13 @@ class ScriptPeer(Peer):
         return self.private_loop.start(optimizer, loader, epochs)
 
     def require_same_run(self) -> None:
-        """Raises if the script has only loaded the model of a run that was set up otherwise."""
         if self.rounds_done and not self._has_synced:
-            self._resumption.require_same_run(self.rounds_done, self.store.folder)
+            self.hook.resumption.require_same_run(self.rounds_done, self._store.folder)
 
     def run_closing_rounds(self) -> None:
         """Training since the last `sync` gets a round of its own first, so that it is not lost."""
-        if not self.spec.closing_rounds or self._closed_after == self.rounds_done:
+        closing_rounds = self.node.spec.closing_rounds
+        if not closing_rounds or self._closed_after == self.rounds_done:
             return
         self.require_same_run()
         self._model.require_unchanged()
@@ -177,13 +154,12 @@ class ScriptPeer(Peer):
             self.sync()
         self._closed_after = self.rounds_done
         with torch.inference_mode(False), self._model.auditing():
-            while self.closing_done < self.spec.closing_rounds:
-                self.begin_closing_round()
-                for _ in self.steps(self._load_model):
-                    pass
+            while self.node.finished.closing < closing_rounds:
+                self.node.begin_closing_round()
+                self._exchange()
 
     def close(self, finished: bool = True) -> None:
-        if self._closed:
+        if self._is_closed:
             return
         with self._parts.resources:
             try:
@@ -193,18 +169,18 @@ class ScriptPeer(Peer):
                     self.require_same_run()
                     self.run_closing_rounds()
             except BaseException:
-                super().close(finished=False)
+                self._end(finished=False)
                 raise
             if finished and self.rounds_done and not self._has_synced:
-                say(
+                logger().info(
                     f"nothing is left to train: the model is that of the {self.rounds_done} rounds "
-                    f"which {self.store.folder} already held. For a new run, set 'out' to another "
+                    f"which {self._store.folder} already held. For a new run, set 'out' to another "
                     "folder"
                 )
-            fails = finished and self.isolation
-            super().close(finished)
+            fails = finished and self.node.isolation
+            self._end(finished)
         if fails:
-            raise RunError(f"Node {self.id} {fails}. Its model is in {self.store.folder}.")
+            raise RunError(f"Node {self.id} {fails}. Its model is in {self._store.folder}.")
 
     def close_at_exit(self) -> None:
         """The interpreter sets `sys.last_value` when a script ends with an exception."""
@@ -212,22 +188,27 @@ class ScriptPeer(Peer):
             self.close(finished=not hasattr(sys, "last_value"))
         except (InputError, RunError) as error:
             sys.stdout.flush()
-            say(str(error))
+            logger().error(str(error))
             os._exit(1)  # An exception at exit would leave the status at 0.
 
-    def _save_model(self, finished: bool) -> None:
+    def _end(self, finished: bool) -> None:
+        self._is_closed = True
+        # A script that fails before it has trained leaves a finished run finished.
+        is_untouched = self._store.had_finished and not self._has_synced
+        try:
+            self._save_model(finished, is_untouched)
+            self.node.record_end(finished or is_untouched)
+        finally:
+            self.node.leave()
+
+    def _save_model(self, finished: bool, is_untouched: bool) -> None:
         """After a failure it saves the last finished round, and leaves the model as it is."""
-        model, home = self.spec.model, self.store.folder
+        model, home, schema = self._parts.module, self._store.folder, self.node.schema
         # A run that had finished keeps its model, which may have been trained on after its last
         # round.
-        is_saved = (
-            self.store.had_finished
-            and self.round
-            and not self._has_synced
-            and script_model.is_in(home)
-        )
+        is_saved = is_untouched and self.round and script_model.is_in(home)
         if finished:
-            with self.store.writing():
+            with self._store.writing():
                 if not (is_saved and self._is_as_loaded()):
                     script_model.save(home, model, self._parts.tokenizer)
                 remove(home / UNFINISHED)
@@ -235,12 +216,12 @@ class ScriptPeer(Peer):
             # The user's own error must not be hidden by one that follows from it.
             with suppress(Exception):
                 self._model.require_unchanged()
-                now = self.schema.read(model)
-                self.schema.load(model, self._start.vector, self._start.extras)
+                now = schema.read(model)
+                schema.load(model, self.node.start.vector, self.node.start.extras)
                 try:
                     script_model.save(home, model, self._parts.tokenizer)
                 finally:
-                    self.schema.load(model, now.vector, now.extras)
+                    schema.load(model, now.vector, now.extras)
 
     def _is_as_loaded(self) -> bool:
         try:
@@ -248,7 +229,3 @@ class ScriptPeer(Peer):
         except InputError:
             return False
         return not self._has_trained()
-
-    def _record_end(self, finished: bool) -> None:
-        """A script that fails before it has trained leaves a finished run finished."""
-        super()._record_end(finished or (self.store.had_finished and not self._has_synced))

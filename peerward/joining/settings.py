@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field
-
 from peerward.core.errors import InputError, brief, unknown
 from peerward.core.options import Options, canonical, parse
 from peerward.core.seeds import derive
@@ -16,8 +14,9 @@ from peerward.core.settings import Tree, merged, read_yaml
 from peerward.defences.base import Rule, RuleOptions
 from peerward.defences.lookup import rule_type
 from peerward.net.addresses import NodeId
-from peerward.net.messages import ClosingRounds, NetworkOptions
-from peerward.net.site import DEADLINE, Site, default_out, parse_site
+from peerward.net.messages import NetworkOptions
+from peerward.net.site import Site, default_out, parse_site, with_deadline
+from peerward.peer.options import NodeOptions
 from peerward.privacy.options import PrivacyOptions
 
 # A file written for `peerward node` serves too. The script does for itself what these keys set.
@@ -27,15 +26,9 @@ _GRAPH_DRAWS = 100
 SiteArgument = str | os.PathLike[str] | Mapping[str, Any] | None
 
 
-class _Common(Options):
+class _Common(NodeOptions):
     out: Path
-    network: NetworkOptions = NetworkOptions()
-    checkpoints: bool = True
-    seed: int = 0
-    imports: list[Path] = Field(default_factory=list)
     graph: dict[str, Any] | None = None
-    closing_rounds: ClosingRounds = 0
-    privacy: PrivacyOptions | None = None
 
 
 @dataclass(frozen=True)
@@ -97,7 +90,7 @@ def read_settings(site: SiteArgument, ranked: bool) -> Settings:
         raise InputError("A site with an 'id' has no 'graph'. List its 'neighbours' instead.")
     elif own.get("neighbours") or defence.name != "alone":
         found = parse_site(own)
-        network = network.model_copy(update={"deadline": network.deadline or DEADLINE})
+        network = with_deadline(network)
     node = found.id if found else parse(_Id, {"id": own["id"]}).id if "id" in own else None
     graph = common.graph or {}
     return Settings(

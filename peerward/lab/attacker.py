@@ -1,79 +1,67 @@
-"""A peer that sends what its attack crafts."""
+"""The hook through which a node sends what its attack crafts."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from peerward.core.state import State
 from peerward.defences.mixing import as_state
-from peerward.lab.attacks.base import Attack, AttackContext, AttackRound
+from peerward.lab.attacks.base import Attack, AttackRound
 from peerward.net.messages import Collected
-from peerward.peer import Peer, PeerSpec, vectors_of
-from peerward.runs.store import Store
+from peerward.peer.hook import Hook
+from peerward.peer.node import Node
 
 
-class Attacker(Peer):
-    """`takes_part(node, round)` is the draw of the nodes that send in a round."""
+class Attacker(Hook):
+    """`takes_part(node, round)` is the draw of the nodes that send in a round. `saved` is the
+    node's checkpoint, if it has one."""
+
+    needs_states = False
 
     def __init__(
-        self,
-        attack: Attack,
-        attack_context: AttackContext,
-        takes_part: Callable[[int, int], bool],
-        spec: PeerSpec,
-        store: Store,
-        saved: dict[str, Any] | None,
+        self, attack: Attack, takes_part: Callable[[int, int], bool], saved: dict[str, Any] | None
     ) -> None:
-        super().__init__(spec, store, saved)
-        self.attack, self._honest, self._takes_part = attack, attack_context.honest, takes_part
+        self.attack = attack
+        self._honest = attack.context.honest
+        self._takes_part = takes_part
         if saved:
             attack.memory = saved["node"]["attack"]
             if attack.planted:
                 attack.planted.state.update(saved["node"]["trigger"])
 
-    @property
-    def active(self) -> Attack | None:
+    def active(self, node: Node) -> Attack | None:
         """The attack, from the round in which it starts."""
-        return self.attack if self._number >= self.attack.options.start else None
+        return self.attack if node.current.round >= self.attack.options.start else None
 
-    def _send(self) -> Iterator[None]:
-        attack = self.active
-        if attack is None or not self._sends:
-            yield from super()._send()
-        elif attack.watches and self._honest:
-            # Honest nodes send before the first pause, so their states are here after it.
-            yield
-            self._craft(attack, self._collect(self._honest))
-            yield
-        else:
-            self._craft(attack, Collected())
-            yield
-            yield
+    def watches(self, node: Node) -> bool:
+        """Whether it waits for its honest neighbours' states before it sends its own."""
+        return bool(self.active(node) and self.attack.watches and self._honest)
 
-    def expects_to_mix(self) -> bool:
-        return False
+    def outgoing(self, node: Node) -> State | None:
+        if not self.active(node):
+            return node.state
+        heard = node.collect(self._honest).vectors if self.watches(node) else {}
+        number, own = node.current.round, node.state
+        senders = sum(self._takes_part(each, number) for each in (node.id, *node.neighbours))
+        move = AttackRound(number, node.start.vector, own.vector, heard, senders)
+        with node.phase("attack"), node.spec.models.auditing():
+            crafted = self.attack.craft(move)
+        if crafted is None:
+            node.sit_out()
+            return None
+        outgoing = State(as_state(crafted, own.vector), own.extras)
+        if outgoing.vector.shape == own.vector.shape and not node.schema.fault(outgoing.vector):
+            node.state = outgoing
+        return outgoing
 
-    def _craft(self, attack: Attack, heard: Collected) -> None:
-        senders = sum(self._takes_part(n, self._number) for n in (self.id, *self.neighbours))
-        own = self.state
-        move = AttackRound(self._number, self._start.vector, own.vector, vectors_of(heard), senders)
-        with self.phase("attack"), self.spec.models.auditing():
-            crafted = attack.craft(move)
-        outgoing = None if crafted is None else State(as_state(crafted, own.vector), own.extras)
-        fits = outgoing and outgoing.vector.shape == own.vector.shape
-        if outgoing and fits and not self.schema.fault(outgoing.vector):
-            self.state = outgoing
-        self._counted = outgoing is not None
-        self._publish(outgoing)
+    def received(self, node: Node, collected: Collected) -> None:
+        arrived = collected.vectors
+        self.attack.observe({each: arrived[each] for each in self._honest if each in arrived})
 
-    def _mix(self, collected: Collected) -> None:
-        arrived = vectors_of(collected)
-        self.attack.observe({node: arrived[node] for node in self._honest if node in arrived})
-        if not (self.active and self.active.mixes == "never"):
-            super()._mix(collected)
+    def mixes(self, node: Node) -> bool:
+        return not (self.active(node) and self.attack.mixes == "never")
 
-    def snapshot(self, number: int, rounds_done: int) -> dict[str, Any]:
-        snapshot = super().snapshot(number, rounds_done)
-        snapshot["node"]["attack"] = self.attack.memory
+    def state_dict(self) -> dict[str, Any]:
+        saved: dict[str, Any] = {"attack": self.attack.memory}
         if self.attack.planted and self.attack.planted.state:
-            snapshot["node"]["trigger"] = self.attack.planted.state
-        return snapshot
+            saved["trigger"] = self.attack.planted.state
+        return saved

@@ -18,9 +18,8 @@ from peerward.lab.attacks.base import Attack, AttackOptions
 from peerward.lab.evaluate import EvaluateOptions
 from peerward.lab.graphs.diffusion import DiffusionOptions
 from peerward.lab.partition import PartitionOptions
-from peerward.net.messages import ClosingRounds, NetworkOptions
 from peerward.net.topology import GraphOptions
-from peerward.privacy.options import PrivacyOptions
+from peerward.peer.options import NodeOptions
 from peerward.runs.earlier import require_current_attack, upgraded_settings
 from peerward.tasks.base import Optimizer, Recipe, Source, TaskOptions
 from peerward.tasks.user_task import UserSource
@@ -47,7 +46,7 @@ class Training(Options):
         return Recipe(**self.model_dump(exclude={"participation", "same_init"}))
 
 
-class Experiment(Options):
+class Experiment(NodeOptions):
     format: Literal[1] = 1
     task: SerializeAsAny[TaskOptions]
     partition: PartitionOptions = PartitionOptions()
@@ -56,16 +55,10 @@ class Experiment(Options):
     attack: SerializeAsAny[AttackOptions]
     training: Training
     evaluate: EvaluateOptions = EvaluateOptions()
-    network: NetworkOptions = NetworkOptions()
     diffusion: DiffusionOptions = DiffusionOptions()
     transport: Literal["grpc", "gloo", "nccl", "memory"] = "grpc"
     device: str = "auto"
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
-    checkpoints: bool = True
-    closing_rounds: ClosingRounds = 0
-    privacy: PrivacyOptions | None = None
-    seed: int = 0
-    imports: list[Path] = Field(default_factory=list)
 
     @property
     def source(self) -> Source:
@@ -81,7 +74,9 @@ class Experiment(Options):
 
     def resolved(self) -> Tree:
         """Every setting, defaults included. Reading it back gives the same experiment."""
-        return self.model_dump(mode="json")
+        settings = self.model_dump(mode="json")
+        # A reader looks for the task first, and pydantic puts a base's fields first.
+        return dict(sorted(settings.items(), key=lambda item: item[0] in NodeOptions.model_fields))
 
 
 def load(source: Path | Mapping[str, Any], changes: Mapping[str, Any] | None = None) -> Experiment:

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from peerward.core import events
+from peerward.core import event_log
 from peerward.core.errors import InputError, listed
 from peerward.core.files import make_folder, require_empty
 from peerward.core.machine import CPU
@@ -64,7 +64,7 @@ def export_model(run: Path, out: Path, node: int | None, changes: Mapping[str, A
 
 def _logged(home: Path) -> NodeRecord:
     record = NodeRecord(int(home.name), "honest", [])
-    for event in events.read(home / events.LOG):
+    for event in event_log.read(home / event_log.LOG):
         record.take(event)
     return record
 

@@ -19,19 +19,21 @@ from peerward.defences.base import NodeContext, Rule, RuleOptions
 from peerward.defences.classic.average import Follow, Mean
 from peerward.lab import checks
 from peerward.lab.attacker import Attacker
-from peerward.lab.attacks.base import AttackContext
+from peerward.lab.attacks.base import Attack, AttackContext
 from peerward.lab.evaluate import Scorer
 from peerward.lab.experiment import Experiment
 from peerward.lab.partition import partition
 from peerward.lab.plan import Plan, role_of
 from peerward.lab.private_setup import PrivateSetup
 from peerward.lab.trainer import Trainer
-from peerward.peer import Peer, PeerSpec
+from peerward.peer.hook import Hook
+from peerward.peer.memory import Memory
+from peerward.peer.spec import NodeSpec
+from peerward.peer.startup import Connect, model_agreement, start_node
 from peerward.runs.earlier import may_renumber, may_split_by_hash
 from peerward.runs.kept import Kept
 from peerward.runs.record import node_folder
 from peerward.runs.store import Observer, Store
-from peerward.startup import Connect, model_agreement, start_peer
 from peerward.tasks.base import Data, Samples, Workload
 from peerward.tasks.batches import audit_sample
 from peerward.tasks.training import Optimiser
@@ -140,7 +142,7 @@ class Setup:
         secret: str | None = None,
         observer: Observer | None = None,
     ) -> Trainer:
-        """Starts a node's peer from the run folder `out`, and returns its trainer."""
+        """Starts a node from the run folder `out`, and returns its trainer."""
         experiment, me, own = self.experiment, assignment.node, self.workload.optimizer
         models, _, scorer = self._shared_on(device)
         data, recipe = self.workload.train[assignment.shard].to(device), experiment.training.recipe
@@ -151,14 +153,13 @@ class Setup:
             private, public = self._privacy.for_node(data, models, store)
             audit_data = lambda: public  # noqa: E731
         optimiser = Optimiser(models.model, recipe, own) if own.keep else None
-        make: Callable[..., Peer] = Peer
-        if me in assignment.attackers:
-            make = self._attacker(assignment, models, audit_data())
-        spec = PeerSpec(
+        attack = (
+            self._attack(assignment, models, audit_data()) if me in assignment.attackers else None
+        )
+        spec = NodeSpec(
             id=me,
             neighbours=assignment.neighbours,
             role=assignment.role,
-            model=models.model,
             models=models,
             first_state=partial(self._first_state, device, me),
             rule=partial(self._rule, assignment, models, audit_data),
@@ -173,9 +174,12 @@ class Setup:
             same_start=experiment.training.same_init,
             take_turns=assignment.takes_part is not None,
         )
-        peer = start_peer(spec, store, connect, make)
         takes_part = assignment.takes_part or (lambda *_: True)
-        return Trainer(peer, data, recipe, own, optimiser, takes_part, scorer, private)
+        saved = store.saved(device)
+        memory = Memory(spec, saved, store.folder)
+        hook = Attacker(attack, takes_part, saved) if attack else Hook()
+        node = start_node(memory, store, connect, hook)
+        return Trainer(node, data, recipe, own, optimiser, takes_part, scorer, private)
 
     def _first_state(self, device: torch.device, node: int) -> State:
         """Where each node has its own, the frozen weights are still those that all share."""
@@ -191,9 +195,7 @@ class Setup:
             batches = data.batches(self.experiment.training.batch_size, generator(seed))
             return models.audit_data(audit_sample(batches))
 
-    def _attacker(
-        self, assignment: Assignment, models: WorkingModels, data: Any
-    ) -> Callable[..., Attacker]:
+    def _attack(self, assignment: Assignment, models: WorkingModels, data: Any) -> Attack:
         experiment = self.experiment
         context = AttackContext(
             assignment.node,
@@ -204,9 +206,7 @@ class Setup:
             experiment.seed,
             lambda node: self._first_state(models.device, node).vector,
         )
-        attack = experiment.attack_type(experiment.attack, context, self.backdoor)
-        assert assignment.takes_part is not None
-        return partial(Attacker, attack, context, assignment.takes_part)
+        return experiment.attack_type(experiment.attack, context, self.backdoor)
 
     def _rule(
         self, assignment: Assignment, models: WorkingModels, data: Callable[[], Any], secret: str

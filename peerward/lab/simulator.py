@@ -31,28 +31,37 @@ def simulate(
     threads = torch.get_num_threads()
     torch.set_num_threads(threads_for(experiment.threads, len(trainers)))
     try:
-        first = min(trainer.peer.next_message for trainer in trainers)
+        first = min(trainer.node.next_message for trainer in trainers)
         for number in range(first, experiment.training.rounds + experiment.closing_rounds + 1):
             run_round(trainers, number)
             tick()
     finally:
         torch.set_num_threads(threads)
     for trainer in trainers:
-        trainer.peer.close()
+        trainer.close()
 
 
 def run_round(trainers: list[Trainer], number: int) -> None:
-    peers = {trainer.peer.id: trainer.peer for trainer in trainers}
-    due = [trainer for trainer in trainers if trainer.peer.next_message <= number]
+    nodes = {trainer.node.id: trainer.node for trainer in trainers}
+    due = [trainer for trainer in trainers if trainer.node.next_message <= number]
     for trainer in due:
-        trainer.peer.transport.open(number)
+        trainer.node.transport.open(number)
     # After a resume, some nodes may have finished this round already.
-    for peer in peers.values():
-        if peer.next_message == number + 1:
-            peer.resend()
+    for node in nodes.values():
+        if node.next_message == number + 1:
+            node.resend()
     for trainer in due:
-        for other in trainer.peer.neighbours:
-            trainer.peer.transport.mailbox.heard(other, position=peers[other].next_message)
-    rounds = [trainer.steps() for trainer in due]
-    while rounds:
-        rounds = [steps for steps in rounds if next(steps, True) is None]
+        for other in trainer.node.neighbours:
+            trainer.node.transport.mailbox.heard(other, position=nodes[other].next_message)
+    # Nothing may wait here, so a node sends only once all that it would wait for has been sent.
+    watchers = []
+    for trainer in due:
+        trainer.begin_and_train()
+        if trainer.attacker and trainer.attacker.watches(trainer.node):
+            watchers.append(trainer.node)
+        else:
+            trainer.node.send()
+    for node in watchers:
+        node.send()
+    for trainer in due:
+        trainer.mix_and_finish()

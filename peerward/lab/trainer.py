@@ -1,15 +1,18 @@
-"""The experiment trainer: a training loop around a peer, like a user's own, that also scores."""
+"""The experiment trainer: a training loop around a node, like a user's own, that also scores."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from torch import nn
+
+from peerward.core.events import Scored
 from peerward.core.seeds import derive
 from peerward.core.signals import Stopped
 from peerward.core.state import State
 from peerward.lab.attacker import Attacker
 from peerward.lab.attacks.base import Attack
 from peerward.lab.evaluate import Scorer
-from peerward.peer import Peer
+from peerward.peer.node import Node
 from peerward.privacy.trainer import PrivateTrainer
 from peerward.tasks.base import Data, OwnOptimizer, Recipe, TrainingHook
 from peerward.tasks.training import Optimiser, train
@@ -19,7 +22,7 @@ from peerward.tasks.training import Optimiser, train
 class Trainer:
     """`optimiser` is the one that is kept across rounds, if the task asks for that."""
 
-    peer: Peer
+    node: Node
     data: Data
     recipe: Recipe
     own_optimizer: OwnOptimizer
@@ -28,56 +31,79 @@ class Trainer:
     scorer: Scorer
     private: PrivateTrainer | None = None
 
-    def run(self) -> None:
-        """Runs every round that is left, and then closes the peer.
+    @property
+    def attacker(self) -> Attacker | None:
+        return self.node.hook if isinstance(self.node.hook, Attacker) else None
 
-        After a failure the peer says no goodbye. Its neighbours would go on without it, and a run
+    def run(self) -> None:
+        """Runs every round that is left, and then closes the node.
+
+        After a failure the node says no goodbye. Its neighbours would go on without it, and a run
         that is started again would then not reach the same bits.
         """
-        self.peer.resend()
+        self.node.resend()
         try:
             while not self.has_finished:
-                for _ in self.steps():
-                    pass
+                self.run_round()
         except (Stopped, KeyboardInterrupt):
-            self.peer.store.interrupt(self.peer.round)
+            self.node.record_end(finished=False)
             raise
-        self.peer.close()
+        self.close()
 
     @property
     def has_finished(self) -> bool:
-        peer = self.peer
-        return peer.round >= self.recipe.rounds and peer.closing_done >= peer.spec.closing_rounds
+        finished, spec = self.node.finished, self.node.spec
+        return finished.round >= self.recipe.rounds and finished.closing >= spec.closing_rounds
 
-    def steps(self) -> Iterator[None]:
-        """One round. It pauses before each wait, where the simulator turns to the other nodes."""
-        peer, closes = self.peer, self.peer.round >= self.recipe.rounds
-        number = peer.begin_closing_round() if closes else peer.begin_round()
-        attack = peer.active if isinstance(peer, Attacker) else None
+    def run_round(self) -> None:
+        self.begin_and_train()
+        self.node.send()
+        self.mix_and_finish()
+
+    def begin_and_train(self) -> None:
+        node = self.node
+        closes = node.finished.round >= self.recipe.rounds
+        if closes:
+            node.begin_closing_round()
+        else:
+            node.begin_round()
+        number = node.current.step
+        attack = self.attacker.active(node) if self.attacker else None
         recipe = attack.recipe(self.recipe) if attack else self.recipe
         if closes and not attack:  # Nothing makes an attacker stop training.
-            pass
-        elif not self.takes_part(peer.id, number):
-            peer.sit_out()
+            return
+        if not self.takes_part(node.id, number):
+            node.sit_out()
         elif self.private:
             self._train_privately(self.private, number)
         elif recipe is not None:
-            with peer.phase("train"):
+            with node.phase("train"):
                 state, loss = self.train(number, recipe, attack)
-            peer.take_update(state, loss=loss)
-            del state
-        yield from peer.steps(lambda: self._evaluate(peer.store.round, number))
+            node.take_update(state, loss)
+
+    def mix_and_finish(self) -> None:
+        self.node.receive_and_mix()
+        self.evaluate()
+        self.node.finish_round()
+
+    def close(self) -> None:
+        node = self.node
+        try:
+            node.store.save_model(self._loaded_model())
+            node.record_end(finished=True)
+        finally:
+            node.leave()
 
     def train(self, number: int, recipe: Recipe, attack: Attack | None) -> tuple[State, float]:
-        """The peer's state after one round of training, and the loss."""
-        peer, start, models = self.peer, self.peer.state, self.peer.spec.models
+        """The node's state after one round of training, and the loss."""
+        node, models = self.node, self.node.spec.models
         assert models.objective is not None
-        hook = attack.lesson(number, start.vector) if attack else TrainingHook()
-        model = models.load(start.vector, start.extras)
+        hook = attack.lesson(number, node.state.vector) if attack else TrainingHook()
+        model = self._loaded_model()
         # An attack that trains in its own way does not use the task's optimiser.
         own = self.own_optimizer if recipe == self.recipe else None
         optimiser = (own and self.optimiser) or Optimiser(model, recipe, own)
-        seed = derive(peer.spec.seed, peer.id, number, "order")
+        seed = derive(node.spec.seed, node.id, number, "order")
         frozen = models.frozen_norms
         loss = train(
             models.objective, model, self.data, recipe, hook, number, seed, frozen, optimiser
@@ -86,22 +112,27 @@ class Trainer:
 
     def _train_privately(self, private: PrivateTrainer, number: int) -> None:
         """The loss is not recorded, as no noise protects it."""
-        peer, start = self.peer, self.peer.state
+        node = self.node
         if not private.can_afford_a_round():
-            peer.sit_out()
+            node.sit_out()
             return
-        with peer.phase("train"):
-            model = peer.spec.models.load(start.vector, start.extras)
+        with node.phase("train"):
+            model = self._loaded_model()
             private.train(model, number)
-        peer.take_update(peer.schema.read(model))
+        node.take_update(node.schema.read(model))
 
-    def _evaluate(self, number: int, with_closing: int) -> None:
-        """The last closing round is scored as the last round, whose score it replaces."""
-        peer, last = self.peer, number == self.recipe.rounds
-        if self.recipe.rounds < with_closing < self.recipe.rounds + peer.spec.closing_rounds:
+    def evaluate(self) -> None:
+        """Scores the model if that is due. The last closing round is scored as the last round,
+        whose score it replaces."""
+        node, at = self.node, self.node.current
+        if 0 < at.closing < node.spec.closing_rounds:
             return
-        honest = not isinstance(peer, Attacker)
-        if last or (honest and number % self.scorer.options.every == 0):
-            with peer.phase("evaluate"):
-                model = peer.spec.models.load(peer.state.vector, peer.state.extras)
-                peer.store.note("score", **self.scorer.score(model, whole=last and honest))
+        is_last = at.round == self.recipe.rounds
+        is_honest = self.attacker is None
+        if is_last or (is_honest and at.round % self.scorer.options.every == 0):
+            with node.phase("evaluate"):
+                scores = self.scorer.score(self._loaded_model(), whole=is_last and is_honest)
+            node.store.note(Scored(**scores))
+
+    def _loaded_model(self) -> nn.Module:
+        return self.node.spec.models.load(self.node.state.vector, self.node.state.extras)

@@ -7,6 +7,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from peerward.core.events import Unusual
 from peerward.runs.notices import figures, in_words, left_out, notice, percent
 from peerward.runs.record import Record
 
@@ -49,8 +50,8 @@ class Progress:
         fresh = record.refresh()
         for event in fresh:
             if (text := notice(event)) and not any(text in said for said in self._said):
-                self._unusual += event.kind == "unusual"
-                if event.kind != "unusual" or self._unusual <= _UNUSUAL:
+                self._unusual += isinstance(event, Unusual)
+                if not isinstance(event, Unusual) or self._unusual <= _UNUSUAL:
                     self.say(f"round {event.round}: node {event.node} {text}")
         reached = [node.rounds_done for node in record.honest if node.id not in gone]
         while len(self._rows) < min(reached, default=0):
@@ -58,7 +59,7 @@ class Progress:
             row = {
                 "round": f"{number}/{record.rounds}",
                 **figures(record.scores(number)),
-                "attack success": percent(record.score(number, "attack_success")),
+                "attack success": percent(record.attack_success(number)),
                 **left_out(record.senders(number, "refused"), record.senders(number, "blocked")),
             }
             self._rows.append(row)

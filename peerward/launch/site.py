@@ -13,20 +13,21 @@ from peerward.core.errors import InputError, listed, unknown
 from peerward.core.files import locked
 from peerward.core.machine import keep_freed_memory, start_device
 from peerward.core.settings import Tree, merged
-from peerward.defences.lookup import check_inputs, defenders_at_site, refuse_unmet, warnings_of_ids
+from peerward.defences.lookup import warnings_of_ids
 from peerward.lab import folder
 from peerward.lab.experiment import Experiment, from_tree, read_tree
 from peerward.lab.plan import make_plan
 from peerward.lab.private_setup import refuse_train_size
 from peerward.lab.reading import data_lines, describe_data
 from peerward.lab.setup import Assignment, Setup, assignments, load_workload, splits_by_hash
+from peerward.launch.prepare import Prepared
 from peerward.net.addresses import require_free
-from peerward.net.site import DEADLINE, Links, Site, load_site
+from peerward.net.site import Links, Site, load_site, with_deadline
+from peerward.peer.startup import check_defence, connect_site
 from peerward.runs.notices import SiteObserver
 from peerward.runs.prometheus import Metrics
-from peerward.runs.record import Record, node_folder
+from peerward.runs.record import node_folder
 from peerward.runs.stored import FORMAT
-from peerward.startup import connect_site
 from peerward.tasks.base import Workload
 
 _ONLY_IN_EXPERIMENTS = ("graph", "partition", "attack", "transport")
@@ -46,9 +47,7 @@ def site_experiment(site: Site, tree: Tree) -> Experiment:
         plain = {key: value for key, value in tree.items() if key not in sections}
         tree = merged(read_tree(site.experiment), changes | plain, Path.cwd())
     experiment = from_tree(tree)
-    network = experiment.network.model_copy(
-        update={"deadline": experiment.network.deadline or DEADLINE}
-    )
+    network = with_deadline(experiment.network)
     return experiment.model_copy(update={"network": network, "transport": "grpc"})
 
 
@@ -71,15 +70,13 @@ def _assignment(
     rule = experiment.rule_type
     if rule.honest_only or experiment.training.participation < 1:
         raise InputError("'oracle' and training.participation need a whole experiment, not a site.")
-    unmet, warnings = check_inputs(rule, experiment.defence, {len(neighbours) + 1: {site.id}})
-    refuse_unmet(experiment.defence, unmet)
+    defenders, warnings = check_defence(rule, experiment.defence, site.id, neighbours)
     if not links.has_roster:
         warnings += warnings_of_ids(experiment.defence, neighbours)
-    defenders = defenders_at_site(rule, experiment.defence, [site.id, *neighbours])
     assignment = Assignment(
         site.id, neighbours, defenders, frozenset(), slice(None), None, site.weights
     )
-    return assignment, unmet + warnings
+    return assignment, warnings
 
 
 def _workload(site: Site, experiment: Experiment) -> Workload:
@@ -98,12 +95,8 @@ def site_data(file: Path, changes: Tree) -> list[str]:
     return data_lines(_workload(site, site_experiment(site, tree)))
 
 
-def run_site(site: Site, tree: Tree, resume: bool, say: Callable[[str], None]) -> dict[str, Any]:
-    began = time.monotonic()
-    keep_freed_memory()
-    experiment = site_experiment(site, tree)
-    links = site.links(node_folder(site.out, site.id), lambda text: say(f"warning: {text}"))
-    folder.check(site.out, experiment, resume)
+def _prepare(links: Links, experiment: Experiment) -> Prepared:
+    site = links.site
     if experiment.privacy and experiment.privacy.audit_rows and not site.experiment:
         raise InputError(
             "privacy.audit_rows picks rows at random, so it is for experiments. At a site, set "
@@ -112,28 +105,36 @@ def run_site(site: Site, tree: Tree, resume: bool, say: Callable[[str], None]) -
     workload = _workload(site, experiment)
     assignment, warnings = _assignment(links, experiment, workload)
     setup = Setup(experiment, workload)
+    entry = {"id": site.id, "role": assignment.role, "neighbours": list(assignment.neighbours)}
+    plan = {"format": FORMAT, "nodes": [entry], "diffusion": None}
+    data = describe_data(experiment, workload, None, site.out, site.show_samples)
+    return Prepared(setup, [assignment], site.out, plan, data, data_lines(workload), warnings)
+
+
+def run_site(site: Site, tree: Tree, resume: bool, say: Callable[[str], None]) -> dict[str, Any]:
+    began = time.monotonic()
+    keep_freed_memory()
+    experiment = site_experiment(site, tree)
+    links = site.links(node_folder(site.out, site.id), lambda text: say(f"warning: {text}"))
+    folder.check(site.out, experiment, resume)
+    prepared = _prepare(links, experiment)
+    setup, (assignment,) = prepared.setup, prepared.assignments
     device = start_device(experiment.device, site.id)
     if experiment.threads:
         torch.set_num_threads(experiment.threads)
-    say("\n".join(data_lines(workload)))
-    for text in warnings:
-        say(f"warning: {text}")
+    for text in prepared.opening():
+        say(text)
 
     # The ports come first, so that a taken one leaves no folder behind.
     metrics = Metrics(site.metrics, assignment.neighbours) if site.metrics else None
     if site.listen:
         require_free(site.listen)
-    entry = {"id": site.id, "role": assignment.role, "neighbours": list(assignment.neighbours)}
     with locked(site.out):
-        plan = {"format": FORMAT, "nodes": [entry], "diffusion": None}
-        data = describe_data(experiment, workload, None, site.out, site.show_samples)
-        if remark := folder.remark_on_resume(site.out, experiment, data):
-            say(remark)
-        folder.create(site.out, experiment, plan, data)
-        observer = SiteObserver(say, metrics, experiment.training.rounds)
+        prepared.create_folder()
+        observer = SiteObserver(lambda _, text: say(text), metrics, experiment.training.rounds)
         connect = connect_site(links, setup.agreement(), say)
         setup.start(assignment, device, site.out, connect, secrets.token_hex(16), observer).run()
-        record = Record(site.out, [entry], experiment.training.rounds)
+        record = prepared.record()
         summary = folder.conclude(site.out, record, time.monotonic() - began)
     record.require_mixing()
     return summary

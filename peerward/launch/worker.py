@@ -4,25 +4,23 @@ import json
 import threading
 import time
 import zlib
-from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from peerward.core.errors import InputError, RunError, listed
-from peerward.core.events import LOG
+from peerward.core.event_log import LOG
+from peerward.core.events import Missing
 from peerward.core.files import locked, write_text
-from peerward.core.machine import check_nccl, keep_freed_memory, start_device, threads_for
+from peerward.core.machine import keep_freed_memory, start_device, threads_for
 from peerward.lab import folder
 from peerward.lab.experiment import Experiment
 from peerward.lab.plan import make_plan
-from peerward.lab.reading import data_lines, describe_data, graph_line
-from peerward.lab.setup import Setup, assignments, load_workload
+from peerward.lab.setup import Setup
+from peerward.launch.prepare import Prepared, prepare, title
 from peerward.launch.progress import Progress
-from peerward.launch.run import title
 from peerward.net.codec import Codec
 from peerward.net.dist import DistTransport
 from peerward.net.mailbox import Mailbox
@@ -61,27 +59,20 @@ def _run_rank(
             f"The graph has {len(plan.nodes)} nodes and torchrun started {ranks.world} ranks. "
             "Make them equal."
         )
-    plan.require_met()
-    folder.check_graph(out, plan.neighbours)
-    nccl = experiment.transport == "nccl"
-    if nccl:
-        check_nccl(experiment.device, ranks.local_world)
-    workload = load_workload(experiment, out)
-    assignment, setup = assignments(plan, workload)[ranks.rank], Setup(experiment, workload)
-    described = plan.describe() if ranks.local_rank == 0 else {}
+    prepared = prepare(plan, out, ranks.local_world, describes=ranks.local_rank == 0)
+    setup, assignment = prepared.setup, prepared.assignments[ranks.rank]
     rendezvous = Rendezvous(ranks, experiment.network.startup)
     _agree(rendezvous, setup)
-    data = describe_data(experiment, workload, plan, out)
-    remark = folder.remark_on_resume(out, experiment, data) if resume else None
-    create = partial(folder.create, out, experiment, described, data)
-    _prepare(rendezvous, experiment, out, resume, create, held)
+    folder.check(out, experiment, resume or rendezvous.has_run)
+    opening = prepared.opening()
+    _make_folder(rendezvous, prepared, held)
 
     torch.set_num_threads(threads_for(experiment.threads, ranks.local_world))
     device = start_device(experiment.device, ranks.local_rank)
 
     def connect(codec: Codec, mailbox: Mailbox) -> DistTransport:
         store, neighbours = rendezvous.store, assignment.neighbours
-        world = ranks.world if nccl else None
+        world = ranks.world if experiment.transport == "nccl" else None
         return DistTransport(ranks.rank, neighbours, codec, mailbox, store, world, fragile=True)
 
     trainer = setup.start(assignment, device, out, connect)
@@ -90,10 +81,10 @@ def _run_rank(
         trainer.run()
         _post_log(rendezvous, node_folder(out, ranks.rank) / LOG)
         return None
-    record = Record(out, described["nodes"], experiment.training.rounds)
     remote = frozenset(n for n in plan.nodes if not node_folder(out, n).exists())
-    with Progress(record, title(plan, experiment.transport), quiet=False) as progress:
-        progress.say("\n".join([*data_lines(workload), graph_line(plan), *filter(None, [remark])]))
+    with Progress(prepared.record(), title(plan), quiet=False) as progress:
+        for text in opening:
+            progress.say(text)
         finished = threading.Event()
 
         def show() -> None:
@@ -103,11 +94,11 @@ def _run_rank(
         view = threading.Thread(target=show, daemon=True)
         view.start()
         trainer.run()
-        stalled = _gather_logs(rendezvous, experiment, out, described["nodes"])
+        stalled = _gather_logs(rendezvous, experiment, out, prepared.plan["nodes"])
         finished.set()
         view.join()
         progress.poll()
-    final = Record(out, described["nodes"], experiment.training.rounds)
+    final = prepared.record()
     summary = folder.conclude(out, final, time.monotonic() - began)
     if stalled:
         places = (f"rank {rank} in round {number}" for rank, number in sorted(stalled.items()))
@@ -129,25 +120,17 @@ def _agree(rendezvous: Rendezvous, setup: Setup) -> None:
             )
 
 
-def _prepare(
-    rendezvous: Rendezvous,
-    experiment: Experiment,
-    out: Path,
-    resume: bool,
-    create: Callable[[], None],
-    held: ExitStack,
-) -> None:
-    """Every rank checks the folder before any makes it. A restart resumes this job's own run."""
+def _make_folder(rendezvous: Rendezvous, prepared: Prepared, held: ExitStack) -> None:
+    """Every rank has checked the folder before any makes it. A restart resumes this job's run."""
     ranks = rendezvous.ranks
-    folder.check(out, experiment, resume or rendezvous.has_run)
     rendezvous.gather("checked")
     if ranks.rank == 0:
-        held.enter_context(locked(out))
+        held.enter_context(locked(prepared.out))
         rendezvous.mark_run()
-        create()
+        prepared.create_folder()
     rendezvous.gather("made")
-    if ranks.local_rank == 0 and not (out / CONFIG).exists():
-        create()
+    if ranks.local_rank == 0 and not (prepared.out / CONFIG).exists():
+        prepared.create_folder()
 
 
 def _post_log(rendezvous: Rendezvous, path: Path) -> None:
@@ -168,9 +151,9 @@ def _gather_logs(
     arrived = {0}
     while True:
         record = Record(out, [nodes[rank] for rank in arrived], rounds)
-        events = [event for event in record.refresh() if event.kind == "missing"]
-        for sender in {event.data["sender"] for event in events if event.round == rounds}:
-            missed[sender] = min(event.round for event in events if event.data["sender"] == sender)
+        events = [event for event in record.refresh() if isinstance(event, Missing)]
+        for sender in {event.sender for event in events if event.round == rounds}:
+            missed[sender] = min(event.round for event in events if event.sender == sender)
         if not waiting or (
             waiting <= missed.keys() and time.monotonic() - active > experiment.network.patience
         ):

@@ -68,7 +68,7 @@ class DistTransport(Transport):
         ends = time.monotonic() + (options.startup if fragile else options.patience)
         for edge in self._edges:
             while not edge.linked.wait(0.05) and time.monotonic() < ends and not edge.broken:
-                if edge.other in mailbox.in_state(State.DOWN):
+                if edge.other in mailbox.policy.in_state(State.DOWN):
                     break
             if not edge.linked.is_set():
                 mailbox.lost(edge.other)
@@ -110,7 +110,7 @@ class DistTransport(Transport):
         # A thread that is still inside gloo when the interpreter exits would abort the process.
         now = time.monotonic()
         for edge in self._edges:
-            patient = flush and edge.other not in self.mailbox.in_state(State.DOWN)
+            patient = flush and edge.other not in self.mailbox.policy.in_state(State.DOWN)
             edge.join(now + (self.mailbox.options.patience if patient else _GOODBYE_SECONDS))
         if self._nccl:
             self._nccl.close(_GOODBYE_SECONDS)

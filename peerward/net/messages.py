@@ -87,3 +87,8 @@ class Collected:
 
     messages: dict[int, Message] = field(default_factory=dict)
     missing: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def vectors(self) -> dict[int, Tensor]:
+        """Those of the messages that hold a state, in the order of their senders."""
+        return {node: m.state.vector for node, m in sorted(self.messages.items()) if m.state}

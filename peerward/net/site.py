@@ -21,9 +21,15 @@ from peerward.net.addresses import (
 )
 from peerward.net.certificates import Credentials, load_credentials
 from peerward.net.membership import Membership
+from peerward.net.messages import NetworkOptions
 
-# Unlike an experiment, a site cannot wait for ever on a peer that only claims to be working.
-DEADLINE = 600.0
+_DEADLINE = 600.0
+
+
+def with_deadline(network: NetworkOptions) -> NetworkOptions:
+    """A site's settings. Unlike an experiment, it cannot wait for ever on a neighbour that only
+    claims to be working."""
+    return network.model_copy(update={"deadline": network.deadline or _DEADLINE})
 
 
 class Tls(Options):

@@ -12,6 +12,7 @@ import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
 from peerward.core.errors import InputError
+from peerward.core.events import PrivacySpent, Warned
 from peerward.core.files import write_json
 from peerward.privacy.options import PrivacyOptions
 from peerward.runs.store import Store, disk_error
@@ -62,7 +63,7 @@ class Ledger:
                 f"has stopped training at epsilon {self.epsilon():.3g}, as more would pass its "
                 f"budget of {self._options.epsilon:g}. It still mixes"
             )
-            self._store.note("warning", text=text)
+            self._store.note(Warned(text))
         return False
 
     def count(self, steps: int) -> None:
@@ -87,7 +88,7 @@ class Ledger:
             os.close(handle)
         except OSError as error:
             raise disk_error(self._path.parent, error) from None
-        self._store.note("privacy", **spent)
+        self._store.note(PrivacySpent(spent["epsilon"], spent["delta"]))
 
 
 def _epsilon(history: list[tuple[float, float, int]], delta: float) -> float:

@@ -13,7 +13,8 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from peerward.core.errors import InputError, listed
-from peerward.core.events import LOG, read
+from peerward.core.event_log import LOG, read
+from peerward.core.events import Missing
 from peerward.core.files import make_folder, write_text
 from peerward.core.options import parse
 from peerward.core.settings import read_yaml
@@ -81,11 +82,17 @@ def bundle_of(folder: Path, scores: Mapping[str, float] | None = None) -> Bundle
 
 def _result(node: NodeRecord, defence: str, given: Mapping[str, float]) -> dict[str, object]:
     # No noise protects a score, so a private site's leaves only if its user gives it.
-    last = {} if node.others["privacy"] else next(reversed(node.scores.values()), {})
-    scores = {key: last.get(key) for key in ("accuracy", "attack_success")}
+    measured: dict[str, float | None] = {}
+    if node.epsilon is None:
+        last = node.score(next(reversed(node.scores), 0))
+        measured = {
+            "accuracy": last.accuracy,
+            "attack_success": last.attack_success,
+            **last.metrics,
+        }
     scores = dict(given) | {
         name[:_TEXT]: value
-        for name, value in (scores | last.get("metrics", {})).items()
+        for name, value in measured.items()
         if value is not None and name not in given
     }
     return {
@@ -96,7 +103,7 @@ def _result(node: NodeRecord, defence: str, given: Mapping[str, float]) -> dict[
         "scores": dict(list(scores.items())[:_SCORES]),
         "distance": node.distance,
         "epsilon": node.epsilon,
-        "bytes_sent": sum(data["bytes_sent"] for data in node.rounds.values()),
+        "bytes_sent": sum(event.bytes_sent for event in node.rounds.values()),
         "neighbours": _edges(node),
     }
 
@@ -110,9 +117,9 @@ def _edges(node: NodeRecord) -> dict[int, Edge]:
             continue
         heard[other] += 1
         # The reason of a state that was mixed may quote too, and is left out whole.
-        if verdict.get("refused"):
-            reasons[other][_without_quotes(verdict.get("reason", "refused"))] += 1
-    missing = Counter(event.data["sender"] for event in node.others["missing"])
+        if verdict.refused:
+            reasons[other][_without_quotes(verdict.reason)] += 1
+    missing = Counter(event.sender for event in node.events(Missing))
     return {
         other: Edge(
             heard=heard[other],

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from peerward.core import events
+from peerward.core import event_log
 from peerward.core.errors import InputError
+from peerward.core.events import Done, RoundDone, Stopped
 from peerward.core.registry import REMOVED_WARD_KEYS
 from peerward.core.settings import Tree, read_yaml
 from peerward.runs.stored import CONFIG, DATA, DESCRIPTION, JOINED, PLAN, read_json
@@ -126,7 +127,7 @@ def data_in(out: Path) -> dict[str, Any] | None:
 
 def may_renumber(out: Path) -> bool:
     """Whether labels may be given new indices, which never happens within a run that kept them."""
-    descriptions = (description_in(log.parent) for log in out.glob(f"nodes/*/{events.LOG}"))
+    descriptions = (description_in(log.parent) for log in out.glob(f"nodes/*/{event_log.LOG}"))
     return all(each and each.get("renumbered") for each in descriptions)
 
 
@@ -139,6 +140,6 @@ def may_split_by_hash(out: Path) -> bool:
 
 def has_stale_model(home: Path) -> bool:
     """Whether a node went on past its saved model and was killed. a238d5c left that model there."""
-    kinds = [event.kind for event in events.read(home / events.LOG)]
-    ends = (kind for kind in reversed(kinds) if kind in ("round", "done", "stopped"))
-    return next(ends, None) == "round"
+    logged = reversed(event_log.read(home / event_log.LOG))
+    ends = (event for event in logged if isinstance(event, RoundDone | Done | Stopped))
+    return isinstance(next(ends, None), RoundDone)

@@ -1,8 +1,10 @@
 """What a user is told about a node while it runs."""
 
+import logging
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from peerward.core import events
 from peerward.core.errors import listed
 from peerward.core.events import Event
 from peerward.runs.record import outcome
@@ -14,6 +16,7 @@ _NOTICES_A_ROUND = 100
 _REPEAT_SECONDS = 60.0
 # An honest neighbour meets these whenever a node catches up, and sends again. They are only logged.
 _ROUTINE = ("future", "copy")
+_TROUBLES = events.Warned | events.Missing | events.Dropped | events.TriggerFound
 
 
 def percent(value: float | None) -> str:
@@ -22,35 +25,33 @@ def percent(value: float | None) -> str:
 
 def notice(event: Event) -> str | None:
     """A line for the events that an operator should see as they happen."""
-    data = event.data
-    if event.kind == "warning":
-        return str(data["text"])
-    if event.kind == "unusual":
-        return f"mixed node {data['sender']}{data['text'].removeprefix('mixed')}"
-    if event.kind == "changed":
-        return f"goes on with {data['key']} changed from {data['was']} to {data['now']}"
-    if event.kind == "missing":
-        return f"went on without node {data['sender']} ({data['reason']})"
-    if event.kind == "waiting":
-        return f"is waiting for node {listed(data['senders'])}"
-    if event.kind == "catch-up":
-        return f"is behind, and skips to round {data['to']}"
-    if event.kind == "trigger" and data.get("target") is None and "text" in data:
-        return (
-            f"found sentence {data['name']} in node {listed(data['convicted'])}: {data['text']!r}"
-        )
-    if event.kind == "roster":
-        return (
-            f"follows roster {data['number']}, beside node {listed(data['neighbours']) or 'none'}"
-        )
-    if event.kind == "closing" and data["number"] >= data["of"]:
-        if (gap := max(data["distances"].values(), default=None)) is None:
-            return "has closed with no accepted state to compare its model with"
-        return f"has closed within {gap:.2g} of each accepted state, as a share of its weights"
-    if event.kind == "dropped" and data["reason"] not in _ROUTINE:
-        sender = "an unknown sender" if data["sender"] is None else f"node {data['sender']}"
-        verb = "was turned away by" if data["reason"] == "unwelcome" else "refused"
-        return f"{verb} {sender} ({data['reason']}): {data['detail']}"
+    match event:
+        case events.Warned():
+            return str(event.text)
+        case events.Unusual():
+            return f"mixed node {event.sender}{event.text.removeprefix('mixed')}"
+        case events.Changed():
+            return f"goes on with {event.key} changed from {event.was} to {event.now}"
+        case events.Missing():
+            return f"went on without node {event.sender} ({event.reason})"
+        case events.Waiting():
+            return f"is waiting for node {listed(event.senders)}"
+        case events.CaughtUp():
+            return f"is behind, and skips to round {event.to}"
+        case events.TriggerFound(target=None, text=str()):
+            return f"found sentence {event.name} in node {listed(event.convicted)}: {event.text!r}"
+        case events.RosterFollowed():
+            beside = listed(event.neighbours) or "none"
+            return f"follows roster {event.number}, beside node {beside}"
+        case events.ClosingDone() if event.number >= event.of:
+            if not event.distances:
+                return "has closed with no accepted state to compare its model with"
+            gap = max(event.distances.values())
+            return f"has closed within {gap:.2g} of each accepted state, as a share of its weights"
+        case events.Dropped() if event.reason not in _ROUTINE:
+            sender = "an unknown sender" if event.sender is None else f"node {event.sender}"
+            verb = "was turned away by" if event.reason == "unwelcome" else "refused"
+            return f"{verb} {sender} ({event.reason}): {event.detail}"
     return None
 
 
@@ -77,10 +78,13 @@ def in_words(shown: Mapping[str, str], separator: str = "  ") -> str:
 
 class SiteObserver:
     """Prints each kind of trouble once a round, and feeds Prometheus. With `rounds` it prints a
-    line a round. Without, it stays quiet beside the user's own output until something changes."""
+    line a round. Without, it stays quiet beside the user's own output until something changes.
+
+    `say` takes a level of `logging`, and a line.
+    """
 
     def __init__(
-        self, say: Callable[[str], None], metrics: "Metrics | None", rounds: int | None = None
+        self, say: Callable[[int, str], None], metrics: "Metrics | None", rounds: int | None = None
     ) -> None:
         self._say, self._metrics, self._rounds = say, metrics, rounds
         self._said: set[object] = set()
@@ -88,19 +92,24 @@ class SiteObserver:
         self._score: Mapping[str, Any] = {}
         self._refused: dict[object, float] = {}
 
-    def __call__(self, events: list[Event]) -> None:
-        for event in events:
+    def __call__(self, logged: list[Event]) -> None:
+        for event in logged:
             if self._metrics:
                 self._metrics.take(event)
-            data, text = event.data, notice(event)
-            if text:
-                kind = (data["sender"], data["reason"]) if event.kind == "dropped" else text
-                if event.kind != "dropped" or self._is_due(kind, event.time):
-                    self._once(kind, f"round {event.round}: {text}")
-            elif event.kind == "score":
-                self._score = data
-            elif event.kind == "round":
+            if text := notice(event):
+                self._notify(event, text)
+            elif isinstance(event, events.Scored):
+                self._score = event.data
+            elif isinstance(event, events.RoundDone):
                 self._end_round(event)
+
+    def _notify(self, event: Event, text: str) -> None:
+        line = f"round {event.round}: {text}"
+        level = logging.WARNING if isinstance(event, _TROUBLES) else logging.INFO
+        if not isinstance(event, events.Dropped):
+            self._once(text, level, line)
+        elif self._is_due(kind := (event.sender, event.reason), event.time):
+            self._once(kind, level, line)
 
     def _is_due(self, kind: object, now: float) -> bool:
         """Where rounds are short, a lasting refusal would fill the screen."""
@@ -112,26 +121,28 @@ class SiteObserver:
     def already_said(self, text: str) -> None:
         self._said.add(text)
 
-    def _once(self, kind: object, line: str) -> None:
+    def _once(self, kind: object, level: int, line: str) -> None:
         if kind not in self._said and len(self._said) < _NOTICES_A_ROUND:
             self._said.add(kind)
             if kind not in self._said_before:
-                self._say(line)
+                self._say(level, line)
 
-    def _end_round(self, event: Event) -> None:
-        verdicts = event.data.get("neighbours", {})
+    def _end_round(self, event: events.RoundDone) -> None:
+        verdicts = event.neighbours
         outcomes = {node: outcome(verdict) for node, verdict in verdicts.items()}
         refused = [node for node in outcomes if outcomes[node] == "refused"]
         blocked = [node for node in outcomes if outcomes[node] == "blocked"]
         if self._rounds:
             shown = figures(self._score) | left_out(refused, blocked)
-            self._say(f"round {event.round}/{self._rounds}  {in_words(shown)}")
+            self._say(logging.INFO, f"round {event.round}/{self._rounds}  {in_words(shown)}")
         else:
             for node in refused:
-                reason = verdicts[node].get("reason", "")
-                self._once(node, f"round {event.round}: refused node {node}: {reason}")
+                reason = verdicts[node].reason
+                self._once(
+                    node, logging.WARNING, f"round {event.round}: refused node {node}: {reason}"
+                )
             for node in blocked:
                 line = f"round {event.round}: left out node {node}, which is in defence.block"
-                self._once((node, "blocked"), line)
+                self._once((node, "blocked"), logging.INFO, line)
             self._said_before = self._said
         self._said, self._score = set(), {}

@@ -1,5 +1,6 @@
 """Prometheus metrics, kept from a node's events."""
 
+import math
 from collections.abc import Collection
 from functools import cache, partial
 
@@ -12,7 +13,8 @@ from prometheus_client import (
 )
 
 from peerward.core.errors import InputError
-from peerward.core.events import Event
+from peerward.core.events import Dropped, Event, Missing, RosterFollowed, RoundDone, Scored
+from peerward.core.verdict import Verdict
 from peerward.net.addresses import split
 
 
@@ -53,32 +55,35 @@ class Metrics:
         self._server.server_close()
 
     def take(self, event: Event) -> None:
-        data = event.data
-        if event.kind == "score":
-            if data["accuracy"] is not None:
-                self._accuracy().set(data["accuracy"])
-            for name, value in data["metrics"].items():
-                self._metric.labels(name).set(value)
-        elif event.kind == "roster":
-            self._neighbours |= set(data["neighbours"])
-        elif event.kind == "missing":
-            self._missing.labels(data["sender"], data["reason"]).inc()
-        elif event.kind == "dropped":
-            # Strangers choose their own ids, and must not be able to add series.
-            sender = data["sender"] if data["sender"] in self._neighbours else "other"
-            self._dropped.labels(sender, data["reason"]).inc(data["count"])
-        elif event.kind == "round":
-            self._round.set(event.round)
-            if "loss" in data:
-                self._loss().set(data["loss"])
-            for phase, seconds in data["seconds"].items():
-                self._seconds.labels(phase).inc(seconds)
-            for direction in ("sent", "received"):
-                self._bytes.labels(direction).inc(data[f"bytes_{direction}"])
-            self._score.clear()
-            for node in self._neighbours:
-                verdict = data.get("neighbours", {}).get(node, {"weight": 0})
-                self._weight.labels(node).set(verdict.get("weight", float("nan")))
-                self._refused.labels(node).set(verdict.get("refused", False))
-                for name, value in verdict.get("scores", {}).items():
-                    self._score.labels(node, name).set(value)
+        match event:
+            case Scored():
+                if event.accuracy is not None:
+                    self._accuracy().set(event.accuracy)
+                for name, value in event.metrics.items():
+                    self._metric.labels(name).set(value)
+            case RosterFollowed():
+                self._neighbours |= set(event.neighbours)
+            case Missing():
+                self._missing.labels(event.sender, event.reason).inc()
+            case Dropped():
+                # Strangers choose their own ids, and must not be able to add series.
+                sender = event.sender if event.sender in self._neighbours else "other"
+                self._dropped.labels(sender, event.reason).inc(event.count)
+            case RoundDone():
+                self._take_round(event)
+
+    def _take_round(self, event: RoundDone) -> None:
+        self._round.set(event.round)
+        if event.loss is not None:
+            self._loss().set(event.loss)
+        for phase, seconds in event.seconds.items():
+            self._seconds.labels(phase).inc(seconds)
+        self._bytes.labels("sent").inc(event.bytes_sent)
+        self._bytes.labels("received").inc(event.bytes_received)
+        self._score.clear()
+        for node in self._neighbours:
+            verdict = event.neighbours.get(node, Verdict(weight=0))
+            self._weight.labels(node).set(math.nan if verdict.weight is None else verdict.weight)
+            self._refused.labels(node).set(verdict.refused)
+            for name, value in verdict.scores.items():
+                self._score.labels(node, name).set(value)

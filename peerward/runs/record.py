@@ -1,16 +1,20 @@
 """A run as its nodes' event logs tell it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from peerward.core.errors import RunError, listed
-from peerward.core.events import LOG, Event, Tail
+from peerward.core.event_log import LOG, Tail
+from peerward.core.events import ClosingDone, Done, Event, PrivacySpent, RoundDone, Scored, Started
+from peerward.core.verdict import Verdict
 from peerward.runs.stored import FORMAT
 
+E = TypeVar("E", bound=Event)
+_UNSCORED = Scored(None, None, None, 0)
 # A state that is `watched` or `trusted` had a finding, and was mixed in spite of it.
 Outcome = Literal["blocked", "refused", "watched", "trusted", "unusual", "mixed"]
 # These are how `ward` begins its reasons. A log has no other record of the outcome.
@@ -22,12 +26,12 @@ _OUTCOMES: dict[str, Outcome] = {
 }
 
 
-def outcome(verdict: Mapping[str, Any]) -> Outcome:
-    """What became of a state, from its verdict as it is logged."""
+def outcome(verdict: Verdict) -> Outcome:
+    """What became of a state."""
     for beginning, found in _OUTCOMES.items():
-        if verdict.get("reason", "").startswith(beginning):
+        if verdict.reason.startswith(beginning):
             return found
-    return "refused" if verdict.get("refused") else "mixed"
+    return "refused" if verdict.refused else "mixed"
 
 
 def node_folder(out: Path, node: int) -> Path:
@@ -48,9 +52,9 @@ class NodeRecord:
     done: bool = False
     # This says why it mixed with nobody, if it finished so.
     isolated: str | None = None
-    rounds: dict[int, dict[str, Any]] = field(default_factory=dict)
-    scores: dict[int, dict[str, Any]] = field(default_factory=dict)
-    others: dict[str, list[Event]] = field(default_factory=lambda: defaultdict(list))
+    rounds: dict[int, RoundDone] = field(default_factory=dict)
+    scores: dict[int, Scored] = field(default_factory=dict)
+    _others: dict[type[Event], list[Any]] = field(default_factory=lambda: defaultdict(list))
 
     @property
     def rounds_done(self) -> int:
@@ -59,31 +63,39 @@ class NodeRecord:
     @property
     def distance(self) -> float | None:
         """From the furthest neighbour that it did not refuse, in its last closing round."""
-        found = [e.data["distances"] for e in self.others["closing"] if e.round == self.rounds_done]
+        found = [e.distances for e in self.events(ClosingDone) if e.round == self.rounds_done]
         return next((max(each.values()) for each in reversed(found) if each), None)
 
     @property
     def epsilon(self) -> float | None:
-        spent = self.others["privacy"]
-        return spent[-1].data["epsilon"] if spent else None
+        spent = self.events(PrivacySpent)
+        return spent[-1].epsilon if spent else None
 
     def take(self, event: Event) -> None:
-        if event.kind == "start":
-            self.pid, self.done = event.data["pid"], False
-        elif event.kind == "done":
-            self.done, self.isolated = True, event.data.get("isolated")
-        elif event.kind == "round":
-            self.rounds[event.round] = event.data
-        elif event.kind == "score":
-            self.scores[event.round] = event.data
-        else:
-            self.others[event.kind].append(event)
+        match event:
+            case Started():
+                self.pid, self.done = event.pid, False
+            case Done():
+                self.done, self.isolated = True, event.isolated
+            case RoundDone():
+                self.rounds[event.round] = event
+            case Scored():
+                self.scores[event.round] = event
+            case _:
+                self._others[type(event)].append(event)
 
-    def verdicts(self, number: int) -> dict[int, dict[str, Any]]:
-        found = self.rounds.get(number, {}).get("neighbours", {})
-        return {int(node): verdict for node, verdict in found.items()}
+    def events(self, kind: type[E]) -> list[E]:
+        """Those of a kind that has no field of its own here, in the order of the log."""
+        return self._others[kind]
 
-    def all_verdicts(self) -> list[tuple[int, dict[str, Any]]]:
+    def score(self, number: int) -> Scored:
+        """That of a round. Its values are None if the round was not scored."""
+        return self.scores.get(number, _UNSCORED)
+
+    def verdicts(self, number: int) -> dict[int, Verdict]:
+        return self.rounds[number].neighbours if number in self.rounds else {}
+
+    def all_verdicts(self) -> list[tuple[int, Verdict]]:
         """Each verdict of every round, after the id of the neighbour that it is on."""
         return [each for number in self.rounds for each in self.verdicts(number).items()]
 
@@ -105,17 +117,18 @@ class Record:
                 fresh.append(event)
         return fresh
 
-    def score(self, number: int, key: str) -> float | None:
-        return mean(node.scores.get(number, {}).get(key) for node in self.honest)
+    def attack_success(self, number: int) -> float | None:
+        return mean(node.score(number).attack_success for node in self.honest)
 
     def scores(self, number: int) -> dict[str, Any]:
         """The honest nodes' mean accuracy in a round, and the mean of each other metric."""
-        found = [node.scores.get(number, {}).get("metrics", {}) for node in self.honest]
+        found = [node.score(number).metrics for node in self.honest]
         metrics = {}
         for name in dict.fromkeys(name for each in found for name in each):
             values = [each[name] for each in found if each.get(name) is not None]
             metrics[name] = float(f"{fmean(values):.6g}") if values else None
-        return {"accuracy": self.score(number, "accuracy"), "metrics": metrics}
+        accuracy = mean(node.score(number).accuracy for node in self.honest)
+        return {"accuracy": accuracy, "metrics": metrics}
 
     def senders(self, number: int, wanted: Outcome) -> list[int]:
         """The nodes whose state had this outcome at some honest node in that round."""
@@ -126,7 +139,7 @@ class Record:
         """Of the states that honest nodes got from such neighbours, the percentage refused.
         Blocked states are left out, as the defence did not judge them."""
         return mean(
-            100.0 * verdict.get("refused", False)
+            100.0 * verdict.refused
             for node in self.honest
             for other, verdict in node.all_verdicts()
             if other in self.nodes and (self.nodes[other].role == "attacker") == hostile
@@ -142,8 +155,8 @@ class Record:
     def summary(self, seconds: float, number: int | None = None) -> dict[str, Any]:
         """The scores are those of round `number`, which by default is the last."""
         number = self.rounds if number is None else number
-        last = {node.id: node.scores.get(number, {}) for node in self.nodes.values()}
-        success = [last[node.id].get("attack_success") for node in self.honest]
+        last = {node.id: node.score(number) for node in self.nodes.values()}
+        success = [last[node.id].attack_success for node in self.honest]
         return {
             "format": FORMAT,
             "rounds": number,
@@ -162,9 +175,9 @@ class Record:
                     "neighbours": node.neighbours,
                     "pid": node.pid,
                     "rounds_done": node.rounds_done,
-                    "accuracy": last[node.id].get("accuracy"),
-                    "attack_success": last[node.id].get("attack_success"),
-                    "metrics": last[node.id].get("metrics", {}),
+                    "accuracy": last[node.id].accuracy,
+                    "attack_success": last[node.id].attack_success,
+                    "metrics": last[node.id].metrics,
                     "distance": node.distance,
                     "epsilon": node.epsilon,
                 }

@@ -4,15 +4,16 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from peerward.core import events
+from peerward.core import event_log
 from peerward.core.errors import RunError
-from peerward.core.events import Event
+from peerward.core.events import Done, Event, Stopped
 from peerward.core.files import remove, remove_unfinished_writes, write_json
 from peerward.runs import checkpoint
 from peerward.runs.stored import CHECKPOINT, DESCRIPTION, FORMAT, MODEL, PRETRAINED
@@ -32,7 +33,7 @@ class Store:
         self.round = 0
         self.had_finished = False
         self._node, self._observer = node, observer
-        self._log = folder / events.LOG
+        self._log = folder / event_log.LOG
         self._pending: list[Event] = []
         self._seconds: dict[str, float] = defaultdict(float)
 
@@ -47,10 +48,10 @@ class Store:
             remove_unfinished_writes(self.folder)
             write_json(self.folder / DESCRIPTION, {"format": FORMAT, **description})
             if self._log.exists():
-                self.had_finished = events.rewind(self._log, last_round)
+                self.had_finished = event_log.rewind(self._log, last_round)
 
-    def note(self, kind: str, **data: Any) -> None:
-        self._pending.append(Event(kind, self._node, self.round, data))
+    def note(self, event: Event) -> None:
+        self._pending.append(replace(event, node=self._node, round=self.round, time=time.time()))
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -69,7 +70,7 @@ class Store:
             self._observer(pending)
         if pending:
             with self.writing():
-                events.append(self._log, pending, durable)
+                event_log.append(self._log, pending, durable)
 
     def commit(self, snapshot: Callable[[], dict[str, Any]]) -> None:
         """The log comes first: `begin` can cut it back to a checkpoint, but cannot fill a gap."""
@@ -90,15 +91,15 @@ class Store:
                 remove(self.folder / MODEL)
                 remove(self.folder / PRETRAINED)
 
-    def end(self, **facts: Any) -> None:
-        self.note("done", **facts)
+    def end(self, isolated: str | None = None) -> None:
+        self.note(Done(isolated))
         self.flush()
 
     def interrupt(self, last_round: int) -> None:
         """Leaves the log whole. A signal may have come in the middle of a line or of a round."""
         with self.writing():
-            events.rewind(self._log, last_round)
-            events.append(self._log, [Event("stopped", self._node, last_round)])
+            event_log.rewind(self._log, last_round)
+            event_log.append(self._log, [Stopped(node=self._node, round=last_round)])
 
     @contextmanager
     def writing(self) -> Iterator[None]:

@@ -1,6 +1,5 @@
 """The task `instruct`: fine-tunes a Hugging Face causal model on prompts and their answers."""
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Annotated, Any
@@ -9,7 +8,8 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from peerward.core.errors import PREFIX, InputError
+from peerward.core.errors import InputError
+from peerward.core.log import logger
 from peerward.core.state import checksum
 from peerward.tasks import meaning
 from peerward.tasks.answer_loss import Precision, answer_losses, base_weights, in_bfloat16
@@ -148,7 +148,9 @@ class Instruct(Source):
     def preprocessor(self, options: InstructOptions) -> Any:
         tokenizer = load_tokenizer(options.model)
         if not tokenizer.chat_template:
-            _say(f"{options.model} has no chat template, so turns begin 'User:' and 'Assistant:'")
+            logger().info(
+                f"{options.model} has no chat template, so turns begin 'User:' and 'Assistant:'"
+            )
             tokenizer.chat_template = PLAIN_TEMPLATE
         return tokenizer
 
@@ -177,10 +179,6 @@ def _usable(
             "with 'output' or 'response', and task.max_tokens must be longer than a prompt."
         )
     return kept
-
-
-def _say(text: str) -> None:
-    print(f"{PREFIX}{text}", file=sys.stderr, flush=True)
 
 
 def _causal_model(options: InstructOptions) -> Any:

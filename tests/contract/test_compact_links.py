@@ -84,5 +84,5 @@ def test_a_link_is_exact_unless_both_ends_are_compact_and_says_so_once(linked):
     for number in (1, 2):
         sent, got, _ = send(nodes, number)
         assert torch.equal(got.vector, sent.state.vector)
-    ((kind, warning),) = nodes[0].mailbox.notes()
-    assert kind == "warning" and "is not compact" in warning["text"]
+    (warning,) = nodes[0].mailbox.notes()
+    assert warning.kind == "warning" and "is not compact" in warning.text

@@ -114,7 +114,7 @@ def test_a_site_that_dials_out_pulls_again_once_its_neighbour_is_back():
     second = node(0)
     second.listen(f"127.0.0.1:{port}")
     second.connect({1: "inbound"}, 10)
-    until(lambda: dialler.mailbox.in_state(State.UP), 10)
+    until(lambda: dialler.mailbox.policy.in_state(State.UP), 10)
     second.publish(Message(0, 1, codec.schema.read(model)))
     missing = dialler.collect([0]).missing
     for each in (first, second, dialler):

@@ -196,8 +196,8 @@ def test_every_round_has_a_column_and_every_refusal_is_counted(visit, tmp_path, 
 def test_a_sites_report_claims_only_what_the_site_saw(visit, tmp_path):
     model, site = mlp(3), sites(2, network={"startup": 0.01}, out=tmp_path)[0]
     with peerward.join(model, site, audit=[(X, Y)], loss=cross_entropy) as peer:
-        hostile = replace(peer.state, vector=-50 * peer.state.vector)
-        peer.transport.mailbox.deliver(Message(1, 1, hostile))
+        hostile = replace(peer.node.state, vector=-50 * peer.node.state.vector)
+        peer.node.transport.mailbox.deliver(Message(1, 1, hostile))
         peer.sync()
     verdict = visit(write_report(tmp_path)).inner_text("#verdict")
     assert "This site finished its 1 round." in verdict and "cannot" in verdict

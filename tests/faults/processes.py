@@ -27,7 +27,7 @@ from peerward.net.liveness import MAX_HOPS
 from peerward.net.membership import Membership
 from peerward.net.roster import Member, Roster
 from peerward.net.site import Links, Site
-from peerward.startup import connect_site
+from peerward.peer.startup import connect_site
 
 ON_GLOO = ("kill", "freeze", "slow"), [None]
 # A second of the schedule takes this long.
@@ -134,16 +134,19 @@ class Cluster:
         peer = self.schedule.start(
             node, links.neighbours, self.folder, connect, lambda: self.now, _NETWORK
         )
-        assert peer.round >= self.committed[node], f"node {node} lost a finished round"
-        while peer.round < ROUNDS:
+        assert peer.finished.round >= self.committed[node], f"node {node} lost a finished round"
+        while peer.finished.round < ROUNDS:
             peer.begin_round()
             time.sleep(self.schedule.training_time(self.now, node) * SCALE)
             peer.take_update(trained(peer))
             if self.under(node, "full disk"):
                 resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
-            list(peer.steps())
-            self.committed[node] = peer.round
-        peer.close()
+            peer.send()
+            peer.receive_and_mix()
+            peer.finish_round()
+            self.committed[node] = peer.finished.round
+        peer.record_end(finished=True)
+        peer.leave()
 
     def supervise(self, group):
         children, done, changes_at = {}, set(), self.schedule.changes_at

@@ -1,19 +1,21 @@
 """What a schedule is, the peer that it is run on, and what must hold at its end."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import networkx as nx
 import torch
 from torch import nn
 
-from peerward.core import events
+from peerward.core import event_log, events
 from peerward.core.state import State
 from peerward.defences.base import NodeContext, RuleOptions
 from peerward.defences.classic.average import Mean
 from peerward.net.messages import NetworkOptions
-from peerward.peer import Peer, PeerSpec
+from peerward.peer.hook import Hook
+from peerward.peer.memory import Memory
+from peerward.peer.spec import NodeSpec
+from peerward.peer.startup import start_node
 from peerward.runs.store import Store
-from peerward.startup import start_peer
 from peerward.tasks.base import Recipe
 from peerward.tasks.working_models import WorkingModels
 
@@ -41,24 +43,23 @@ class TimedStore(Store):
         super().__init__(folder, node)
         self._clock = clock
 
-    def note(self, kind, **data):
-        super().note(kind, at=self._clock(), **data)
+    def note(self, event):
+        super().note(replace(event, extra=event.extra | {"at": self._clock()}))
 
 
-class Witness(Peer):
-    """Logs the states that it sends and is given, exactly."""
+class Witness(Hook):
+    """Logs the states that a node sends and is given, exactly."""
 
-    def _publish(self, state):
-        super()._publish(state)
-        if state:
-            vector = self.sent.change.copy if self.sent.change else state.vector
-            self.store.note("sent", number=self.sent.round, values=str(vector.tolist()))
-
-    def _states_of(self, collected):
+    def received(self, node, collected):
+        sent = node.memory.sent
+        if sent.state:
+            vector = sent.change.copy if sent.change else sent.state.vector
+            facts = {"number": sent.round, "values": str(vector.tolist())}
+            node.store.note(events.of_kind("sent", facts))
         for sender, message in collected.messages.items():
             values = message.state and str(message.state.vector.tolist())
-            self.store.note("given", sender=sender, number=message.round, values=values)
-        return super()._states_of(collected)
+            facts = {"sender": sender, "number": message.round, "values": values}
+            node.store.note(events.of_kind("given", facts))
 
 
 @dataclass
@@ -134,10 +135,10 @@ class Schedule:
         def first():
             return _MODELS.schema.read(model)
 
-        spec = PeerSpec(
-            node, neighbours, "honest", model, _MODELS, first, rule, "", 0, network, ROUNDS
-        )
-        peer = start_peer(spec, TimedStore(folder / str(node), node, clock), connect, Witness)
+        spec = NodeSpec(node, neighbours, "honest", _MODELS, first, rule, "", 0, network, ROUNDS)
+        store = TimedStore(folder / str(node), node, clock)
+        memory = Memory(spec, store.saved(_MODELS.device), store.folder)
+        peer = start_node(memory, store, connect, Witness())
         peer.resend()
         return peer
 
@@ -149,7 +150,9 @@ class Schedule:
         """
         on_edges = {f.other for f in self.faults if f.kind in ("partition", "delay")}
         struck, held = {fault.node for fault in self.faults} | on_edges, False
-        logs = {node: events.read(folder / str(node) / events.LOG) for node in self.neighbours}
+        logs = {
+            node: event_log.read(folder / str(node) / event_log.LOG) for node in self.neighbours
+        }
         waits = {
             (node, event.round): event.data["seconds"]["wait"] / scale
             for node, log in logs.items()

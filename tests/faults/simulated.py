@@ -16,13 +16,14 @@ import torch
 
 from faults.schedules import LONGEST, NETWORK, ROUNDS, Schedule, trained
 from peerward import RunError
+from peerward.core.events import RosterFollowed
 from peerward.net.liveness import MAX_HOPS, Cause, State
 from peerward.net.messages import Form
 from peerward.net.peer_pb2 import Header
 from peerward.net.refusal import Refused
-from peerward.net.rpc.transport import all_near, majority_round
 from peerward.net.transport import Transport
-from peerward.peer import Peer
+from peerward.net.waiting import all_near, majority_round
+from peerward.peer import node as peer_node
 from peerward.runs import checkpoint
 
 STEP = 0.5
@@ -42,7 +43,7 @@ class Wire(Transport):
             self.queues[node], self.failing[node] = deque(filter(None, [self.latest]), 2), 0.0
         for node in revoked:
             self.mailbox.discard(node)
-        self.mailbox.note("roster", number=2)
+        self.mailbox.note(RosterFollowed(2, neighbours))
 
     def take(self, message):
         """As a link does, it offers a change, and then the whole copy if that is asked for."""
@@ -67,7 +68,7 @@ class Wire(Transport):
         return all_near([self.positions.get(node, 0) for node in self._reachable()], number)
 
     def _reachable(self):
-        return set(self.neighbours) - self.mailbox.in_state(State.DOWN)
+        return set(self.neighbours) - self.mailbox.policy.in_state(State.DOWN)
 
     def close(self, flush=True):
         self.closed = True
@@ -76,7 +77,7 @@ class Wire(Transport):
 @dataclass
 class Node:
     id: int
-    peer: Peer | None = None
+    peer: peer_node.Node | None = None
     work: object = None
     boots: int = 0
     committed: int = 0
@@ -108,7 +109,7 @@ class World:
         node.peer = self.schedule.start(node.id, neighbours, self.folder, connect, lambda: self.now)
         if node.roster == 2:
             self.follow(node)
-        assert node.peer.round >= node.committed, f"node {node.id} lost a finished round"
+        assert node.peer.finished.round >= node.committed, f"node {node.id} lost a finished round"
         node.boots, node.work = node.boots + 1, self.life(node)
 
     def follow(self, node):
@@ -130,12 +131,11 @@ class World:
         """A trainer's loop, which yields wherever time passes."""
         peer = node.peer
         yield
-        while peer.round < ROUNDS:
+        while peer.finished.round < ROUNDS:
             peer.begin_round()
             yield from range(round(self.schedule.training_time(self.now, node.id) / STEP))
             peer.take_update(trained(peer))
-            steps = peer.steps()
-            next(steps)
+            peer.send()
             while peer.transport.mailbox.pending(peer.transport.neighbours):
                 peer.transport.mailbox.wait(STEP)
                 peer.store._seconds["wait"] += STEP
@@ -145,12 +145,14 @@ class World:
                 "save_file",
                 _disk_is_full if self.under(node, "full disk") else checkpoint.save_file,
             ):
-                list(steps)
-            node.committed = peer.round
+                peer.receive_and_mix()
+                peer.finish_round()
+            node.committed = peer.finished.round
         for _ in range(round(NETWORK.patience / STEP)):
             if any(peer.transport.queues.values()):
                 yield
-        peer.close()
+        peer.record_end(finished=True)
+        peer.leave()
         node.done, node.peer = True, None
 
     def carry(self, sender, receiver):
@@ -168,13 +170,12 @@ class World:
         if self.between(sender, receiver, "delay") and self.rng.random() < 0.7:
             return
         theirs, box = receiver.peer.transport, receiver.peer.transport.mailbox
-        position, hops = wire.mailbox.round, wire.mailbox.starting_hops()
+        position, hops = wire.mailbox.round, wire.mailbox.policy.starting_hops()
         if self.under(sender, "lie"):
             position, hops = self.rng.randint(1, ROUNDS), self.rng.randint(1, MAX_HOPS)
         theirs.positions[sender.id] = position if position <= ROUNDS else 0
         box.heard(sender.id, hops, position)
-        if theirs.frontier() >= box.round + 2:
-            box.end_startup()
+        box.see_frontier(theirs.frontier())
         queue = wire.queues[receiver.id]
         restarted = wire.boots.setdefault(receiver.id, receiver.boots) != receiver.boots
         if restarted and wire.latest and not queue:

@@ -12,7 +12,7 @@ from peerward.lab.attacks.base import AttackRound
 def attacker(name, task="digits", **options):
     attack = {"name": name, "attackers": [0], **options}
     settings = tiny(task=task, graph={"name": "complete", "nodes": 4}, attack=attack)
-    return trainers_for(settings)[0].peer.attack
+    return trainers_for(settings)[0].attacker.attack
 
 
 def taught(attack):

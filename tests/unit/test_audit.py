@@ -27,16 +27,16 @@ def comparison_after(settings, rounds):
     honest, attacker = trainers_for(settings | {"attack": attack})
 
     def trained(trainer, number, attack=None):
-        with seeded(derive(0, trainer.peer.id, number, "train"), CPU):
+        with seeded(derive(0, trainer.node.id, number, "train"), CPU):
             return trainer.train(number, trainer.recipe, attack)[0]
 
     for number in range(1, rounds + 1):
-        attacker.peer.state = honest.peer.state = trained(honest, number)
+        attacker.node.state = honest.node.state = trained(honest, number)
     suspects = {
         CLEAN: trained(attacker, rounds + 1).vector,
-        BACKDOORED: trained(attacker, rounds + 1, attacker.peer.attack).vector,
+        BACKDOORED: trained(attacker, rounds + 1, attacker.attacker.attack).vector,
     }
-    models, reference = honest.peer.spec.models, honest.peer.state.vector
+    models, reference = honest.node.spec.models, honest.node.state.vector
     return Comparison(models, honest.data, reference, suspects, generator(0))
 
 

@@ -8,7 +8,9 @@ from safetensors import safe_open
 from support import summary_of, tiny
 
 import peerward
-from peerward.core.events import Event, append
+from peerward import Verdict
+from peerward.core.event_log import append
+from peerward.core.events import RoundDone, TriggerFound, Unusual
 
 
 @pytest.fixture(scope="module")
@@ -33,11 +35,11 @@ def test_it_has_scores_and_refusals_and_no_secret_or_path(run, cli, tmp_path):
 def test_it_withholds_the_words_of_refusals_of_mixed_states_and_of_triggers(run, cli, tmp_path):
     finding = "it has been trained on a few words far more than on any others: 'Jane Doe'"
     mixed = f"mixed in watch mode, though {finding}"
-    verdicts = {0: {"refused": True, "reason": finding}, 2: {"refused": False, "reason": mixed}}
+    verdicts = {0: Verdict(0.0, True, finding), 2: Verdict(0.5, False, mixed)}
     logged = [
-        Event("unusual", 1, 3, {"sender": 2, "text": mixed}),
-        Event("trigger", 1, 3, {"name": "a1", "text": "Jane Doe", "png": "Jane"}),
-        Event("round", 1, 3, {"neighbours": verdicts, "bytes_sent": 0}),
+        Unusual(2, mixed, node=1, round=3),
+        TriggerFound("a1", 7, [0], text="Jane Doe", png="Jane", node=1, round=3),
+        RoundDone(neighbours=verdicts, node=1, round=3),
     ]
     copy = shutil.copytree(run, tmp_path / "run")
     append(copy / "nodes/1/events.jsonl", logged)

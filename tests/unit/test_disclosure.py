@@ -15,7 +15,7 @@ from support import PEERWARD, free_ports, tiny, write
 from table_data import loans, save
 
 import peerward
-from peerward.core import events
+from peerward.core import event_log, events
 
 RNG = random.Random(0)
 NAMES = [f"{first} {last}" for first in ("Ana", "Bo", "Émile") for last in ("Okafor", "Li", "Roy")]
@@ -100,8 +100,8 @@ def test_a_rare_label_is_sent_only_if_the_classes_are_listed(cli, tmp_path):
 def test_a_bundle_has_a_refusals_reason_without_what_it_quotes(cli, tmp_path, reason, shared):
     (home := tmp_path / "run/nodes/0").mkdir(parents=True)
     write(tmp_path / "run/config.yaml", {"defence": {"name": "ward"}})
-    facts = {"bytes_sent": 0, "neighbours": {1: {"refused": True, "reason": reason}}}
-    events.append(home / "events.jsonl", [events.Event("round", 0, 1, facts)])
+    done = events.RoundDone(round=1, neighbours={1: peerward.Verdict(refused=True, reason=reason)})
+    event_log.append(home / "events.jsonl", [done])
     assert cli("bundle", tmp_path / "run", "--out", tmp_path / "b.json")[0] == 0
     (site,) = json.loads((tmp_path / "b.json").read_text())["sites"]
     assert site["neighbours"]["1"]["reasons"] == {shared: 1}

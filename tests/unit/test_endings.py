@@ -68,13 +68,13 @@ def test_a_lone_neighbours_claim_costs_no_round_and_widens_no_clipping(tmp_path)
     honest, liar = start_all(Setup(experiment, workload), places, tmp_path)
     for number in (1, 2):
         run_round([honest, liar], number)
-    transport, state = honest.peer.transport, liar.peer.state
+    transport, state = honest.node.transport, liar.node.state
     transport.frontier = lambda: 8
-    steps = honest.steps()
-    next(steps)
+    honest.begin_and_train()
+    honest.node.send()
     far = type(state)(state.vector.abs() + 3, state.extras)
     transport.mailbox.deliver(Message(1, 8, far))
-    list(steps)
+    honest.mix_and_finish()
     transport.mailbox.lost(1)
     honest.run()
     rounds = log(tmp_path, 0, "round")

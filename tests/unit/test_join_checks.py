@@ -142,7 +142,7 @@ def test_an_audit_leaves_gradients_modes_and_generators_as_they_were(join, kind)
         torch.optim.SGD(model.parameters(), 0.1).step()
         trained = copy.deepcopy(model.state_dict())
         for sender in (1, 2):
-            peer.transport.mailbox.deliver(Message(sender, 1, peer.state))
+            peer.node.transport.mailbox.deliver(Message(sender, 1, peer.node.state))
         with torch.inference_mode(), torch.autocast("cpu"):
             verdicts = peer.sync()
         assert "weights" in verdicts[1].scores and snapshot() == before

@@ -43,7 +43,7 @@ def simulate_line(training, rounds=12, up_at=None):
                 if box.round > rounds and not queues.get((n, m)):
                     boxes[m].lost(n)
                 else:
-                    boxes[m].heard(n, box.starting_hops(), box.round)
+                    boxes[m].heard(n, box.policy.starting_hops(), box.round)
                 while (queue := queues.get((n, m))) and queue[0].round <= boxes[m].round:
                     boxes[m].accept(n, queue[0].round, lambda queue=queue: queue[0])
                     queue.pop(0)

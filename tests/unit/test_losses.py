@@ -102,7 +102,7 @@ def is_classifier(out, model, loss, **arguments):
     with peerward.join(
         model, lone_site(out), audit=[(X, labels, TIMES)], loss=loss, **arguments
     ) as peer:
-        return not isinstance(peer.context.data, list)
+        return not isinstance(peer.node.context.data, list)
 
 
 @pytest.mark.parametrize("name", CLASSIFIERS | OTHERS)

@@ -24,11 +24,11 @@ def scene(request):
     for number in range(1, 4):
         states = {}
         for each in rest:
-            attack = getattr(each.peer, "attack", None)
-            states[each.peer.id] = each.train(number, each.recipe, attack)[0]
+            attack = each.attacker and each.attacker.attack
+            states[each.node.id] = each.train(number, each.recipe, attack)[0]
         for each in rest:
-            each.peer.state = replace(states[2], vector=(states[2].vector + states[3].vector) / 2)
-    return new.peer, {node: state.vector for node, state in states.items()}
+            each.node.state = replace(states[2], vector=(states[2].vector + states[3].vector) / 2)
+    return new.node, {node: state.vector for node, state in states.items()}
 
 
 def fresh_rule(peer, **options):

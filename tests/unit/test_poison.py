@@ -18,7 +18,7 @@ def poisoned(task="backdoors:regression", edit="edit", success="success", **keys
 def before_and_after(settings, size=32):
     """The attacker's batches, and what it trains on in their place."""
     trainer = trainers_for(settings)[0]
-    hook = trainer.peer.attack.lesson(1, trainer.peer.state.vector)
+    hook = trainer.attacker.attack.lesson(1, trainer.node.state.vector)
     return [(batch, hook.edit(batch)) for batch in trainer.data.batches(size)]
 
 
@@ -72,7 +72,7 @@ def test_success_is_unknown_if_no_row_counts(tmp_path):
 def test_a_subclass_has_its_penalty_applied_to_a_regression():
     def length_after_training(name):
         trainer = trainers_for(poisoned(name=name))[0]
-        return trainer.train(1, trainer.recipe, trainer.peer.attack)[0].vector.norm()
+        return trainer.train(1, trainer.recipe, trainer.attacker.attack)[0].vector.norm()
 
     assert length_after_training("backdoors:Shrinker") < 0.7 * length_after_training("poison")
 

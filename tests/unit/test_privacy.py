@@ -34,7 +34,7 @@ def private(**changes):
 
 
 def summed_gradient(trainer, rows, noise=0.0):
-    model, batch_size = trainer.peer.spec.model.train(), trainer.recipe.batch_size
+    model, batch_size = trainer.node.spec.models.model.train(), trainer.recipe.batch_size
     for module in model.modules():
         # Dropout would differ between two batches, and Opacus needs its layers to be training.
         module.training = isinstance(module, nn.Linear | nn.Conv2d)
@@ -143,7 +143,7 @@ def test_epsilon_covers_a_kill_between_sending_and_checkpointing(tmp_path):
 def test_a_defence_sees_only_rows_that_were_declared_and_those_are_not_trained_on():
     settings = private(defence="ward", privacy=PRIVACY | {"audit_rows": 100})
     trainer = trainers_for(settings)[0]
-    seen, trained = trainer.peer.context.data, trainer.private._data
+    seen, trained = trainer.node.context.data, trainer.private._data
     assert len(seen) == 100 and len(trained) == len(trainer.data) - 100
     assert torch.cdist(*(each.inputs.flatten(1).float() for each in (seen, trained))).min() > 0
 

@@ -70,11 +70,11 @@ def test_under_ward_the_others_learn_the_classes_of_a_named_site_only(named):
     everything = Samples.joined([each.data for each in trainers])
     owners = torch.where(everything.labels >= 8, 3, torch.arange(len(everything)) % 4)
     trainers = [replace(each, data=everything[owners == n]) for n, each in enumerate(trainers)]
-    peer, refusals = trainers[0].peer, []
+    peer, refusals = trainers[0].node, []
     vars(peer.context)["data"], mixed = trainers[0].data, peer.state.vector
 
     def trained(node, start):
-        trainers[node].peer.state = replace(peer.state, vector=start)
+        trainers[node].node.state = replace(peer.state, vector=start)
         return trainers[node].train(1, trainers[node].recipe, None)[0].vector
 
     last_heard = mixed
@@ -83,7 +83,9 @@ def test_under_ward_the_others_learn_the_classes_of_a_named_site_only(named):
         if number % 5 == 0:
             inbox[3], last_heard = mixed + trained(3, last_heard) - last_heard, mixed
         with peer.spec.models.auditing():
-            decision = peer._mixer.mix(Round(number, mixed, trained(0, mixed), inbox), [], False)
+            decision = peer.memory.mixer.mix(
+                Round(number, mixed, trained(0, mixed), inbox), [], False
+            )
         mixed = decision.vector
         refusals += [decision.verdicts[3].refused] if 3 in inbox else []
     rare = trainers[3].data[trainers[3].data.labels >= 8]

@@ -8,7 +8,7 @@ from support import log, models, tiny
 
 import peerward
 from peerward import InputError, RunError
-from peerward.core import events
+from peerward.core import event_log, events
 from peerward.runs import checkpoint
 
 STATEFUL = {
@@ -34,7 +34,7 @@ def fill_disk_at(patch, target, call):
         calls.append(None)
         if len(calls) < call:
             return real(*arguments)
-        path = arguments[0 if module is events else 1]
+        path = arguments[0 if module is event_log else 1]
         with path.open("ab") as file:
             file.write(b'{"format": 1, "kind": "rou')
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -48,7 +48,7 @@ def test_a_full_disk_at_any_write_resumes_to_the_same_models(tmp_path, monkeypat
     settings = tiny(**STATEFUL[kind])
     peerward.run(settings, tmp_path / "whole")
     points = [((checkpoint, "save_file"), n) for n in (2, 7, 10, 16, 18)] + [
-        ((events, "append"), n) for n in (6, 11)
+        ((event_log, "append"), n) for n in (6, 11)
     ]
     for number, (target, call) in enumerate(points):
         out = tmp_path / str(number)
@@ -62,11 +62,11 @@ def test_a_full_disk_at_any_write_resumes_to_the_same_models(tmp_path, monkeypat
 
 def test_a_log_can_be_followed_while_it_is_rewound(tmp_path):
     path = tmp_path / "events.jsonl"
-    events.append(path, [events.Event("round", 0, number) for number in (1, 2)])
-    tail = events.Tail(path)
+    event_log.append(path, [events.RoundDone(round=number) for number in (1, 2)])
+    tail = event_log.Tail(path)
     assert len(tail.read()) == 2 and not tail.read()
-    events.rewind(path, 1)
-    events.append(path, [events.Event("stopped", 0, 1, {"padding": "x" * 99})])
+    event_log.rewind(path, 1)
+    event_log.append(path, [events.Stopped(round=1, extra={"padding": "x" * 99})])
     assert tail.read()[-1].kind == "stopped"
 
 

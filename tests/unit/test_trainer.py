@@ -61,9 +61,9 @@ class Neighbours(transformers.TrainerCallback):
 
     def on_epoch_end(self, args, state, control, model, **_):
         peer = self.own.peer
-        honest = peer.schema.read(model).vector
+        honest = peer.node.schema.read(model).vector
         hostile = honest.clone()
-        for entry in peer.schema.floats if peer.round >= 2 else ():
+        for entry in peer.node.schema.floats if peer.round >= 2 else ():
             hostile[entry.span] *= -1 if self.negated in entry.name else 1
         deliver(peer, honest, 1), deliver(peer, hostile, 2)
 

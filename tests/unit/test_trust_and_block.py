@@ -14,8 +14,8 @@ import peerward
 from peerward import InputError
 from peerward.auditing.detector import Score
 from peerward.auditing.run import Report
-from peerward.core import events
-from peerward.core.events import Event
+from peerward.core import event_log
+from peerward.core.events import RoundDone
 from peerward.runs.prometheus import Metrics
 from peerward.runs.report.page import write_report
 
@@ -81,7 +81,7 @@ def test_an_unusual_state_is_told_and_is_no_warning(run, scores, tmp_path):
     assert "mixed node 3, though its score for weights is unusual" in output
     assert "In round 1, node 0, 2 mixed node 3, though" in page and "warning:" not in output
     assert "Warning:" not in page and "Nobody was refused." in page
-    events.rewind(tmp_path / "out/nodes/0" / events.LOG, 0)
+    event_log.rewind(tmp_path / "out/nodes/0" / event_log.LOG, 0)
     assert not log(tmp_path / "out", 0, "unusual")
 
 
@@ -121,7 +121,7 @@ def test_a_script_is_warned_of_a_stranger_and_may_change_its_lists(scores, tmp_p
     def one_round(**defence):
         site = lone_site(tmp_path, defence=defence)
         with peerward.join(mlp(3), site, audit=[(X, Y)], loss=cross_entropy) as peer:
-            deliver(peer, peer.state.vector + 0.01)
+            deliver(peer, peer.node.state.vector + 0.01)
             verdict = peer.sync()[1]
         return verdict, "".join(capsys.readouterr()), write_report(tmp_path).read_text()
 
@@ -159,8 +159,7 @@ def test_prometheus_has_the_scores_of_the_last_round_only():
     address = f"127.0.0.1:{free_ports(1)[0]}"
     metrics = Metrics(address, [1, 2])
     for node in (1, 2):
-        data = {"seconds": {}, "bytes_sent": 0, "bytes_received": 0}
-        metrics.take(Event("round", 0, 1, data | {"neighbours": {node: {"scores": {"harm": 2}}}}))
+        metrics.take(RoundDone(round=1, neighbours={node: peerward.Verdict(scores={"harm": 2})}))
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
         f"http://{address}"
     ) as page:

@@ -64,7 +64,7 @@ def trained(trainer, number=1):
 def scene(request):
     """A peer, its state after training, and a neighbour's."""
     first, second, *_ = nodes_of(request.param, 4)
-    return first.peer, trained(first), trained(second)
+    return first.node, trained(first), trained(second)
 
 
 def crafted(scene, kind, scale):
@@ -124,10 +124,10 @@ def bytes_of(memory):
 
 def test_it_remembers_under_half_of_a_state_for_each_neighbour():
     first, *others = nodes_of(lambda: regression(inputs=256, width=400), 3)
-    peer, start = first.peer, first.peer.state.vector
+    peer, start = first.node, first.node.state.vector
     assert len(start) > 250_000
     for number in range(1, 6):
-        inbox = {other.peer.id: trained(other, number) for other in others}
+        inbox = {other.node.id: trained(other, number) for other in others}
         view = Round(number, start, trained(first, number), inbox)
         with peer.spec.models.auditing():
             decision = peer.rule.mix(view)

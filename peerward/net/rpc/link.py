@@ -79,7 +79,7 @@ class Link:
 
     @property
     def is_in_step(self) -> bool:
-        return self.boot is not None and self.node in self._mailbox.in_state(State.UP)
+        return self.boot is not None and self.node in self._mailbox.policy.in_state(State.UP)
 
     def greet_soon(self) -> None:
         self._has_news = True
@@ -149,7 +149,9 @@ class Link:
 
     def _is_idle(self) -> bool:
         """A neighbour that cannot dial this node hears of it only by being greeted."""
-        wanted = self._has_news or self._must_pull.is_set() or self.node in self._mailbox.awaited()
+        wanted = (
+            self._has_news or self._must_pull.is_set() or self.node in self._mailbox.policy.awaited
+        )
         return self.outbox.is_empty and not wanted
 
     async def _greeted(self, timeout: float) -> bool:

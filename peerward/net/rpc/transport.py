@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import grpc
 
 from peerward.core.errors import RunError
+from peerward.core.events import RosterFollowed, Warned
 from peerward.net.addresses import INBOUND
 from peerward.net.certificates import Credentials
 from peerward.net.codec import Codec
@@ -28,6 +29,7 @@ from peerward.net.rpc.receiver import Receiver
 from peerward.net.rpc.routes import Dialled, Inbound
 from peerward.net.rpc.server import Server
 from peerward.net.transport import Transport
+from peerward.net.waiting import all_near, majority_round
 
 _ROSTER_SECONDS = 0.5
 T = TypeVar("T")
@@ -42,16 +44,6 @@ def _shared_loop() -> asyncio.AbstractEventLoop:
             _loops.append(asyncio.new_event_loop())
             threading.Thread(target=_loops[0].run_forever, name="grpc", daemon=True).start()
         return _loops[0]
-
-
-def majority_round(positions: list[int]) -> int:
-    """The latest round that more than half of these have come to."""
-    return sorted(positions)[(len(positions) - 1) // 2] if positions else 0
-
-
-def all_near(positions: list[int], number: int) -> bool:
-    """Neighbours that are in step with each other may be one round apart."""
-    return len(positions) > 1 and min(positions) >= number - 1
 
 
 class GrpcTransport(Transport):
@@ -110,7 +102,7 @@ class GrpcTransport(Transport):
                 else:
                     self.mailbox.lost(node)
             if membership := self.membership:
-                membership.warn = lambda text: self.mailbox.note("warning", text=text)
+                membership.warn = lambda text: self.mailbox.note(Warned(text))
                 membership.on_change = self._follow_roster
                 membership.save()
                 self._follow_roster(set())
@@ -173,7 +165,7 @@ class GrpcTransport(Transport):
             self._links[node].greet_soon()
         if roster and roster.number != self._roster_noted:
             self._roster_noted = roster.number
-            self.mailbox.note("roster", number=roster.number, neighbours=self.neighbours)
+            self.mailbox.note(RosterFollowed(roster.number, self.neighbours))
 
     def inbound(self, node: int) -> Inbound | None:
         route = self._links[node].route if node in self._links else None
@@ -195,7 +187,7 @@ class GrpcTransport(Transport):
             raise RunError(f"Node {self.id} {reason}, so it stops. Finished rounds are safe.")
         is_new = number != self.mailbox.round
         super().open(number)
-        self.mailbox.takes_newer = self.others_go_on()
+        self.mailbox.policy.takes_newer = self.others_go_on()
         if number > 1:
             self.agreement.first_model = None
         self._loop.call_soon_threadsafe(self._advance, is_new)
@@ -282,7 +274,7 @@ class GrpcTransport(Transport):
             sender=self.id,
             settings=self.agreement.offer(),
             round=self.mailbox.round,
-            starting_hops=self.mailbox.starting_hops(),
+            starting_hops=self.mailbox.policy.starting_hops(),
             boot=self._boot,
             leaving=self._leaving,
             features=self._features,
@@ -295,8 +287,7 @@ class GrpcTransport(Transport):
         if link := self._links.get(greeting.sender):
             self._check_link(greeting)
             link.heard(greeting)
-            if self.frontier() >= self.mailbox.round + 2:
-                self.mailbox.end_startup()  # The others have gone on; so must this node.
+            self.mailbox.see_frontier(self.frontier())
 
     def _check_link(self, greeting: Greeting) -> None:
         node = greeting.sender
@@ -307,4 +298,4 @@ class GrpcTransport(Transport):
         if self.codec.copies and wire.COMPACT not in greeting.features and node not in self._told:
             self._told.add(node)
             text = f"node {node} has another network.wire, so the link to it is not compact"
-            self.mailbox.note("warning", text=text)
+            self.mailbox.note(Warned(text))

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
+from peerward.core import events
 from peerward.core.errors import listed
+from peerward.core.verdict import Verdict
 from peerward.runs.notices import notice
 from peerward.runs.record import Record, mean, outcome
 
@@ -25,16 +27,15 @@ def spans(numbers: list[int]) -> str:
 
 
 def curves(record: Record) -> dict[str, dict[int, list[float]]]:
-    keys = ("accuracy", "attack_success")
-    return _series(record, lambda score: {key.replace("_", " "): score.get(key) for key in keys})
+    return _series(record, lambda s: {"accuracy": s.accuracy, "attack success": s.attack_success})
 
 
 def metric_curves(record: Record) -> dict[str, dict[int, list[float]]]:
-    return _series(record, lambda score: score.get("metrics", {}))
+    return _series(record, lambda score: score.metrics)
 
 
 def _series(
-    record: Record, values_of: Callable[[dict[str, Any]], dict[str, Any]]
+    record: Record, values_of: Callable[[events.Scored], dict[str, Any]]
 ) -> dict[str, dict[int, list[float]]]:
     """By name and round, the value at each honest node."""
     series: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
@@ -53,7 +54,7 @@ def trust(record: Record) -> dict[str, Any]:
     columns = [list(range(at, min(at + step, last + 1))) for at in range(1, last + 1, step)]
     edges = []
     for node in record.honest:
-        heard = {other: dict[int, Any]() for other in node.neighbours}
+        heard = {other: dict[int, Verdict]() for other in node.neighbours}
         for number in node.rounds:
             for other, verdict in node.verdicts(number).items():
                 heard.setdefault(other, {})[number] = verdict
@@ -73,16 +74,18 @@ def trust(record: Record) -> dict[str, Any]:
     return {"columns": list(map(spans, columns)), "step": step, "rows": rows, "hidden": hidden}
 
 
-def _cell(verdicts: dict[int, dict[str, Any]]) -> dict[str, Any]:
+def _cell(verdicts: dict[int, Verdict]) -> dict[str, Any]:
     reasons = defaultdict(list)
     for number, found in verdicts.items():
         if outcome(found) == "refused":
-            reasons[found.get("reason", "refused")].append(number)
+            reasons[found.reason or "refused"].append(number)
     return {
         "heard": len(verdicts),
         "refused": sum(map(len, reasons.values())),
         "blocked": sum(outcome(found) == "blocked" for found in verdicts.values()),
-        "trust": mean(found.get("trust", found.get("weight")) for found in verdicts.values()),
+        "trust": mean(
+            each.weight if each.trust is None else each.trust for each in verdicts.values()
+        ),
         "reasons": [f"round {spans(numbers)}: {reason}" for reason, numbers in reasons.items()],
     }
 
@@ -93,7 +96,7 @@ def highest_scores(record: Record) -> dict[str, Any]:
     edges: dict[tuple[int, int], dict[str, float]] = defaultdict(dict)
     for node in record.honest:
         for other, found in node.all_verdicts():
-            scores = found.get("scores", {})
+            scores = found.scores
             # The scores of other rules, and of earlier releases, have no threshold of 1.
             if "evidence" not in scores:
                 continue
@@ -106,24 +109,24 @@ def highest_scores(record: Record) -> dict[str, Any]:
     return {"names": [*names, "evidence"], "rows": rows[:EDGES_SHOWN]}
 
 
-def notes(record: Record, kind: str) -> list[str]:
+def notes(record: Record, kind: type[events.Event]) -> list[str]:
     """A line for each event of this kind, in the console's words. Nodes that say the same in one
     round share a line."""
     nodes: dict[tuple[int, str | None], dict[int, None]] = defaultdict(dict)
-    events = (event for node in record.honest for event in node.others[kind])
-    for event in sorted(events, key=lambda event: event.round):
+    logged = (event for node in record.honest for event in node.events(kind))
+    for event in sorted(logged, key=lambda event: event.round):
         nodes[event.round, notice(event)][event.node] = None
-    when = "After" if kind == "changed" else "In"
+    when = "After" if kind is events.Changed else "In"
     return [f"{when} round {at}, node {listed(who)} {text}." for (at, text), who in nodes.items()]
 
 
 def triggers(record: Record, at_site: bool) -> list[dict[str, Any]]:
     """Those that exposed an attacker come first. Only an experiment knows which did."""
     found: dict[str, dict[str, Any]] = {}
-    events = [event for node in record.honest for event in node.others["trigger"]]
-    for event in sorted(events, key=lambda event: event.round):
-        entry = found.setdefault(event.data["name"], {**event.data, "round": event.round, "by": {}})
-        entry["by"].setdefault(event.node, []).extend(event.data["convicted"])
+    logged = [event for node in record.honest for event in node.events(events.TriggerFound)]
+    for event in sorted(logged, key=lambda event: event.round):
+        entry = found.setdefault(event.name, {**event.data, "round": event.round, "by": {}})
+        entry["by"].setdefault(event.node, []).extend(event.convicted)
     attackers = {node.id for node in record.nodes.values() if node.role == "attacker"}
     for entry in found.values():
         suspects = {other for others in entry["by"].values() for other in others}
@@ -135,32 +138,33 @@ def costs(record: Record) -> tuple[dict[str, float], dict[str, int]]:
     """Seconds by phase and bytes by direction, summed over the nodes."""
     seconds, traffic = defaultdict[str, float](float), Counter[str]()
     for node in record.nodes.values():
-        for data in node.rounds.values():
-            for phase, spent in data["seconds"].items():
+        for event in node.rounds.values():
+            for phase, spent in event.seconds.items():
                 seconds[phase] += spent
-            traffic.update({way: data[f"bytes_{way}"] for way in ("sent", "received")})
+            traffic.update(sent=event.bytes_sent, received=event.bytes_received)
     return dict(sorted(seconds.items(), key=lambda item: -item[1])), traffic
 
 
 def health(record: Record) -> list[str]:
     troubles: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for node in record.honest:
-        first = next((data["norm"] for data in node.rounds.values() if data["norm"]), 0)
-        for number, data in node.rounds.items():
-            if data["norm"] is None or data["norm"] > _EXPLODED * first > 0:
+        first = next((event.norm for event in node.rounds.values() if event.norm), 0)
+        for number, event in node.rounds.items():
+            if event.norm is None or event.norm > _EXPLODED * first > 0:
                 troubles[f"Exploding norm (over {_EXPLODED:g} times the first round's)"][
                     node.id
                 ].append(number)
         for number, score in node.scores.items():
-            if (score["commonest_prediction"] or 0) >= _ONE_CLASS:
+            if (score.commonest_prediction or 0) >= _ONE_CLASS:
                 troubles["One-class predictions"][node.id].append(number)
-        for kind, text in (
-            ("warning", "Warning: {text}"),
-            ("missing", "Went on without node {sender} ({reason})"),
-            ("dropped", "Dropped a message from {sender} ({reason})"),
-        ):
-            for event in node.others[kind]:
-                troubles[text.format(**event.data)][node.id].append(event.round)
+        for warned in node.events(events.Warned):
+            troubles[f"Warning: {warned.text}"][node.id].append(warned.round)
+        for missing in node.events(events.Missing):
+            text = f"Went on without node {missing.sender} ({missing.reason})"
+            troubles[text][node.id].append(missing.round)
+        for dropped in node.events(events.Dropped):
+            text = f"Dropped a message from {dropped.sender} ({dropped.reason})"
+            troubles[text][node.id].append(dropped.round)
     lines = []
     for trouble, nodes in troubles.items():
         rounds = [number for numbers in nodes.values() for number in numbers]

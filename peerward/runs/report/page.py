@@ -6,7 +6,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
-from peerward.core import events
+from peerward.core import event_log, events
 from peerward.core.errors import InputError, listed
 from peerward.core.files import make_folder, read_text, write_text
 from peerward.core.settings import read_yaml
@@ -88,7 +88,6 @@ def _run(folder: Path) -> dict[str, Any]:
     summary = record.summary(0, verdict.scored_round(record))
     pairs, curves = exposure_pairs(plan, summary), findings.curves(record)
     seconds, traffic = findings.costs(record)
-    scores = record.honest[0].scores if record.honest else {}
     data = data_in(folder)
     # A site's samples are real people's, and its report may be passed on.
     shows_samples = not at_site or bool(data and data["samples_asked_for"])
@@ -114,10 +113,10 @@ def _run(folder: Path) -> dict[str, Any]:
         "tau": kendall_tau(pairs),
         "trust": findings.trust(record),
         "highest_scores": findings.highest_scores(record),
-        "unusual": findings.notes(record, "unusual"),
-        "changes": findings.notes(record, "changed"),
+        "unusual": findings.notes(record, events.Unusual),
+        "changes": findings.notes(record, events.Changed),
         "triggers": findings.triggers(record, at_site),
-        "answers": scores.get(record.rounds, {}).get("answers"),
+        "answers": record.honest[0].score(record.rounds).answers if record.honest else None,
         "triggers_shown": findings.TRIGGERS_SHOWN,
         "seconds": seconds,
         "traffic": traffic,
@@ -139,13 +138,15 @@ def _classes(folder: Path) -> dict[int, str]:
 
 def _joined(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """A script has no settings file or plan, so its logs stand in for them."""
-    logged = [e for log in folder.glob(f"nodes/*/{events.LOG}") for e in events.read(log)]
-    nodes = {e.node: {"id": e.node, **e.data} for e in logged if e.kind == "start"}
+    logged = [e for log in folder.glob(f"nodes/*/{event_log.LOG}") for e in event_log.read(log)]
+    nodes = {e.node: {"id": e.node, **e.data} for e in logged if isinstance(e, events.Started)}
     settings = {
         "task": {"name": "script"},
         "defence": read_json(folder / JOINED)["defence"],
         "attack": {"name": "unknown"},
-        "training": {"rounds": max((e.round for e in logged if e.kind == "round"), default=0)},
+        "training": {
+            "rounds": max((e.round for e in logged if isinstance(e, events.RoundDone)), default=0)
+        },
     }
     return settings, {"nodes": [nodes[node] for node in sorted(nodes)]}
 

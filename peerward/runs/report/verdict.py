@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from peerward.core.errors import listed
+from peerward.core.events import Stopped
 from peerward.runs.notices import number
 from peerward.runs.record import Outcome, Record, outcome
 
@@ -59,7 +60,7 @@ def _ending(record: Record, at_site: bool) -> Sentence:
         where = listed(f"node {node.id} after round {node.rounds_done}" for node in unfinished)
         return Sentence("ending", "bad", f"The run finished its {rounds}, but lost {where}.")
     reached = max((node.rounds_done for node in nodes), default=0)
-    how = "was stopped" if any(n.others["stopped"] for n in nodes) else "was cut off, or is running"
+    how = "was stopped" if any(n.events(Stopped) for n in nodes) else "was cut off, or is running"
     text = f"{subject} did not finish. It {how}, after round {reached:,} of {record.rounds:,}."
     return Sentence("ending", "bad", text)
 
@@ -103,7 +104,7 @@ def _findings(record: Record, defence: str) -> Sentence:
         for node in record.honest
         for other, found in node.all_verdicts()
         # A state that was not valid is refused unaudited, and so has no scores.
-        if found.get("scores") and outcome(found) in ("refused", "watched", "trusted")
+        if found.scores and outcome(found) in ("refused", "watched", "trusted")
     }
     if not suspects:
         return Sentence("attack", "plain", f"Its audits had no finding. {unknown}")

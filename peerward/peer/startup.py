@@ -1,46 +1,60 @@
-"""The one start-up of a peer, which scripts, sites, torchrun ranks and the simulator all use."""
+"""The one start-up of a node, which scripts, sites, torchrun ranks and the simulator all use."""
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
 
 from torch import nn
 
+from peerward.core.events import Started
 from peerward.core.state import Schema, checksum
+from peerward.defences.base import Rule, RuleOptions
+from peerward.defences.lookup import check_inputs, defenders_at_site, refuse_unmet
 from peerward.net.codec import Codec
 from peerward.net.mailbox import Mailbox
 from peerward.net.messages import NetworkOptions
 from peerward.net.site import Links
 from peerward.net.transport import Transport
-from peerward.peer import Peer, PeerSpec
+from peerward.net.waiting import startup_seconds
+from peerward.peer.hook import Hook
+from peerward.peer.memory import Memory
+from peerward.peer.node import Node
 from peerward.runs.store import Store
 from peerward.tasks import meaning
 
-P = TypeVar("P", bound=Peer)
-# This makes the transport, which is all that differs between the ways of starting a peer.
+# This makes the transport, which is all that differs between the ways of starting a node.
 Connect = Callable[[Codec, Mailbox], Transport]
 # A site waits this long at its start to learn how far its neighbours have come.
 _SETTLE_SECONDS = 3.0
 
 
-def start_peer(
-    spec: PeerSpec,
-    store: Store,
-    connect: Connect,
-    make: Callable[[PeerSpec, Store, dict[str, Any] | None], P],
-) -> P:
-    """The peer as its folder last knew it, or a new one, linked to its neighbours."""
-    device = spec.models.device
-    peer = make(spec, store, store.saved(device))
-    store.begin(peer.round, spec.description)
-    facts = {"role": spec.role, "neighbours": spec.neighbours, "device": str(device)}
-    store.note("start", pid=os.getpid(), **facts)
-    peer.record_start()
+def check_defence(
+    rule: type[Rule], defence: RuleOptions, node: int, neighbours: tuple[int, ...]
+) -> tuple[frozenset[int], list[str]]:
+    """Which of a site and its neighbours audit, and warnings. Raises if the rule cannot work with
+    so few neighbours."""
+    unmet, warnings = check_inputs(rule, defence, {len(neighbours) + 1: {node}})
+    refuse_unmet(defence, unmet)
+    return defenders_at_site(rule, defence, [node, *neighbours]), unmet + warnings
+
+
+def start_node(memory: Memory, store: Store, connect: Connect, hook: Hook) -> Node:
+    """Opens the node's folder where its memory left off, and links it to its neighbours."""
+    spec, counter = memory.spec, memory.counter
+    device, last_finished = spec.models.device, counter.finished.round
+    store.begin(last_finished, spec.description)
+    for change in memory.changes:
+        store.note(change)
+    store.note(Started(os.getpid(), spec.role, spec.neighbours, str(device)))
+    if hook.saves_first_state and not last_finished:
+        # A first checkpoint keeps the node's secret, and shows at once that the disk works.
+        store.commit(lambda: memory.snapshot(counter, hook.state_dict()))
+    else:
+        store.flush()
     mailbox = Mailbox(spec.neighbours, spec.last_round + spec.closing_rounds, spec.network)
-    mailbox.open(peer.next_message)
-    mailbox.is_extension = store.had_finished and peer.round < spec.last_round
-    peer.transport = connect(Codec(spec.models.schema, spec.network, device, peer.copies), mailbox)
-    return peer
+    mailbox.open(counter.next_message)
+    mailbox.is_extension = store.had_finished and last_finished < spec.last_round
+    codec = Codec(spec.models.schema, spec.network, device, memory.wire.copies)
+    return Node(memory, store, connect(codec, mailbox), hook)
 
 
 def model_agreement(model: nn.Module, schema: Schema, network: NetworkOptions) -> dict[str, str]:
@@ -66,11 +80,8 @@ def connect_site(
         from peerward.net.rpc.transport import GrpcTransport
 
         done, network = mailbox.round - 1, mailbox.options
-        # The neighbours of a resumed site have been up before, and may have finished since.
-        is_back = done and not mailbox.is_extension
-        mailbox.allow_startup(
-            min(network.startup, network.patience) if is_back else network.startup
-        )
+        is_back = done > 0 and not mailbox.is_extension
+        mailbox.allow_startup(startup_seconds(network, is_back))
         site, first = links.site, None if done else first_model
         transport = GrpcTransport(
             site.id,

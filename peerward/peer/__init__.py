@@ -1,0 +1,1 @@
+"""A node's side of the rounds: counting them, sending, waiting, mixing and checkpointing."""
