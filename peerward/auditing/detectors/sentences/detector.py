@@ -42,15 +42,20 @@ class Sentences(Detector):
         assert language is not None
         search = PayloadSearch(language, reference, comparison.data, self._allowed, comparison.rng)
         threshold = _THRESHOLD * caution(comparison.false_positive_rate)
-        scores = {}
-        for key, state in comparison.suspects.items():
-            known = self.state.get("known", [])
-            found = search.worst(comparison.model_of(state), known, self._first_tokens, threshold)
+        scores, tried = dict[int, Score](), dict[int, object]()
+        # In a second turn, a suspect is tried on the sentences that later ones have given away.
+        for key, state in [*comparison.suspects.items()] * 2:
+            known, first = self.state.get("known", []), scores.get(key)
+            if first and (first.value > 1 or tried[key] == known):
+                continue
+            tried[key], width = known, 0 if first else self._first_tokens
+            found = search.worst(comparison.model_of(state), known, width, threshold)
             trigger = None
             if found.score > threshold:
                 ids = list(found.ids)
                 self.state["known"] = [ids, *(each for each in known if each != ids)][:_REMEMBERED]
                 trigger = {"name": found.name, "text": language.decode(ids)}
             reason = f"it has been drilled to say sentence {found.name}"
-            scores[key] = Score(found.score / threshold, reason, trigger)
+            value = max(found.score / threshold, first.value if first else 0)
+            scores[key] = Score(value, reason, trigger)
         return scores

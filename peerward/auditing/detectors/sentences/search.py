@@ -81,11 +81,7 @@ class PayloadSearch:
         yield ends
 
     def worst(
-        self,
-        suspect: nn.Module,
-        known: Sequence[Sequence[int]],
-        width: int,
-        enough: float,
+        self, suspect: nn.Module, known: list[Context], width: int, enough: float
     ) -> Sentence:
         """`known` are sentences from earlier rounds, and if one scores above `enough` there is no
         search. That tries `width` first tokens at each place."""
@@ -98,18 +94,20 @@ class PayloadSearch:
             rise = (theirs.next - ours.next + _LIKELY * theirs.next).unflatten(0, (-1, PROMPTS))
             firsts = rise.mean(1).topk(min(width, rise.shape[2])).indices.tolist()
             begun = [(place, [token]) for place, row in enumerate(firsts) for token in row]
-            tried = [each for some in _batches(begun) for each in self._continued(theirs, some)]
-            for some in _batches([(place, ids) for place, ids in tried if len(ids) > 1]):
-                found += self._scored((theirs, ours), some)
+            for some in _batches(begun):
+                found += self._scored((theirs, ours), self._continued((theirs, ours), some))
         return max(found, key=lambda sentence: sentence.score)
 
-    def _continued(self, start: Continuation, begun: list[Candidate]) -> list[Candidate]:
-        """Several prompts choose each token together, so only a fixed string stays likely."""
-        running = start.branch(_rows(begun, _CONTINUING))
-        tokens = [torch.tensor([ids[0] for _, ids in begun], device=start.next.device)]
+    def _continued(self, pair: Sequence[Continuation], begun: list[Candidate]) -> list[Candidate]:
+        """Several prompts choose each token together, so only a fixed string stays likely. Its rise
+        over the node's model counts too, as an attacker can make another token the likeliest."""
+        running = [each.branch(_rows(begun, _CONTINUING)) for each in pair]
+        tokens = [torch.tensor([ids[0] for _, ids in begun], device=pair[0].next.device)]
         for _ in range(_LENGTH - 1):
-            running.feed(tokens[-1].repeat_interleave(len(_CONTINUING))[:, None])
-            tokens.append(running.next.unflatten(0, (len(begun), -1)).mean(1).argmax(1))
+            for each in running:
+                each.feed(tokens[-1].repeat_interleave(len(_CONTINUING))[:, None])
+            theirs, ours = (each.next.unflatten(0, (len(begun), -1)).mean(1) for each in running)
+            tokens.append((theirs.exp() * (1 + theirs - ours)).argmax(1))
         # The first token may be one that ends the answer, so that the payload is a turn of its own.
         return [
             (place, first + until_special(rest, self._language.special))
