@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-external lint gpu-check fault-check
+.PHONY: demo test test-slow test-external lint gpu-check fault-check reference
 
 demo: .venv/.product
 	$(BIN)/peerward demo
@@ -29,6 +29,9 @@ fault-check: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python -m faults simulated 1 10000 2
 	PYTHONPATH=tests $(BIN)/python -m faults grpc 1 70 6
 	PYTHONPATH=tests $(BIN)/python -m faults gloo 1 30 6
+
+reference: .venv/.dev
+	$(BIN)/python docs/reference.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

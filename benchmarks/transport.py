@@ -18,7 +18,7 @@ from peerward.core.machine import keep_freed_memory
 from peerward.launch.bench import Case, Exchange, throwaway_credentials
 from peerward.launch.children import Children
 from peerward.launch.processes import cluster, link_locally
-from peerward.net.certificates import Credentials
+from peerward.study.certificates import Credentials
 
 SIZE, HUGE, REPEATS = 268_000_000, 2_200_000_000, 5
 

@@ -13,8 +13,8 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 import peerward
-from peerward.net.certificates import make_cluster
-from peerward.net.roster_signing import sign_roster
+from peerward.study.certificates import make_cluster
+from peerward.study.roster_signing import sign_roster
 
 
 def cross_entropy(model, batch):

@@ -17,7 +17,7 @@ def lone_site(out, neighbours=1, **keys):
     """Node 0, whose neighbours never come up."""
     own, *others = (f"127.0.0.1:{port}" for port in free_ports(1 + neighbours))
     site = {"id": 0, "listen": own, "neighbours": dict(enumerate(others, 1)), "out": out}
-    return site | {"network": {"startup": 0.01, "patience": 0.05}} | keys
+    return site | {"network": {"startup": 0.01, "patience": 0.05}, "attendance": 1} | keys
 
 
 def alone(out, **keys):

@@ -24,11 +24,8 @@ def caution(rate: float) -> float:
 
 def score_against(value: float, honest: Sequence[float], rate: float, noise: float) -> float:
     """A score that is 0 at the mean of the honest values, and 1 at Student's one-sided prediction
-    limit, which another honest value passes at `rate`.
-
-    `noise` is added to their deviation, so that values which happen to agree do not make a finding
-    of a small difference.
-    """
+    limit, which another honest value passes at `rate`. `noise` is added to their deviation, so that
+    values which happen to agree do not make a finding of a small difference."""
     deviation = math.hypot(statistics.stdev(honest), noise) * math.sqrt(1 + 1 / len(honest))
     width = float(stdtrit(len(honest) - 1, 1 - rate)) * deviation
     return (value - statistics.fmean(honest)) / width

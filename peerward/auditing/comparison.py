@@ -30,8 +30,8 @@ class Comparison:
 
     `data` is `Samples` for a classifier, and otherwise a list of batches. `start` is the state
     from which the reference has just been trained on that data, or None if it is a finished
-    model. `first_loss` is the loss before any training, where that is known. Losses are measured on
-    the batches that `seed` draws, so audits with one seed can compare theirs.
+    model. `first_loss` is the loss before its `rounds` of training, where that is known. Losses are
+    measured on the batches that `seed` draws, so audits with one seed can compare theirs.
     """
 
     models: WorkingModels
@@ -41,6 +41,7 @@ class Comparison:
     rng: torch.Generator
     start: Tensor | None = None
     first_loss: float | None = None
+    rounds: int = 1
     false_positive_rate: float = USUAL_RATE
     seed: int = 0
     _losses: dict[int, float] = field(default_factory=dict, init=False)

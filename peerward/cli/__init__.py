@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from peerward import __version__
-from peerward.cli import deploy, experiments, tables
+from peerward.cli import deploy, experiments, studies, tables
 from peerward.core.errors import PREFIX, InputError, RunError
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(experiments.app)
+app.add_typer(studies.app)
 app.add_typer(deploy.app)
 app.add_typer(tables.app)
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from peerward.core.errors import PREFIX, InputError, RunError
+from peerward.core.errors import PREFIX, InputError, RunError, Unfinished
 from peerward.core.settings import assignments, read_yaml, tidy_keys
 from peerward.core.signals import Stopped, stop_on_sigterm
 
@@ -52,7 +52,9 @@ def experiment_from(file: Path, changes: list[str] | None) -> "Experiment":
 
 def is_site(file: Path) -> bool:
     """Whether it is a site's file, and not an experiment's."""
-    return "id" in tidy_keys(read_yaml(file))
+    from peerward.study.study_file import is_study_file
+
+    return is_study_file(file) or bool({"id", "study"} & tidy_keys(read_yaml(file)).keys())
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
@@ -99,7 +101,7 @@ def launching(advice: str = "") -> Iterator[None]:
 
 
 @contextmanager
-def as_node(stopped_status: int) -> Iterator[None]:
+def as_node(stopped_status: int = Unfinished.STATUS) -> Iterator[None]:
     """For a command that is itself a node. It leaves at once: a transport's threads may be
     blocked on a frozen peer, and would hold up or abort the interpreter's shutdown."""
     stop_on_sigterm()
@@ -109,7 +111,12 @@ def as_node(stopped_status: int) -> Iterator[None]:
             import_module(_NEEDED_BY_OPTIMISERS)
         yield
     except (KeyboardInterrupt, Stopped):
-        status, message = stopped_status, "Stopped. Go on from the checkpoint with --resume."
+        status, message = (
+            stopped_status,
+            "Stopped unfinished. Go on from the checkpoint with --resume.",
+        )
+    except Unfinished as error:
+        status, message = Unfinished.STATUS, str(error)
     except (InputError, RunError) as error:
         status, message = 2 if isinstance(error, InputError) else 1, str(error)
     except Exception:

@@ -19,7 +19,7 @@ from peerward.cli.common import (
     print_table,
     say,
 )
-from peerward.core.errors import InputError, brief, listed
+from peerward.core.errors import InputError, RunError, brief, listed
 from peerward.core.files import require_empty
 from peerward.core.settings import assignments
 
@@ -35,8 +35,8 @@ Consortium = Annotated[
 
 @app.command()
 def node(file: File, changes: Set = None, resume: Resume = False) -> None:
-    """Runs one site's node."""
-    with as_node(stopped_status=0):
+    """Runs one site's node, from its own file or from its study file."""
+    with as_node():
         from peerward.launch.site import run_site
         from peerward.net.site import load_site
 
@@ -47,17 +47,21 @@ def node(file: File, changes: Set = None, resume: Resume = False) -> None:
 
 @app.command()
 def health(file: File, changes: Set = None) -> None:
-    """Exits with 0 if the site's node answers its gRPC health check."""
-    from peerward.net.addresses import reachable
+    """Exits with 0 if the site's node answers its gRPC health check or, if it only dials out, has
+    lately written its status."""
+    from peerward.core.addresses import reachable
     from peerward.net.rpc.probe import check_health
     from peerward.net.site import load_site
+    from peerward.runs.record import node_folder
+    from peerward.study.heard_file import read_heard
 
     site, _ = load_site(file, assignments(changes or []))
     if site.listen is None:
-        raise InputError(
-            f"Node {site.id} only dials out, so it cannot be asked. Use its 'metrics'."
-        )
-    check_health(reachable(site.listen), site.id, site.credentials())
+        heard = read_heard(node_folder(site.out, site.id))
+        if not (heard and heard.is_running):
+            raise RunError(f"Node {site.id} is not running in {site.out}.")
+    else:
+        check_health(reachable(site.listen), site.id, site.credentials())
     say("serving")
 
 
@@ -97,7 +101,7 @@ def compose(file: File, out: Out, changes: Set = None) -> None:
 @certs.command()
 def authority(out: Out, days: Days = 3650) -> None:
     """Makes the authority. Its key signs nodes in, so keep it off them."""
-    from peerward.net.certificates import make_authority
+    from peerward.study.certificates import make_authority
 
     make_authority(out, days)
     say(f"Wrote authority.pem and authority.key in {out}")
@@ -106,7 +110,7 @@ def authority(out: Out, days: Days = 3650) -> None:
 @certs.command()
 def request(node: Id, out: Out, consortium: Consortium = None) -> None:
     """At a site: makes its key, which stays there, and a request to send for signing."""
-    from peerward.net.certificates import REQUEST, make_request
+    from peerward.study.certificates import REQUEST, make_request
 
     make_request(out, node, consortium)
     say(f"Send {out / REQUEST} to whoever holds the authority")
@@ -122,7 +126,7 @@ def sign(
     consortium: Consortium = None,
 ) -> None:
     """Signs a site's request."""
-    from peerward.net import certificates
+    from peerward.study import certificates
 
     signed = certificates.sign(authority, csr, node, out, days, consortium)
     name = certificates.consortium_of(signed.subject)
@@ -139,7 +143,7 @@ def roster(
     days: Days = 90,
 ) -> None:
     """Signs the next roster, which adds, removes or revokes members of a running consortium."""
-    from peerward.net.roster_signing import sign_roster
+    from peerward.study.roster_signing import sign_roster
 
     signed = sign_roster(members, authority, out, days)
     if unknown := [serial for serial, node in signed.revoked.items() if node is None]:
@@ -162,7 +166,7 @@ def cluster(
     consortium: Consortium = None,
 ) -> None:
     """Makes an authority and every node's files at once, for nodes that you run yourself."""
-    from peerward.net.certificates import make_cluster
+    from peerward.study.certificates import make_cluster
 
     require_empty(out)
     make_cluster(out, nodes, days, consortium)

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from peerward.tasks.table.schema import TableSchema
 
 app = typer.Typer()
+MinRows = Annotated[
+    int | None, typer.Option(min=1, help="A value that fewer rows hold is withheld. Default: 5.")
+]
 OutFile = Annotated[Path, typer.Option(help="The JSON file to write.", show_default=False)]
 
 
@@ -23,10 +26,7 @@ def columns(
     file: File,
     out: OutFile,
     changes: Set = None,
-    min_rows: Annotated[
-        int | None,
-        typer.Option(min=1, help="A value that fewer rows hold is withheld. Default: 5."),
-    ] = None,
+    min_rows: MinRows = None,
 ) -> None:
     """Writes a summary of a site's table: counts, means, deviations and common categories."""
     from peerward.lab.experiment import read_tree

@@ -1,4 +1,4 @@
-"""The two errors that users see, and the wording they share."""
+"""The errors that users see, and the wording they share."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,6 +14,13 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run that started could not finish; commands exit with status 1."""
+
+
+class Unfinished(RunError):
+    """A run that stopped early and can be resumed; commands exit with `STATUS`."""
+
+    # This is EX_TEMPFAIL, which schedulers take as a reason to try again.
+    STATUS = 75
 
 
 def unknown(what: str, given: object, valid: Iterable[str]) -> InputError:

@@ -57,6 +57,8 @@ class Started(Event):
     role: str
     neighbours: Sequence[int]
     device: str
+    # This is the length of the weights with which it starts.
+    norm: float | None = None
 
 
 @dataclass(kw_only=True)
@@ -160,7 +162,8 @@ class Warned(Event):
 
 @dataclass
 class Missing(Event):
-    """The node went on without a neighbour, which was late, down or sent an invalid state."""
+    """The node went on without a neighbour, which was late, down or finished, or sent an
+    invalid state."""
 
     kind = "missing"
     is_result = True
@@ -186,6 +189,41 @@ class Waiting(Event):
     kind = "waiting"
 
     senders: Sequence[int]
+    # Where the node is paused, this is how many sites it needs.
+    attendance: int | None = None
+
+
+@dataclass
+class RefusedBy(Event):
+    """Another site says that this detector refused the node's state."""
+
+    kind = "refused-by"
+
+    sender: int
+    detector: str
+
+
+@dataclass
+class StoppedEarly(Event):
+    """The sites agreed to stop. `best` is the round with the best median of the score `name`."""
+
+    kind = "early-stop"
+    is_result = True
+
+    best: int
+    name: str
+    score: float
+
+
+@dataclass
+class Concluded(Event):
+    """Whether the sites ended with one model, which this node's `digest` is then that of."""
+
+    kind = "result"
+
+    is_one_model: bool
+    digest: str
+    text: str
 
 
 @dataclass

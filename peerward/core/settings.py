@@ -16,7 +16,7 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
 MAX_VALUES = 200_000
 _PATHS = {"task.data", "graph.path", "privacy.audit_data"}
-_PATHS |= {"out", "experiment", "tls.folder", "roster", "task.schema_file"}
+_PATHS |= {"out", "experiment", "tls.folder", "roster", "study", "task.schema_file"}
 # These are paths only where there is such a folder or file. Otherwise they are a name or a phrase.
 _PATHS_IF = {"task.model": os.path.isdir, "attack.trigger": os.path.isfile}
 _NAMED = ("task", "partition", "graph", "defence", "attack")

@@ -2,15 +2,16 @@
 
 import hashlib
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 import numpy as np
 import torch
 import xxhash
 from torch import Tensor, nn
 
-from peerward.core.errors import InputError
+from peerward.core.errors import InputError, brief, listed
 
 MAX_VALUE = 1e6
 _STATISTICS = ("running_mean", "running_var")
@@ -44,17 +45,23 @@ class Schema:
     """What travels of a model: trainable parameters and buffers, a tied tensor once.
 
     A buffer that starts beyond `limit`, such as an attention mask of −∞, is a constant of the
-    architecture. Every neighbour would refuse it, so it stays with its model.
+    architecture. Every neighbour would refuse it, so it stays with its model. So do the tensors
+    that the `local` patterns name. `self.local` lists both kinds, and `self.personal` the second.
     """
 
-    def __init__(self, model: nn.Module, limit: float = MAX_VALUE) -> None:
+    def __init__(
+        self, model: nn.Module, limit: float = MAX_VALUE, local: Sequence[str] = ()
+    ) -> None:
         travelling: dict[int, tuple[str, Tensor]] = {}
         self.local: list[str] = []
+        self.personal = _matching(model, local)
         for name, tensor in model.state_dict(keep_vars=True).items():
             _require_real(name, tensor)
-            if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
+            if name in self.personal:
+                self.local.append(name)
+            elif isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
                 continue
-            if tensor.requires_grad or name.endswith(_STATISTICS) or _is_within(tensor, limit):
+            elif tensor.requires_grad or name.endswith(_STATISTICS) or _is_within(tensor, limit):
                 travelling.setdefault(id(tensor), (name, tensor))
             else:
                 self.local.append(name)
@@ -75,6 +82,8 @@ class Schema:
                 span = slice(self.extra_bytes, self.extra_bytes + tensor.nbytes)
                 self.others.append(Entry(name, tuple(tensor.shape), tensor.dtype, span))
                 self.extra_bytes = span.stop
+        if len(self.buffers) == len(self.floats) and local:
+            raise InputError("'local' leaves no trainable parameter to share. Name fewer.")
         if len(self.buffers) == len(self.floats):
             raise InputError("The model has nothing to train. Unfreeze some of its parameters.")
         self.dtype = torch.promote_types(torch.float32, self.floats[0].dtype)
@@ -154,6 +163,29 @@ class Schema:
             for entry in self._variances:
                 vector[entry.span].clamp_(min=0)
         return vector
+
+
+def _matching(model: nn.Module, patterns: Sequence[str]) -> frozenset[str]:
+    """The names in the `state_dict` that match, and all other names of the same tensors."""
+    tensors = model.state_dict(keep_vars=True) if patterns else {}
+    chosen = set()
+    for pattern in patterns:
+        if not (names := [name for name in tensors if fnmatchcase(name, pattern)]):
+            raise InputError(
+                f"'local' has {brief(pattern)}, which matches no name in the model's state_dict: "
+                f"{listed(tensors)}. Write a pattern such as 'head.*'."
+            )
+        chosen |= {id(tensors[name]) for name in names}
+    return frozenset(name for name, tensor in tensors.items() if id(tensor) in chosen)
+
+
+def shared_parameters(model: nn.Module, schema: Schema, trainable: bool) -> list[Tensor]:
+    """The trainable or the frozen parameters, without those that a site keeps to itself."""
+    return [
+        parameter
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad == trainable and name not in schema.personal
+    ]
 
 
 def _require_real(name: str, tensor: object) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from peerward.core.state import Entry
 from peerward.defences import mixing
 from peerward.defences.base import Decision, NodeContext, Round, Rule, Verdict
 from peerward.defences.lookup import defenders_at_site
@@ -45,6 +46,11 @@ class Mixer:
 
     def note_training(self, start: Tensor, trained: Tensor) -> None:
         self._constants = mixing.unchanged_buffers(self._schema, start, trained)
+
+    @property
+    def constants(self) -> list[Entry]:
+        """The buffers that stay the node's own, as its training leaves them alone."""
+        return [entry for entry in self._schema.buffers if entry.name in self._constants]
 
     def mix(self, view: Round, gone: Collection[int], closes: bool) -> Decision:
         """`view.inbox` has every state that came, and `gone` are the neighbours that are down or

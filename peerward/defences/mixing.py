@@ -20,12 +20,12 @@ def mix(rule: Rule, schema: Schema, view: Round, constants: Collection[str]) -> 
     """The buffers named in `constants` stay the node's own, both in the states that the rule
     audits and in its result, so that neither a neighbour nor rounding can move them."""
     entries = [entry for entry in schema.buffers if entry.name in constants]
-    inbox = {node: _with_own(state, view.own, entries) for node, state in view.inbox.items()}
+    inbox = {node: with_own(state, view.own, entries) for node, state in view.inbox.items()}
     decision = rule.mix(replace(view, inbox=inbox))
     if decision.vector.shape != view.own.shape:
         raise RunError("The rule must return one vector as long as the node's own state.")
     vector = schema.repair(as_state(decision.vector, view.own))
-    return replace(decision, vector=_with_own(vector, view.own, entries))
+    return replace(decision, vector=with_own(vector, view.own, entries))
 
 
 def moved(schema: Schema, vector: Tensor, start: Tensor, end: Tensor, share: float) -> Tensor:
@@ -41,7 +41,7 @@ def as_state(vector: Tensor, like: Tensor) -> Tensor:
     return vector.detach().to(like).flatten().contiguous()
 
 
-def _with_own(vector: Tensor, own: Tensor, entries: list[Entry]) -> Tensor:
+def with_own(vector: Tensor, own: Tensor, entries: list[Entry]) -> Tensor:
     if differing := [e for e in entries if not torch.equal(vector[e.span], own[e.span])]:
         vector = vector.clone()
         for entry in differing:

@@ -1,22 +1,43 @@
 """A callback that makes a Hugging Face `Trainer` a peer."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Literal
 
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback
+from transformers.trainer_callback import CallbackHandler, PrinterCallback, ProgressCallback
 
 from peerward.core.errors import InputError
+from peerward.core.log import logger
 from peerward.core.state import Schema
 from peerward.core.verdict import Verdict
 from peerward.integrations.trainer_resume import Replay, steps_an_epoch
 from peerward.joining.join import join
-from peerward.joining.settings import SiteArgument, read_settings
+from peerward.joining.settings import Settings, SiteArgument, read_settings
 from peerward.joining.wrappers import refusal, require_one_site
 from peerward.net.rendezvous import Ranks
 from peerward.peer.public import Peer
+from peerward.runs.record import node_folder
+from peerward.runs.trackers import tracker_key, verdict_figures
+from peerward.study.heard_file import read_heard
+from peerward.study.names import name_of
+from peerward.study.status import MAX_SCORES, is_score_name
+
+_TIMINGS = ("_runtime", "_per_second", "_time")
+_PRINTERS = (PrinterCallback, ProgressCallback)
+# The Trainer gives these to every callback.
+_PARTS = (
+    "model",
+    "processing_class",
+    "optimizer",
+    "lr_scheduler",
+    "train_dataloader",
+    "eval_dataloader",
+)
 
 
 class PeerCallback(TrainerCallback):
@@ -24,6 +45,8 @@ class PeerCallback(TrainerCallback):
 
     `audit` defaults to the Trainer's own training data, and `loss` to the model's own. The other
     arguments are those of `peerward.join`. `verdicts` holds those of the latest round.
+
+    Each evaluation is reported to the other sites, and training ends when they stop early.
     """
 
     def __init__(
@@ -34,11 +57,15 @@ class PeerCallback(TrainerCallback):
         audit: Any = None,
         loss: Callable[[nn.Module, Any], Tensor] | None = None,
         logits: Callable[[nn.Module, Any], Any] | Literal[False] | None = None,
+        local: Sequence[str] | str | None = None,
     ) -> None:
         if every is not None and (not isinstance(every, int) or every < 1):
             raise InputError(f"every is {every!r}. Give a number of steps, or leave it out.")
         self._site, self._every = site, every
         self._audit, self._loss, self._logits = audit, loss, logits
+        self._local = local
+        self._handler: CallbackHandler | None = None
+        self._names: Callable[[], Mapping[int, str]] = dict
         self._progress = _Progress()
         self._replay: Replay | None = None
         # This is the step of the last round from before this start.
@@ -54,6 +81,7 @@ class PeerCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self.on_init_end(args, state, control)
+        self._handler = _calling_handler()
         settings = read_settings(self._site, ranked=Ranks.find() is not None)
         if args.world_size > 1:
             require_one_site(settings.id)
@@ -62,6 +90,15 @@ class PeerCallback(TrainerCallback):
                 "The Trainer makes its own optimiser and loader, so it cannot train under "
                 "'privacy'. Write the loop yourself, with peerward.join and peer.make_private."
             )
+        if args.load_best_model_at_end and (
+            settings.closing_rounds or settings.study.early_stopping
+        ):
+            logger().warning(
+                "warning: load_best_model_at_end picks this site's own best model, and the sites "
+                "then close on one model, which takes its place. For the best round of all sites, "
+                "set early_stopping instead."
+            )
+        self._names = partial(_names_at, settings)
         if self.peer:
             # An earlier `train()` ended in an exception, of which a callback is not told.
             self.peer.close(finished=False)
@@ -79,6 +116,7 @@ class PeerCallback(TrainerCallback):
             loss=self._loss,
             logits=self._logits,
             keep=self._progress,
+            local=self._local,
             tokenizer=_tokenizer(parts.get("processing_class")),
         )
         if resumed and self._progress.step < resumed_at:
@@ -114,7 +152,7 @@ class PeerCallback(TrainerCallback):
         if self._replay:
             self._replay = None if self._replay.end_step(state, control) else self._replay
         elif self._every and (state.global_step % self._every == 0 or control.should_training_stop):
-            self._sync(state)
+            self._sync(args, state, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._replay:
@@ -122,19 +160,46 @@ class PeerCallback(TrainerCallback):
             return
         self._progress.epochs += state.global_step > self._began_at
         if not self._every:
-            self._sync(state)
+            self._sync(args, state, control)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        """The Trainer's timings are no scores."""
+        scores = {
+            name.removeprefix("eval_"): value
+            for name, value in (parts.get("metrics") or {}).items()
+            if name.startswith("eval_") and not name.endswith(_TIMINGS)
+            if isinstance(value, int | float) and is_score_name(name)
+        }
+        if self.peer and not self._replay:
+            self.peer.report(**dict(list(scores.items())[:MAX_SCORES]))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if not args.load_best_model_at_end:
-            self._sync(state)
+            self._sync(args, state, control)
         peer, self.peer = self.peer, None
         if peer:
             peer.close()
 
-    def _sync(self, state: Any) -> None:
+    def _sync(self, args: Any, state: Any, control: Any) -> None:
         if self.peer and state.global_step > self._progress.step:
             self._progress.step = state.global_step
             self.verdicts = self.peer.sync()
+            self._log(args, state, control, self.peer)
+            control.should_training_stop |= self.peer.should_stop
+
+    def _log(self, args: Any, state: Any, control: Any, peer: Peer) -> None:
+        """Gives the verdicts and all sites' scores to the loggers that `report_to` names, and to
+        the user's own. The progress bar's callback would print them after every round."""
+        names = self._names()
+        figures = verdict_figures(self.verdicts, names)
+        for site, scores in peer.scores.items():
+            place = name_of(site, names)
+            figures |= {tracker_key(place, "scores", key): each for key, each in scores.items()}
+        handler = self._handler
+        for callback in handler.callbacks if handler and figures else ():
+            if not isinstance(callback, _PRINTERS) and "Notebook" not in type(callback).__name__:
+                parts = {key: getattr(handler, key, None) for key in _PARTS}
+                callback.on_log(args, state, control, logs=dict(figures), **parts)
 
 
 class _Progress:
@@ -153,6 +218,20 @@ class _Progress:
         if self.step > self._resumed_at:
             for part, own in zip(self.parts, state["parts"], strict=True):
                 part.load_state_dict(own)
+
+
+def _calling_handler() -> CallbackHandler | None:
+    """A callback is told neither of its Trainer nor of the other callbacks, but their handler is
+    what calls it."""
+    frame = inspect.currentframe()
+    while frame and not isinstance(frame.f_locals.get("self"), CallbackHandler):
+        frame = frame.f_back
+    return frame.f_locals["self"] if frame else None
+
+
+def _names_at(settings: Settings) -> dict[int, str]:
+    heard = settings.id is not None and read_heard(node_folder(settings.out, settings.id))
+    return heard.names if heard else {}
 
 
 def _tokenizer(processor: Any) -> Any:

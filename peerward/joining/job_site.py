@@ -77,6 +77,20 @@ class JobSite(Peer):
     def rounds_done(self) -> int:
         return self._rounds_done
 
+    def report(self, /, **scores: float) -> None:
+        """Rank 0's scores are the site's."""
+        if self._peer:
+            self._peer.report(**scores)
+
+    @property
+    def scores(self) -> dict[int, dict[str, float]]:
+        """At the other ranks, they are those of the last `sync`."""
+        return self._peer.scores if self._peer else self._scores
+
+    @property
+    def should_stop(self) -> bool:
+        return self._should_stop
+
     def sync(self) -> dict[int, Verdict]:
         job, peer = self._job, self._peer
         if job is None:
@@ -109,6 +123,10 @@ class JobSite(Peer):
             peer and [peer.id, peer.neighbours, peer.round, peer.rounds_done]
         )
         self._neighbours = tuple(neighbours)
+        self._should_stop, scores = job.share_value(
+            peer and [peer.should_stop, list(peer.scores.items())]
+        )
+        self._scores: dict[int, dict[str, float]] = dict(scores)
 
     def _share_model(self, job: Job, load: Callable[[State], None]) -> None:
         schema = self._schema
@@ -127,6 +145,8 @@ class JobSite(Peer):
                 closing.callback(peer.close, finished)
             if job:
                 closing.callback(job.close)
-            if job and finished and self._closes:
+            if job and finished and (self._closes or self.should_stop):
                 job.together(lambda: peer.run_closing_rounds() if peer else None)
                 self._share_model(job, self._model.move_to)
+                if self.should_stop and self._schema.personal:
+                    self._share_kept(job)

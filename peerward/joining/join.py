@@ -2,20 +2,21 @@
 
 import atexit
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from peerward.core.addresses import require_free
 from peerward.core.attributes import reachable
 from peerward.core.errors import InputError, listed
 from peerward.core.log import logger
 from peerward.core.randomness import seeded
-from peerward.core.state import checksum
+from peerward.core.state import checksum, shared_parameters
 from peerward.defences.base import NodeContext, Rule
 from peerward.defences.lookup import (
     require_known_ids,
@@ -32,28 +33,40 @@ from peerward.joining.audit_batches import (
 from peerward.joining.folder import ORPHAN_SECONDS, hold_folder, mark_folder
 from peerward.joining.job_site import JobSite, RankGenerators
 from peerward.joining.live_model import LiveModel
+from peerward.joining.rank_statuses import swap_through
 from peerward.joining.ranks import Job
 from peerward.joining.resumption import Resumption
 from peerward.joining.script_hook import ScriptHook
 from peerward.joining.script_peer import ScriptParts, ScriptPeer
 from peerward.joining.settings import Settings, SiteArgument, read_settings
 from peerward.joining.wrappers import require_one_site, unwrap
-from peerward.net.addresses import require_free
 from peerward.net.codec import Codec
 from peerward.net.dist import DistTransport
 from peerward.net.mailbox import Mailbox
 from peerward.net.rendezvous import Ranks
-from peerward.net.transport import MemoryTransport, Transport
+from peerward.net.transport import Transport
 from peerward.peer.memory import Memory
 from peerward.peer.public import Peer
-from peerward.peer.spec import NodeSpec
-from peerward.peer.startup import Connect, check_defence, connect_site, model_agreement, start_node
+from peerward.peer.spec import NodeSpec, StudySpec
+from peerward.peer.startup import (
+    Connect,
+    check_defence,
+    connect_site,
+    model_agreement,
+    start_node,
+    unlinked,
+    without_classes_if_local,
+)
 from peerward.privacy.models import refuse_own_engine, refuse_scalers
 from peerward.privacy.script import PrivateLoop, check_script
+from peerward.runs.alone import scores_alone
 from peerward.runs.kept import Kept
 from peerward.runs.notices import SiteObserver
 from peerward.runs.record import node_folder
 from peerward.runs.store import Store
+from peerward.runs.trackers import Trackers
+from peerward.study.membership import Membership, names_in
+from peerward.study.names import with_names
 from peerward.tasks import meaning
 from peerward.tasks.base import Recipe
 from peerward.tasks.working_models import WorkingModels
@@ -72,17 +85,20 @@ def join(
     logits: Callable[[nn.Module, Any], Any] | Literal[False] | None = None,
     keep: Any = (),
     tokenizer: Any = None,
+    local: Sequence[str] | str | None = None,
 ) -> Peer:
     """Makes `model` a peer. Use the result in a `with` block, and call `sync()` once a round.
 
-    `site` is a site file or a dict of its keys. `audit` is batches of this node's own data, and
+    `site` is a site file, a study file or a dict of a site's keys.
+    `audit` is batches of this node's own data, and
     `loss(model, batch)` returns a scalar. `logits(model, batch)` turns on the checks for backdoors
     where they cannot be inferred, and `logits=False` says that the model is no classifier. `keep`
-    lists objects to checkpoint with the model, such as the optimiser. Raises InputError, before any
-    training, for whatever cannot work.
+    lists objects to checkpoint with the model, such as the optimiser. `local` has glob patterns
+    for the tensors that stay at this site. Raises InputError, before any training, for whatever
+    cannot work.
     """
     ranks = Ranks.find()
-    settings = read_settings(site, ranked=ranks is not None)
+    settings = read_settings(site, ranked=ranks is not None, local=local)
     model, distributed = unwrap(model)
     if distributed:
         require_one_site(settings.id)
@@ -119,7 +135,8 @@ class _Script:
     models: WorkingModels = field(init=False)
 
     def __post_init__(self) -> None:
-        self.models = WorkingModels(self.model, None, self.settings.network.max_value, True)
+        limit, local = self.settings.network.max_value, self.settings.study.local
+        self.models = WorkingModels(self.model, None, limit, borrowed=True, local=local)
         self.objects, own_generators = loop_state.kept_objects(self.keep)
         self.generators = loop_state.generators_of(self.models.device, self.audit, own_generators)
         schema = self.models.schema
@@ -127,7 +144,8 @@ class _Script:
         classes = meaning.of_classes(class_names_of(self.audit))
         self.agreement = classes | meaning.of_tokenizer(self.tokenizer)
         self.agreement |= model_agreement(self.model, schema, self.settings.network)
-        self.rest = loop_state.ModelRest(self.model, schema.local, self.agreement["model.frozen"])
+        self.agreement = without_classes_if_local(self.agreement, self.model, schema)
+        self.rest = loop_state.ModelRest(self.model, schema, self.agreement["model.frozen"])
         self.batches: list[Any] = []
 
     @property
@@ -140,21 +158,23 @@ class _Script:
         assert settings.id is not None
         if site is None:
             spec = self._spec(settings.id, (), generators)
-            return self._start(spec, _unlinked(settings.id), on_failure)
+            return self._start(spec, unlinked(settings.id), on_failure)
         folder = node_folder(settings.out, site.id)
         links = site.links(folder, lambda text: _warn(f"node {site.id} {text}"))
         if not links.has_roster:
             for text in warnings_of_ids(settings.defence, links.neighbours):
                 _warn(text)
-        spec = self._spec(site.id, links.neighbours, generators)
+        spec = self._spec(site.id, links.neighbours, generators, membership=links.membership)
         if site.listen:
             require_free(site.listen, ORPHAN_SECONDS * folder.exists())
-        first = checksum(p for p in self.model.parameters() if p.requires_grad)
+        first = checksum(shared_parameters(self.model, self.models.schema, trainable=True))
 
         def connect(codec: Codec, mailbox: Mailbox) -> Transport:
             # By now a checkpoint has said what the frozen weights were at the start of the run.
             agreement = self.agreement | {"model.frozen": self.rest.first}
-            return connect_site(links, agreement, logger().info, first)(codec, mailbox)
+            agreement |= settings.study.agreement()
+            say = links.naming(logger().info)
+            return connect_site(links, agreement, say, first)(codec, mailbox)
 
         return self._start(spec, connect, on_failure)
 
@@ -162,7 +182,7 @@ class _Script:
         require_known_ids(self.settings.defence, job.world)
         self._take_first_model(job)
         neighbours = self.settings.neighbours_of(job.rank, job.world)
-        spec = job.together(lambda: self._spec(job.rank, neighbours))
+        spec = job.together(lambda: self._spec(job.rank, neighbours, job=job))
 
         def connect(codec: Codec, mailbox: Mailbox) -> Transport:
             return DistTransport(job.rank, neighbours, codec, mailbox, job.store, fragile=True)
@@ -199,14 +219,16 @@ class _Script:
             for tensor in tensors.values():
                 tensor.copy_(job.share(tensor))
             self.live.reset_to(self.models.schema.read(self.model))
-            frozen = checksum(p for p in self.model.parameters() if not p.requires_grad)
-            self.rest = loop_state.ModelRest(self.model, self.models.schema.local, frozen)
+            frozen = checksum(shared_parameters(self.model, self.models.schema, trainable=False))
+            self.rest = loop_state.ModelRest(self.model, self.models.schema, frozen)
 
     def _spec(
         self,
         node: int,
         neighbours: tuple[int, ...],
         generators: Any = None,
+        membership: Membership | None = None,
+        job: Job | None = None,
     ) -> NodeSpec:
         """Makes every check that needs neither the network nor the disk."""
         settings, models, rule = self.settings, self.models, self.settings.rule
@@ -224,7 +246,18 @@ class _Script:
             context = NodeContext(node, neighbours, defenders, recipe, models, lambda: data, secret)
             return rule(settings.defence, context), context
 
+        study = StudySpec(
+            settings.study,
+            membership,
+            is_private=bool(settings.privacy),
+            is_site=settings.site is not None,
+            alone=partial(scores_alone, settings.out, node),
+        )
+        if job:
+            swap = partial(swap_through, job.store, job.world)
+            study = replace(study, world=job.world, swap=swap)
         return NodeSpec(
+            study=study,
             id=node,
             neighbours=neighbours,
             role="defender" if node in defenders else "honest",
@@ -294,9 +327,16 @@ class _Script:
         if job:
             held.callback(job.close)
         together(lambda: held.enter_context(hold_folder(settings, spec.id)))
-        observer = SiteObserver(
-            lambda level, text: logger().log(level, f"node {spec.id}, {text}"), metrics
-        )
+        assert spec.study is not None
+        names = partial(names_in, spec.study.membership)
+
+        def say(level: int, text: str) -> None:
+            logger().log(level, with_names(f"node {spec.id}, {text}", names()))
+
+        home = node_folder(settings.out, spec.id)
+        trackers = together(lambda: Trackers(settings.study.trackers, home, names))
+        held.callback(trackers.close)
+        observer = SiteObserver(say, metrics, trackers=trackers)
         store = Store(node_folder(settings.out, spec.id), spec.id, settings.checkpoints, observer)
         held.enter_context(self.live.watch_optimisers())
         memory, parts = together(partial(self._restore, spec, store, self._resumption(), held))
@@ -356,7 +396,3 @@ def _warn(text: str) -> None:
 
 def _alone(work: Callable[[], Any]) -> Any:
     return work()
-
-
-def _unlinked(node: int) -> Connect:
-    return lambda codec, mailbox: MemoryTransport(node, (), codec, {node: mailbox})

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from peerward.core.errors import InputError
 from peerward.core.randomness import Generator, generators_in, global_generators
-from peerward.core.state import checksum, sum_of_bits
+from peerward.core.state import Schema, checksum, sum_of_bits
 from peerward.runs.earlier import upgraded_model_rest
 from peerward.runs.kept import Generators
 
@@ -36,14 +36,16 @@ def generators_of(device: torch.device, audit: Any, kept: list[Any]) -> Generato
 
 
 class ModelRest:
-    """The parts of a model that do not travel: gradients that are still being accumulated, buffers
+    """The parts of a model that do not travel: gradients that are still being accumulated, tensors
     that stay local, frozen weights that the script changes, such as a teacher's, and the checksum
     of the other frozen weights. `first` is the checksum of them all at the start of the run."""
 
-    def __init__(self, model: nn.Module, local: list[str], first: str) -> None:
-        self._model, self._local, self.first = model, local, first
+    def __init__(self, model: nn.Module, schema: Schema, first: str) -> None:
+        self._model, self._local, self.first = model, schema.local, first
         self._sums = {
-            name: sum_of_bits(p) for name, p in model.named_parameters() if not p.requires_grad
+            name: sum_of_bits(p)
+            for name, p in model.named_parameters()
+            if not p.requires_grad and name not in schema.personal
         }
         self._changed: set[str] = set()
         self._constant = first

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from peerward.core.errors import InputError, RunError, listed
-from peerward.core.events import Warned
+from peerward.core.errors import InputError, RunError, Unfinished, listed
+from peerward.core.events import Scored, Warned
 from peerward.core.files import remove
 from peerward.core.log import logger
 from peerward.core.rounding import Rounding
@@ -20,10 +20,12 @@ from peerward.core.verdict import Verdict
 from peerward.joining.script_hook import ScriptHook, holds_to_first_model, require_agreement
 from peerward.peer.node import Node
 from peerward.peer.public import Peer
+from peerward.peer.study import Study
 from peerward.privacy.models import refuse_own_engine
 from peerward.privacy.script import PrivateLoop
 from peerward.runs import script_model
 from peerward.runs.stored import UNFINISHED
+from peerward.study.names import with_names
 
 # `join` waits this long for the neighbours, so that a difference is named before any training.
 # If they start later, it is named by the first `sync`.
@@ -34,7 +36,7 @@ _FIRST_CONTACT = 15.0
 class ScriptParts:
     """What a script's peer has beside its node. `resources` are released when it closes, such as
     the folder's lock. `mark_folder` records the script's defence there. `had_closed` is whether
-    its checkpoint was made after the last closing round."""
+    its checkpoint was made after the last closing round that it may have."""
 
     module: nn.Module
     tokenizer: Any
@@ -57,6 +59,10 @@ class ScriptPeer(Peer):
         self._has_synced = False
         self._is_exportable = False
         self._is_closed = False
+        self._failure: str | None = None
+        self._has_concluded = False
+        personal = node.spec.models.personal.state_dict() if node.should_stop else {}
+        self._personal = {name: tensor.clone() for name, tensor in personal.items()}
         # A finished script that is run again must not wait for neighbours to close with.
         self._closed_after = self.rounds_done if parts.had_closed else 0
 
@@ -76,6 +82,24 @@ class ScriptPeer(Peer):
     def rounds_done(self) -> int:
         return self.node.memory.counter.rounds_done
 
+    @property
+    def _study(self) -> Study:
+        assert self.node.study is not None
+        return self.node.study
+
+    def report(self, /, **scores: float) -> None:
+        of_round = self._study.report(scores, self.node.finished)
+        self._store.note(Scored(None, None, None, 0, of_round))
+        self._store.flush()
+
+    @property
+    def scores(self) -> dict[int, dict[str, float]]:
+        return self._study.site.all_scores()
+
+    @property
+    def should_stop(self) -> bool:
+        return self.node.should_stop
+
     def meet_neighbours(self) -> None:
         self.node.resend()
         if holds_to_first_model(self.node):
@@ -87,8 +111,13 @@ class ScriptPeer(Peer):
     def sync(self) -> dict[int, Verdict]:
         if self._is_closed:
             raise RunError("This peer has been closed. Call sync() within its `with` block.")
-        self._before_round()
         node = self.node
+        if self._study.stop and self._study.stop.is_restored:
+            # A script that is run again may train once more before it asks `should_stop`.
+            self._model.reset_to(node.state)
+            node.spec.models.personal.load_state_dict(self._personal)
+            return {}
+        self._before_round()
         with self._model.auditing(), torch.inference_mode(False):
             # Neighbours that are past round 1 without this node have left its first model behind.
             node.begin_round(allowed_lag=0 if holds_to_first_model(node) else 1)
@@ -145,18 +174,21 @@ class ScriptPeer(Peer):
 
     def run_closing_rounds(self) -> None:
         """Training since the last `sync` gets a round of its own first, so that it is not lost."""
-        closing_rounds = self.node.spec.closing_rounds
-        if not closing_rounds or self._closed_after == self.rounds_done:
+        node = self.node
+        if self._has_concluded or not (node.spec.closing_rounds or self.should_stop):
             return
-        self.require_same_run()
-        self._model.require_unchanged()
-        if self._has_trained():
-            self.sync()
-        self._closed_after = self.rounds_done
-        with torch.inference_mode(False), self._model.auditing():
-            while self.node.finished.closing < closing_rounds:
-                self.node.begin_closing_round()
-                self._exchange()
+        if self._closed_after != self.rounds_done:
+            self.require_same_run()
+            self._model.require_unchanged()
+            if not self.should_stop and self._has_trained():
+                self.sync()
+            with torch.inference_mode(False), self._model.auditing():
+                node.return_to_best(self._model.move_to)
+                while not node.has_closed:
+                    node.begin_closing_round()
+                    self._exchange()
+        self._has_concluded = True
+        self._failure = node.conclude()
 
     def close(self, finished: bool = True) -> None:
         if self._is_closed:
@@ -177,10 +209,11 @@ class ScriptPeer(Peer):
                     f"which {self._store.folder} already held. For a new run, set 'out' to another "
                     "folder"
                 )
-            fails = finished and self.node.isolation
+            isolation = finished and self.node.isolation
             self._end(finished)
-        if fails:
-            raise RunError(f"Node {self.id} {fails}. Its model is in {self._store.folder}.")
+        if failure := f"Node {self.id} {isolation}." if isolation else self._failure:
+            text = with_names(failure, self._study.site.names)
+            raise RunError(f"{text} Its model is in {self._store.folder}.")
 
     def close_at_exit(self) -> None:
         """The interpreter sets `sys.last_value` when a script ends with an exception."""
@@ -189,7 +222,8 @@ class ScriptPeer(Peer):
         except (InputError, RunError) as error:
             sys.stdout.flush()
             logger().error(str(error))
-            os._exit(1)  # An exception at exit would leave the status at 0.
+            # An exception at exit would leave the status at 0.
+            os._exit(Unfinished.STATUS if isinstance(error, Unfinished) else 1)
 
     def _end(self, finished: bool) -> None:
         self._is_closed = True

@@ -2,22 +2,25 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from peerward.core.addresses import NodeId
 from peerward.core.errors import InputError, brief, unknown
 from peerward.core.options import Options, canonical, parse
 from peerward.core.seeds import derive
-from peerward.core.settings import Tree, merged, read_yaml
+from peerward.core.settings import Tree, merged
 from peerward.defences.base import Rule, RuleOptions
 from peerward.defences.lookup import rule_type
-from peerward.net.addresses import NodeId
 from peerward.net.messages import NetworkOptions
-from peerward.net.site import Site, default_out, parse_site, with_deadline
+from peerward.net.site import Site, parse_site, with_deadline
 from peerward.peer.options import NodeOptions
 from peerward.privacy.options import PrivacyOptions
+from peerward.runs import alone
+from peerward.study.options import StudyOptions
+from peerward.study.site_keys import read_site_file, with_study
 
 # A file written for `peerward node` serves too. The script does for itself what these keys set.
 _IGNORED = ("format", "task", "training", "evaluate", "device", "threads")
@@ -26,7 +29,7 @@ _GRAPH_DRAWS = 100
 SiteArgument = str | os.PathLike[str] | Mapping[str, Any] | None
 
 
-class _Common(NodeOptions):
+class _Common(NodeOptions, StudyOptions):
     out: Path
     graph: dict[str, Any] | None = None
 
@@ -46,6 +49,7 @@ class Settings:
     graph: dict[str, Any]
     closing_rounds: int
     privacy: PrivacyOptions | None
+    study: StudyOptions
 
     def neighbours_of(self, rank: int, world: int) -> tuple[int, ...]:
         """Among torchrun's ranks. Every rank draws the same graph from the seed."""
@@ -69,9 +73,13 @@ class Settings:
         return tuple(sorted(graph[rank]))
 
 
-def read_settings(site: SiteArgument, ranked: bool) -> Settings:
-    """`ranked` is whether this process is one rank of a job."""
-    tree = _read_tree(site)
+def read_settings(
+    site: SiteArgument, ranked: bool, local: Sequence[str] | str | None = None
+) -> Settings:
+    """`ranked` is whether this process is one rank of a job. `local` adds to the site's key."""
+    tree = with_study(_read_tree(site))
+    if os.environ.get(alone.VARIABLE):
+        tree = _without_neighbours(tree)
     known = {*Site.model_fields, *_Common.model_fields, "defence", *_IGNORED} - {"experiment"}
     for key in tree.keys() - known:
         raise unknown("key of a site", key, known - set(_IGNORED))
@@ -93,6 +101,7 @@ def read_settings(site: SiteArgument, ranked: bool) -> Settings:
         network = with_deadline(network)
     node = found.id if found else parse(_Id, {"id": own["id"]}).id if "id" in own else None
     graph = common.graph or {}
+    added = parse(StudyOptions, {"local": local or []}).local
     return Settings(
         node,
         found,
@@ -105,7 +114,15 @@ def read_settings(site: SiteArgument, ranked: bool) -> Settings:
         graph,
         common.closing_rounds,
         common.privacy,
+        common.model_copy(update={"local": [*common.local, *added]}),
     )
+
+
+def _without_neighbours(tree: Tree) -> Tree:
+    """The keys with which `peerward alone` runs a script."""
+    dropped = {*Site.model_fields, "closing_rounds", "trackers"} - {"id"}
+    own = {key: value for key, value in tree.items() if key not in dropped}
+    return own | {"defence": {"name": "alone"}, "out": alone.alone_folder(Path(tree["out"]))}
 
 
 class _Id(Options):
@@ -117,8 +134,7 @@ def _read_tree(site: SiteArgument) -> Tree:
         return {"out": Path.cwd() / "peerward-run"} | merged({}, site or {}, Path.cwd())
     if not isinstance(site, str | os.PathLike):
         raise InputError(f"The site is {brief(site)}. Give a file's path, or a dict of its keys.")
-    path = Path(site).expanduser()
-    return {"out": default_out(path)} | merged({}, read_yaml(path), path.parent)
+    return read_site_file(Path(site).expanduser())
 
 
 def _defence(raw: Any) -> tuple[type[Rule], RuleOptions]:

@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Mapping
+from glob import escape
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from peerward.lab.experiment import load_task
 from peerward.lab.setup import load_workload
 from peerward.runs import checkpoint, export, script_model
 from peerward.runs.earlier import description_in, has_stale_model
+from peerward.runs.kept import pack, unpack
 from peerward.runs.record import NodeRecord, node_folder
 from peerward.runs.stored import (
     CHECKPOINT,
@@ -34,6 +36,8 @@ from peerward.runs.stored import (
     UNFINISHED,
     read_json,
 )
+from peerward.study.heard_file import read_heard
+from peerward.study.names import name_of, with_names
 
 
 def export_model(run: Path, out: Path, node: int | None, changes: Mapping[str, Any]) -> str:
@@ -59,7 +63,11 @@ def export_model(run: Path, out: Path, node: int | None, changes: Mapping[str, A
         made.replace(out)
     last = saved["node"]["round"] if saved else _logged(home).rounds_done
     note = "" if is_final else f" Its run has not finished: this is the model after round {last}."
-    return f"Wrote the model of node {node} to {out}.{note} Load it with {how}."
+    if result := _logged(home).result:
+        note = f" {result.text}"
+    names = heard.names if (heard := read_heard(home)) else {}
+    name = name_of(node, names)
+    return f"Wrote the model of {name} to {out}.{with_names(note, names)} Load it with {how}."
 
 
 def _logged(home: Path) -> NodeRecord:
@@ -132,10 +140,12 @@ def _rebuild(
         model = build().eval()
     drawn = _drawn_at_random(model, build) if hasattr(model, "peft_config") else []
     if saved:
-        schema = Schema(model, experiment.network.max_value)
+        personal = unpack(saved["node"]["kept"].get("personal", pack({})))
+        schema = Schema(model, experiment.network.max_value, [escape(name) for name in personal])
         if schema.digest != saved["schema"]:
             raise InputError(f"The checkpoint in {home} does not fit the run's model.")
         schema.load(model, **saved["node"]["state"])
+        model.load_state_dict(personal, strict=False)
     else:
         _load_final(model, home / MODEL)
     out.mkdir()

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from peerward.core.errors import InputError, listed
+from peerward.core.events import Changed
 from peerward.core.files import make_folder, require_empty, write_json, write_text
 from peerward.core.settings import dump_yaml
 from peerward.defences.lookup import policy_of
@@ -25,22 +26,46 @@ _FREE_WITHIN = {
 _MAY_GROW = ("training.rounds", "closing_rounds")
 
 
-def check(out: Path, experiment: Experiment, resume: bool) -> None:
+# Each site chooses these for itself, so it may also choose again.
+_FREE_AT_A_SITE = ("defence.", "evaluate.", "training.lr", "training.epochs", "training.batch_size")
+
+
+def check(out: Path, experiment: Experiment, resume: bool, at_site: bool = False) -> list[Changed]:
+    """Returns the settings that a site has changed, beside those that its node logs by itself."""
+    changes = []
     if not resume:
         require_empty(out, "Choose another folder with --out, or go on from it with --resume.")
     elif (out / CONFIG).exists():
         before, now = binding(load(out / CONFIG)), binding(experiment)
         # Each node logs a change in these. They stay in `binding`, as all ranks must agree on them.
         before |= {f"defence.{key}": now[f"defence.{key}"] for key in policy_of(experiment.defence)}
+        may_change = at_site and _has_rounds_left(out, experiment)
         for key in before | now:
             is_longer = key in _MAY_GROW and now[key] > before[key]
-            if before.get(key) != now.get(key) and not is_longer:
+            if before.get(key) == now.get(key) or is_longer:
+                continue
+            if may_change and key.startswith(_FREE_AT_A_SITE):
+                # Another rule has other keys, which are no changes of their own.
+                changes += (
+                    [Changed(key, before[key], now[key])] if key in before and key in now else []
+                )
+            else:
                 raise InputError(
                     f"Cannot resume {out}: {key} was {before.get(key)!r} and is now "
                     f"{now.get(key)!r}. Use the same settings, or a new folder."
                 )
     elif out.is_file() or any(entry.suffix != ".partial" for entry in out.glob("*")):
         raise InputError(f"Cannot resume {out}: it is not a run folder, as it has no {CONFIG}.")
+    return changes
+
+
+def _has_rounds_left(out: Path, experiment: Experiment) -> bool:
+    if not (experiment.checkpoints and (out / PLAN).exists()):
+        return True
+    record = Record(out, read_json(out / PLAN)["nodes"], experiment.training.rounds)
+    record.refresh()
+    done = [node.rounds_done for node in record.nodes.values() if node.pid]
+    return not done or min(done) < record.rounds
 
 
 def check_budget(out: Path, experiment: Experiment) -> None:
@@ -74,12 +99,10 @@ def remark_on_resume(out: Path, experiment: Experiment, data: dict[str, Any]) ->
     has_changed = earlier and earlier["checksum"] not in (None, data["checksum"])
     if not (experiment.checkpoints and (out / PLAN).exists()):
         return None
-    record = Record(out, read_json(out / PLAN)["nodes"], experiment.training.rounds)
-    record.refresh()
-    done = [node.rounds_done for node in record.nodes.values() if node.pid]
-    if not done or min(done) < record.rounds:
+    if _has_rounds_left(out, experiment):
         return "warning: the data has changed since the checkpoint" if has_changed else None
-    text = f"Nothing is left to train: {out} holds all {record.rounds} rounds of an earlier run"
+    rounds = experiment.training.rounds
+    text = f"Nothing is left to train: {out} holds all {rounds} rounds of an earlier run"
     if has_changed:
         raise InputError(
             f"{text}, on other data. Use a new folder for a new run, or raise training.rounds to "

@@ -1,7 +1,7 @@
 """Loads and checks an experiment's data and model, and then starts its nodes."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,8 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from peerward.core.errors import unknown
+from peerward.core.events import Changed
 from peerward.core.machine import CPU, device_for
 from peerward.core.randomness import seeded
 from peerward.core.seeds import derive
@@ -28,8 +30,8 @@ from peerward.lab.private_setup import PrivateSetup
 from peerward.lab.trainer import Trainer
 from peerward.peer.hook import Hook
 from peerward.peer.memory import Memory
-from peerward.peer.spec import NodeSpec
-from peerward.peer.startup import Connect, model_agreement, start_node
+from peerward.peer.spec import NodeSpec, StudySpec
+from peerward.peer.startup import Connect, model_agreement, start_node, without_classes_if_local
 from peerward.runs.earlier import may_renumber, may_split_by_hash
 from peerward.runs.kept import Kept
 from peerward.runs.record import node_folder
@@ -90,10 +92,14 @@ def assignments(plan: Plan, workload: Workload) -> list[Assignment]:
 
 
 class Setup:
-    """Making one raises an InputError for anything that would stop a node in its first round."""
+    """Making one raises an InputError for anything that would stop a node in its first round.
+    Only a process with one node can have `local` tensors, as its nodes share one model."""
 
-    def __init__(self, experiment: Experiment, workload: Workload) -> None:
+    def __init__(
+        self, experiment: Experiment, workload: Workload, local: Sequence[str] = ()
+    ) -> None:
         self.experiment = experiment
+        self._local = local
         self.workload = workload
         self._shared: dict[torch.device, tuple[WorkingModels, State, Scorer]] = {}
         device_for(experiment.device, 0)
@@ -114,24 +120,39 @@ class Setup:
         """What the nodes on one device share: the models, the first state and the test set."""
         if device not in self._shared:
             limit = self.experiment.network.max_value
-            models = WorkingModels(self._build(device), self.workload.objective, limit)
+            models = WorkingModels(
+                self._build(device), self.workload.objective, limit, local=self._local
+            )
             evaluate, attack = self.experiment.evaluate, self.experiment.attack
             scorer = Scorer(models, self.workload, self.backdoor, evaluate, attack)
             self._shared[device] = models, models.schema.read(models.model), scorer
         return self._shared[device]
+
+    def require_score(self, name: str) -> None:
+        """Raises unless the task measures a score of this name."""
+        models, _, scorer = self._shared_on(CPU)
+        with seeded(0, CPU):
+            scored = scorer.measure(
+                models.model.eval(), self.workload.test[: scorer.options.sample]
+            )
+        names = [*scored["metrics"], *["accuracy"] * (scored["accuracy"] is not None)]
+        # A metric such as the AUC needs both classes among the test rows.
+        if name not in (*names, "auc"):
+            raise unknown("early_stopping.score", name, names)
 
     def agreement(self) -> dict[str, str]:
         """What a neighbour must share with this node. Values are JSON, or plain text."""
         experiment, models, task = self.experiment, self.models(CPU), self.workload.task
         of_task = {**self.workload.agreement, **(task.agreement() if task else {})}
         of_model = model_agreement(models.model, models.schema, experiment.network)
-        return {
+        agreement = {
             "task.name": experiment.task.name,
             **{key: _short(value) for key, value in of_task.items()},
             **{key: value for key, value in of_model.items() if key not in of_task},
             "training.same_init": json.dumps(experiment.training.same_init),
             "seed": str(experiment.seed),
         }
+        return without_classes_if_local(agreement, models.model, models.schema)
 
     def start(
         self,
@@ -141,6 +162,8 @@ class Setup:
         connect: Connect,
         secret: str | None = None,
         observer: Observer | None = None,
+        study: StudySpec | None = None,
+        changes: Sequence[Changed] = (),
     ) -> Trainer:
         """Starts a node from the run folder `out`, and returns its trainer."""
         experiment, me, own = self.experiment, assignment.node, self.workload.optimizer
@@ -156,7 +179,12 @@ class Setup:
         attack = (
             self._attack(assignment, models, audit_data()) if me in assignment.attackers else None
         )
+        kept: dict[str, Any] = dict(optimiser.parts()) if optimiser else {}
+        if models.personal:
+            kept["personal"] = models.personal
         spec = NodeSpec(
+            study=study,
+            changes=changes,
             id=me,
             neighbours=assignment.neighbours,
             role=assignment.role,
@@ -167,7 +195,7 @@ class Setup:
             seed=experiment.seed,
             network=experiment.network,
             last_round=recipe.rounds,
-            kept=Kept(optimiser.parts() if optimiser else {}),
+            kept=Kept(kept),
             description=self.workload.description,
             closing_rounds=experiment.closing_rounds,
             weights=assignment.weights,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from peerward.core.errors import Unfinished
 from peerward.core.events import Scored
 from peerward.core.seeds import derive
 from peerward.core.signals import Stopped
@@ -14,6 +15,7 @@ from peerward.lab.attacks.base import Attack
 from peerward.lab.evaluate import Scorer
 from peerward.peer.node import Node
 from peerward.privacy.trainer import PrivateTrainer
+from peerward.study.status import MAX_SCORES, is_score_name
 from peerward.tasks.base import Data, OwnOptimizer, Recipe, TrainingHook
 from peerward.tasks.training import Optimiser, train
 
@@ -35,8 +37,9 @@ class Trainer:
     def attacker(self) -> Attacker | None:
         return self.node.hook if isinstance(self.node.hook, Attacker) else None
 
-    def run(self) -> None:
-        """Runs every round that is left, and then closes the node.
+    def run(self) -> str | None:
+        """Runs every round that is left, and then closes the node. Returns what is wrong, if it is
+        a site that has not ended with the others' model.
 
         After a failure the node says no goodbye. Its neighbours would go on without it, and a run
         that is started again would then not reach the same bits.
@@ -45,15 +48,28 @@ class Trainer:
         try:
             while not self.has_finished:
                 self.run_round()
-        except (Stopped, KeyboardInterrupt):
+            failure = self._conclude()
+        except (Stopped, KeyboardInterrupt, Unfinished):
             self.node.record_end(finished=False)
             raise
         self.close()
+        return failure
+
+    def _conclude(self) -> str | None:
+        """A site does not know beforehand which round is its last, so it is scored here."""
+        node = self.node
+        node.return_to_best()
+        if node.study and (node.study.closing or node.should_stop):
+            self._score(whole=True)
+        return node.conclude()
 
     @property
     def has_finished(self) -> bool:
-        finished, spec = self.node.finished, self.node.spec
-        return finished.round >= self.recipe.rounds and finished.closing >= spec.closing_rounds
+        return self._has_trained and self.node.has_closed
+
+    @property
+    def _has_trained(self) -> bool:
+        return self.node.finished.round >= self.recipe.rounds or self.node.should_stop
 
     def run_round(self) -> None:
         self.begin_and_train()
@@ -62,8 +78,9 @@ class Trainer:
 
     def begin_and_train(self) -> None:
         node = self.node
-        closes = node.finished.round >= self.recipe.rounds
+        closes = self._has_trained
         if closes:
+            node.return_to_best()
             node.begin_closing_round()
         else:
             node.begin_round()
@@ -108,6 +125,7 @@ class Trainer:
         loss = train(
             models.objective, model, self.data, recipe, hook, number, seed, frozen, optimiser
         )
+        models.personal.take_from(model)
         return models.schema.read(model), loss
 
     def _train_privately(self, private: PrivateTrainer, number: int) -> None:
@@ -119,20 +137,31 @@ class Trainer:
         with node.phase("train"):
             model = self._loaded_model()
             private.train(model, number)
+        node.spec.models.personal.take_from(model)
         node.take_update(node.schema.read(model))
 
     def evaluate(self) -> None:
         """Scores the model if that is due. The last closing round is scored as the last round,
         whose score it replaces."""
         node, at = self.node, self.node.current
-        if 0 < at.closing < node.spec.closing_rounds:
+        if at.closing and (
+            at.closing < node.spec.closing_rounds or (node.study and node.study.closing)
+        ):
             return
         is_last = at.round == self.recipe.rounds
         is_honest = self.attacker is None
         if is_last or (is_honest and at.round % self.scorer.options.every == 0):
-            with node.phase("evaluate"):
-                scores = self.scorer.score(self._loaded_model(), whole=is_last and is_honest)
-            node.store.note(Scored(**scores))
+            self._score(whole=is_last and is_honest)
+
+    def _score(self, whole: bool) -> None:
+        node = self.node
+        with node.phase("evaluate"):
+            scored = Scored(**self.scorer.score(self._loaded_model(), whole))
+        node.store.note(scored)
+        if node.study:
+            accuracy = {} if scored.accuracy is None else {"accuracy": scored.accuracy}
+            named = [each for each in (accuracy | scored.metrics).items() if is_score_name(each[0])]
+            node.study.report(dict(named[:MAX_SCORES]), node.current)
 
     def _loaded_model(self) -> nn.Module:
         return self.node.spec.models.load(self.node.state.vector, self.node.state.extras)

@@ -20,12 +20,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from peerward.core.addresses import is_loopback
 from peerward.core.errors import InputError, RunError, brief, unknown
 from peerward.core.machine import check_nccl, device_for, keep_freed_memory, start_device
 from peerward.core.state import Schema
 from peerward.launch.processes import cluster, link_locally
-from peerward.net.addresses import is_loopback
-from peerward.net.certificates import Credentials, load_credentials, make_cluster, node_name
 from peerward.net.codec import Codec
 from peerward.net.dist import DistTransport
 from peerward.net.mailbox import Mailbox
@@ -33,6 +32,7 @@ from peerward.net.messages import Message, NetworkOptions
 from peerward.net.rendezvous import Ranks, Rendezvous
 from peerward.net.rpc.transport import GrpcTransport
 from peerward.net.transport import Transport
+from peerward.study.certificates import Credentials, load_credentials, make_cluster, node_name
 
 TRANSPORTS = ("grpc", "grpc-tls", "gloo", "nccl")
 _WARM_UP = 2

@@ -10,7 +10,7 @@ from peerward.core.settings import dump_yaml
 from peerward.lab.experiment import Experiment
 from peerward.lab.plan import make_plan
 from peerward.lab.setup import Setup, assignments, load_workload
-from peerward.net.certificates import make_cluster, node_name
+from peerward.study.certificates import make_cluster, node_name
 
 PORT, METRICS_PORT = 7400, 9400
 _HOME = "/site"

@@ -18,13 +18,13 @@ from peerward.core.machine import start_device, threads_for
 from peerward.lab.setup import Assignment, Setup
 from peerward.launch.children import Child, Children
 from peerward.launch.progress import Progress
-from peerward.net.certificates import Credentials
 from peerward.net.codec import Codec
 from peerward.net.dist import DistTransport
 from peerward.net.mailbox import Mailbox
 from peerward.net.messages import NetworkOptions
 from peerward.net.rpc.transport import GrpcTransport
 from peerward.net.transport import Transport
+from peerward.study.certificates import Credentials
 
 
 def link_locally(

@@ -4,7 +4,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -71,7 +71,16 @@ def _run_cells(cells: list[Cell], out: Path, jobs: int | None, say: Callable[[st
         shown = figures(summary) | {"attack success": percent(summary["attack_success"])}
         say(f"{cell.name}: {in_words(shown, ', ')}")
 
-    with Children() as group:
+    def conclude() -> None:
+        """It also runs after an interruption, so that the finished cells can be read."""
+        unfinished = (cell.key for cell in unique if not _finished(homes[cell.key]))
+        _write_index(out, cells, homes, dict.fromkeys(unfinished, "it has not finished") | errors)
+        say(write_tables(out))
+        say(f"report: {write_report(out)}")
+
+    with ExitStack() as stack:
+        stack.callback(conclude)
+        group = stack.enter_context(Children())
         while due or running:
             for slot, (cell, child) in list(running.items()):
                 if child.ended():
@@ -92,9 +101,6 @@ def _run_cells(cells: list[Cell], out: Path, jobs: int | None, say: Callable[[st
                 work = partial(_run_cell, cell, homes[cell.key], workload, gpu)
                 running[free[0]] = cell, group.fork(work)
             time.sleep(0.1)
-    _write_index(out, cells, homes, errors)
-    say(write_tables(out))
-    say(f"report: {write_report(out)}")
     if errors:
         raise RunError(
             f"{len(errors)} of {len(cells)} cells failed. Run again to retry only those."

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from peerward.core.refusal import Refused
 from peerward.core.state import Schema, State, blank
 from peerward.net.copies import Copies
 from peerward.net.messages import Form, Message, NetworkOptions
 from peerward.net.peer_pb2 import Header
-from peerward.net.refusal import Refused
 
 
 class Codec:
@@ -90,7 +90,7 @@ class Codec:
             assert self.copies is not None
             parts = header.form, header.base, payload.cpu().numpy()
             state = self.checked(self.copies.apply(sender, *parts))
-        return Message(sender, header.round, state, is_copy=is_copy)
+        return Message(sender, header.round, state, is_copy=is_copy, scores=header.scores)
 
 
 class ReceiveBuffer:

@@ -15,10 +15,10 @@ import torch
 import xxhash
 from torch import Tensor
 
+from peerward.core.refusal import Refused
 from peerward.core.state import Schema
 from peerward.net import quantiser
 from peerward.net.messages import Change, Form
-from peerward.net.refusal import Refused
 
 
 @dataclass(frozen=True, eq=False)

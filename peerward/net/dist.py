@@ -19,13 +19,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from peerward.core.errors import RunError, listed
+from peerward.core.refusal import Refused
 from peerward.net.codec import Codec, ReceiveBuffer
 from peerward.net.communicator import Communicator
 from peerward.net.liveness import State
 from peerward.net.mailbox import Mailbox
 from peerward.net.messages import Collected, Form, Message
 from peerward.net.peer_pb2 import Header
-from peerward.net.refusal import Refused
 from peerward.net.transport import Transport
 
 # A frame starts with the length of its header, or with one of these. Where there is a deadline, a
@@ -76,7 +76,7 @@ class DistTransport(Transport):
     def publish(self, message: Message) -> None:
         @cache
         def framed(whole: bool) -> tuple[Tensor, Tensor | None]:
-            header, payload = Header(round=message.round), None
+            header, payload = Header(round=message.round, scores=message.scores), None
             if change := message.change:
                 whole = whole or change.payload is None
                 header.form, header.base = Form.COPY if whole else Form.CHANGE, change.base

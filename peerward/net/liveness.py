@@ -7,7 +7,8 @@ A node waits for a neighbour's message only while that neighbour is STARTING, UP
 - LATE means that the neighbour is alive and has missed a deadline. Waiting again would cost every
   later round the same time, so the node does not wait until the neighbour has sent something.
 - RETURNING is a late neighbour's second chance. It is timed like UP, but gets no grace.
-- DOWN means that the neighbour does not answer, or has said goodbye.
+- DOWN means that the neighbour does not answer, or has left in the middle of the run.
+- FINISHED means that it has done all its rounds. Its silence is then no failure.
 
 A neighbour that is UP may be held up by a slow node of its own. While it is still in the round
 before, up to one more deadline is not counted against it. Without that grace, the delay from one
@@ -21,21 +22,23 @@ from enum import Enum
 
 from peerward.net.messages import NetworkOptions
 
-State = Enum("State", "STARTING UP LATE RETURNING DOWN")
-Cause = Enum("Cause", "GREETING MESSAGE IN_TIME DEADLINE UNREACHABLE GOODBYE STARTUP_OVER")
+State = Enum("State", "STARTING UP LATE RETURNING DOWN FINISHED")
+Cause = Enum("Cause", "GREETING MESSAGE IN_TIME DEADLINE UNREACHABLE GOODBYE FINISH STARTUP_OVER")
 
-_LOST = {Cause.UNREACHABLE: State.DOWN, Cause.GOODBYE: State.DOWN}
+_LOST = {Cause.UNREACHABLE: State.DOWN, Cause.GOODBYE: State.DOWN, Cause.FINISH: State.FINISHED}
 # A cause that a state does not list leaves it as it is.
 TRANSITIONS: dict[State, dict[Cause, State]] = {
     State.STARTING: {
         Cause.GREETING: State.UP,
         Cause.STARTUP_OVER: State.UP,
         Cause.GOODBYE: State.DOWN,
+        Cause.FINISH: State.FINISHED,
     },
     State.UP: {Cause.DEADLINE: State.LATE, **_LOST},
     State.LATE: {Cause.MESSAGE: State.RETURNING, **_LOST},
     State.RETURNING: {Cause.IN_TIME: State.UP, Cause.DEADLINE: State.LATE, **_LOST},
-    State.DOWN: {Cause.GREETING: State.UP},
+    State.DOWN: {Cause.GREETING: State.UP, Cause.FINISH: State.FINISHED},
+    State.FINISHED: {Cause.GREETING: State.UP},
 }
 # A node that has not come up holds a node n edges away in round n. Word of it travels this far.
 MAX_HOPS = 8
@@ -87,7 +90,7 @@ class Liveness:
 
     def wait(self, seconds: float, number: int) -> None:
         """The node has waited this much longer for the neighbour's message of round `number`."""
-        if self.state is State.STARTING:
+        if self.state in (State.STARTING, State.DOWN, State.FINISHED):
             return
         self.silence += seconds
         deadline = self.options.deadline
@@ -105,4 +108,4 @@ class Liveness:
 
     @property
     def why_not_awaited(self) -> str | None:
-        return {State.LATE: "late", State.DOWN: "down"}.get(self.state)
+        return {State.LATE: "late", State.DOWN: "down", State.FINISHED: "finished"}.get(self.state)

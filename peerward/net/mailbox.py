@@ -11,12 +11,13 @@ from contextlib import contextmanager
 
 import torch
 
-from peerward.core.errors import RunError
+from peerward.core.errors import RunError, Unfinished, listed
 from peerward.core.events import Dropped, Event
+from peerward.core.refusal import Refused
 from peerward.net.liveness import Cause
 from peerward.net.messages import Collected, Message, NetworkOptions
-from peerward.net.refusal import Refused
 from peerward.net.waiting import Arrivals, WaitPolicy
+from peerward.study.run_identity import RunIdentity
 
 _TICK = 0.25
 # Refusals are counted by sender and reason, under at most this many of those pairs at a time.
@@ -41,6 +42,7 @@ class Mailbox:
         self.bytes_received = 0
         # A finished run that goes on is started by hand at each site, as a new one is.
         self.is_extension = False
+        self.run = RunIdentity(0)
         self._clock = clock
         self._members = set(neighbours)
         self._settled: dict[tuple[int, int], Message | None] = {}
@@ -249,7 +251,7 @@ class Mailbox:
             with self._changed:
                 if self._failure:
                     raise RunError(self._failure)
-                if not self.pending(senders):
+                if not self.must_wait(senders):
                     return self._outcome(senders)
                 began = self._clock()
                 self._changed.wait(min(_TICK, self.policy.grace_left or _TICK))
@@ -257,6 +259,20 @@ class Mailbox:
                 self.wait(min(self._clock() - began, 4 * _TICK))
             if tick:
                 tick(self.policy.awaited)
+
+    def must_wait(self, senders: Collection[int]) -> bool:
+        """Raises once the node has been paused for `network.startup` in this round."""
+        with self._changed:
+            policy, awaited = self.policy, self.pending(senders)
+            if policy.is_paused and policy.paused_for >= self.options.startup:
+                lacking = f"node {listed(sorted(awaited))}" if awaited else "more sites"
+                raise Unfinished(
+                    f"Node {self.run.node} stops unfinished. It has waited for {lacking} for "
+                    f"{self.options.startup:g} s, as 'attendance' asks for {policy.attendance} "
+                    "sites. Finished rounds are safe. Resume it when the others are up, or lower "
+                    "'attendance'."
+                )
+            return bool(awaited) or policy.is_paused
 
     def pending(self, senders: Collection[int]) -> frozenset[int]:
         """Those of the senders that are still waited for in this round."""

@@ -68,7 +68,8 @@ class Message:
     """A node with no state to send still sends a message, so that nobody waits for it.
 
     A message that is sent may have a `change`. One that has come over a compact link holds the
-    sender's copy in place of its state, and `is_copy`.
+    sender's copy in place of its state, and `is_copy`. `scores` are passed on for early stopping.
+    A message `is_repeat` if it is sent again after a restart.
     """
 
     sender: int
@@ -76,11 +77,13 @@ class Message:
     state: State | None
     change: Change | None = None
     is_copy: bool = False
+    scores: bytes = b""
+    is_repeat: bool = False
 
 
 @dataclass(frozen=True)
 class Collected:
-    """`missing` says why each of the others did not arrive: late, down or invalid.
+    """`missing` says why each of the others did not arrive: late, down, finished or invalid.
 
     Under a quorum, a message may be of an earlier round.
     """

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17peerward/net/peer.proto\x12\x0bpeerward.v1\"\x8f\x02\n\x08Greeting\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0e\n\x06sender\x18\x02 \x01(\r\x12\x35\n\x08settings\x18\x03 \x03(\x0b\x32#.peerward.v1.Greeting.SettingsEntry\x12\r\n\x05round\x18\x04 \x01(\r\x12\x0c\n\x04\x62oot\x18\x06 \x01(\x06\x12\x0f\n\x07leaving\x18\x07 \x01(\x08\x12\x15\n\rstarting_hops\x18\x08 \x01(\r\x12\x10\n\x08\x66\x65\x61tures\x18\t \x03(\t\x12\x0e\n\x06roster\x18\n \x01(\r\x12\x0c\n\x04pull\x18\x0b \x01(\x08\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01J\x04\x08\x05\x10\x06\"\xfd\x01\n\x06Header\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0e\n\x06sender\x18\x02 \x01(\r\x12\x33\n\x08settings\x18\x03 \x03(\x0b\x32!.peerward.v1.Header.SettingsEntry\x12\r\n\x05round\x18\x04 \x01(\r\x12\x0c\n\x04size\x18\x05 \x01(\x04\x12\x10\n\x08\x63hecksum\x18\x06 \x01(\x06\x12\x10\n\x08\x66\x65\x61tures\x18\x08 \x03(\t\x12\x0c\n\x04\x66orm\x18\t \x01(\r\x12\x0c\n\x04\x62\x61se\x18\n \x01(\x06\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01J\x04\x08\x07\x10\x08R\x08\x65vidence\"\x1c\n\x0cSignedRoster\x12\x0c\n\x04\x66ile\x18\x01 \x01(\x0c\"*\n\x07Receipt\x12\x0f\n\x07refusal\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t2\xf0\x01\n\x04Peer\x12\x35\n\x05Greet\x12\x15.peerward.v1.Greeting\x1a\x15.peerward.v1.Greeting\x12\x35\n\x04Push\x12\x13.peerward.v1.Header\x1a\x14.peerward.v1.Receipt(\x01\x30\x01\x12\x35\n\x04Pull\x12\x14.peerward.v1.Receipt\x1a\x13.peerward.v1.Header(\x01\x30\x01\x12\x43\n\x0bSwapRosters\x12\x19.peerward.v1.SignedRoster\x1a\x19.peerward.v1.SignedRosterb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17peerward/net/peer.proto\x12\x0bpeerward.v1\"\xde\x02\n\x08Greeting\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0e\n\x06sender\x18\x02 \x01(\r\x12\x35\n\x08settings\x18\x03 \x03(\x0b\x32#.peerward.v1.Greeting.SettingsEntry\x12\r\n\x05round\x18\x04 \x01(\r\x12\x0c\n\x04\x62oot\x18\x06 \x01(\x06\x12\x0f\n\x07leaving\x18\x07 \x01(\x08\x12\x15\n\rstarting_hops\x18\x08 \x01(\r\x12\x10\n\x08\x66\x65\x61tures\x18\t \x03(\t\x12\x0e\n\x06roster\x18\n \x01(\r\x12\x0c\n\x04pull\x18\x0b \x01(\x08\x12\x0b\n\x03run\x18\x0c \x01(\t\x12\x13\n\x0bincarnation\x18\r \x01(\x06\x12\x10\n\x08\x66inished\x18\x0e \x01(\x08\x12\x19\n\x11\x66inished_receiver\x18\x0f \x01(\x06\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01J\x04\x08\x05\x10\x06\"\xbf\x02\n\x06Header\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0e\n\x06sender\x18\x02 \x01(\r\x12\x33\n\x08settings\x18\x03 \x03(\x0b\x32!.peerward.v1.Header.SettingsEntry\x12\r\n\x05round\x18\x04 \x01(\r\x12\x0c\n\x04size\x18\x05 \x01(\x04\x12\x10\n\x08\x63hecksum\x18\x06 \x01(\x06\x12\x10\n\x08\x66\x65\x61tures\x18\x08 \x03(\t\x12\x0c\n\x04\x66orm\x18\t \x01(\r\x12\x0c\n\x04\x62\x61se\x18\n \x01(\x06\x12\x0b\n\x03run\x18\x0b \x01(\t\x12\x13\n\x0bincarnation\x18\x0c \x01(\x06\x12\x0e\n\x06scores\x18\r \x01(\x0c\x12\x0e\n\x06repeat\x18\x0e \x01(\x08\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01J\x04\x08\x07\x10\x08R\x08\x65vidence\"\x1c\n\x0cSignedRoster\x12\x0c\n\x04\x66ile\x18\x01 \x01(\x0c\"\xda\x01\n\x08Statuses\x12\x0e\n\x06sender\x18\x01 \x01(\r\x12\x0b\n\x03run\x18\x02 \x01(\t\x12\x13\n\x0bincarnation\x18\x03 \x01(\x06\x12\x35\n\x08versions\x18\x04 \x03(\x0b\x32#.peerward.v1.Statuses.VersionsEntry\x12\x10\n\x08statuses\x18\x05 \x01(\x0c\x12\x15\n\x08\x63hecksum\x18\x06 \x01(\x06H\x00\x88\x01\x01\x1a/\n\rVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\x0b\n\t_checksum\"*\n\x07Receipt\x12\x0f\n\x07refusal\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t2\xae\x02\n\x04Peer\x12\x35\n\x05Greet\x12\x15.peerward.v1.Greeting\x1a\x15.peerward.v1.Greeting\x12\x35\n\x04Push\x12\x13.peerward.v1.Header\x1a\x14.peerward.v1.Receipt(\x01\x30\x01\x12\x35\n\x04Pull\x12\x14.peerward.v1.Receipt\x1a\x13.peerward.v1.Header(\x01\x30\x01\x12\x43\n\x0bSwapRosters\x12\x19.peerward.v1.SignedRoster\x1a\x19.peerward.v1.SignedRoster\x12<\n\x0cSwapStatuses\x12\x15.peerward.v1.Statuses\x1a\x15.peerward.v1.Statusesb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,18 +35,24 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GREETING_SETTINGSENTRY']._serialized_options = b'8\001'
   _globals['_HEADER_SETTINGSENTRY']._loaded_options = None
   _globals['_HEADER_SETTINGSENTRY']._serialized_options = b'8\001'
+  _globals['_STATUSES_VERSIONSENTRY']._loaded_options = None
+  _globals['_STATUSES_VERSIONSENTRY']._serialized_options = b'8\001'
   _globals['_GREETING']._serialized_start=41
-  _globals['_GREETING']._serialized_end=312
-  _globals['_GREETING_SETTINGSENTRY']._serialized_start=259
-  _globals['_GREETING_SETTINGSENTRY']._serialized_end=306
-  _globals['_HEADER']._serialized_start=315
-  _globals['_HEADER']._serialized_end=568
-  _globals['_HEADER_SETTINGSENTRY']._serialized_start=259
-  _globals['_HEADER_SETTINGSENTRY']._serialized_end=306
-  _globals['_SIGNEDROSTER']._serialized_start=570
-  _globals['_SIGNEDROSTER']._serialized_end=598
-  _globals['_RECEIPT']._serialized_start=600
-  _globals['_RECEIPT']._serialized_end=642
-  _globals['_PEER']._serialized_start=645
-  _globals['_PEER']._serialized_end=885
+  _globals['_GREETING']._serialized_end=391
+  _globals['_GREETING_SETTINGSENTRY']._serialized_start=338
+  _globals['_GREETING_SETTINGSENTRY']._serialized_end=385
+  _globals['_HEADER']._serialized_start=394
+  _globals['_HEADER']._serialized_end=713
+  _globals['_HEADER_SETTINGSENTRY']._serialized_start=338
+  _globals['_HEADER_SETTINGSENTRY']._serialized_end=385
+  _globals['_SIGNEDROSTER']._serialized_start=715
+  _globals['_SIGNEDROSTER']._serialized_end=743
+  _globals['_STATUSES']._serialized_start=746
+  _globals['_STATUSES']._serialized_end=964
+  _globals['_STATUSES_VERSIONSENTRY']._serialized_start=904
+  _globals['_STATUSES_VERSIONSENTRY']._serialized_end=951
+  _globals['_RECEIPT']._serialized_start=966
+  _globals['_RECEIPT']._serialized_end=1008
+  _globals['_PEER']._serialized_start=1011
+  _globals['_PEER']._serialized_end=1313
 # @@protoc_insertion_point(module_scope)

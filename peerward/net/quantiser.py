@@ -11,7 +11,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from peerward.net.refusal import Refused
+from peerward.core.refusal import Refused
 
 # With zstd's overhead, this keeps a change under a twentieth of a float32 state.
 _BITS = 1.5

@@ -6,11 +6,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from peerward.core.errors import InputError, listed
-from peerward.core.options import Options, Positive, parse
-from peerward.core.settings import Tree, merged, read_yaml
-from peerward.net import roster
-from peerward.net.addresses import (
+from peerward.core.addresses import (
     INBOUND,
     MAX_NEIGHBOURS,
     Address,
@@ -19,9 +15,16 @@ from peerward.net.addresses import (
     Proxy,
     is_loopback,
 )
-from peerward.net.certificates import Credentials, load_credentials
-from peerward.net.membership import Membership
+from peerward.core.errors import InputError, brief, listed
+from peerward.core.options import Options, Positive, parse
+from peerward.core.settings import Tree, merged
 from peerward.net.messages import NetworkOptions
+from peerward.study import roster
+from peerward.study.certificates import Credentials, load_credentials
+from peerward.study.membership import Membership, names_in
+from peerward.study.names import with_names
+from peerward.study.site_keys import read_site_file, with_study
+from peerward.study.study_file import read_study, roster_in
 
 _DEADLINE = 600.0
 
@@ -43,6 +46,7 @@ class Site(Options):
     proxy: Proxy | None = None
     consortium: str | None = None
     roster: Path | None = None
+    study: Path | None = None
     weights: dict[NodeId, Positive] = Field(default_factory=dict)
     out: Path
     tls: Tls | None = None
@@ -73,8 +77,15 @@ class Site(Options):
         if credentials and self.tls:
             if self.roster and not self.roster.is_file():
                 raise InputError(f"The roster {self.roster} is no file. Check the path.")
-            files = self.roster or self.tls.folder / roster.FILE, folder / roster.FILE
-            membership = Membership(self.id, credentials, self.consortium, *files, self.tls.folder)
+            membership = Membership(
+                self.id,
+                credentials,
+                self.consortium,
+                watched=self.study or self.roster or self.tls.folder / roster.FILE,
+                kept=folder / roster.FILE,
+                keys=self.tls.folder,
+                read_watched=roster_in if self.study else None,
+            )
             membership.warn = warn
             membership.look_for_file()
             if reason := membership.exclusion():
@@ -110,6 +121,21 @@ class Links:
         return tuple(sorted(self.addresses))
 
     @property
+    def introduction(self) -> str | None:
+        """What a site of a study is told at its start."""
+        if not self.site.study:
+            return None
+        study = read_study(self.site.study)
+        return (
+            f"node {self.site.id} is one of the {len(study.roster.members)} sites of "
+            f"{brief(study.name)}. The study's fingerprint is {study.fingerprint}"
+        )
+
+    def naming(self, say: Callable[[str], None]) -> Callable[[str], None]:
+        """`say`, with the sites' names in place of their ids."""
+        return lambda text: say(with_names(text, names_in(self.membership)))
+
+    @property
     def has_roster(self) -> bool:
         """Whether a roster decides the neighbours, which may then change while the site runs."""
         return bool(self.site.consortium or (self.membership and self.membership.roster))
@@ -117,9 +143,8 @@ class Links:
 
 def load_site(path: Path, changes: Tree) -> tuple[Site, Tree]:
     """The site's own keys, and the rest, which are an experiment's."""
-    tree = merged(merged({}, read_yaml(path), path.parent), changes, Path.cwd())
+    tree = with_study(merged(read_site_file(path), changes, Path.cwd()))
     own = {key: tree.pop(key) for key in Site.model_fields if key in tree}
-    own.setdefault("out", default_out(path))
     return parse_site(own), tree
 
 
@@ -130,7 +155,3 @@ def parse_site(keys: Tree) -> Site:
     if (site.roster or site.consortium) and not site.tls:
         raise InputError("A roster is checked against the authority's certificate. Set tls.folder.")
     return site
-
-
-def default_out(path: Path) -> Path:
-    return path.absolute().parent / f"{path.stem}-run"

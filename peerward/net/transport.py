@@ -8,6 +8,7 @@ from functools import cache
 from peerward.net.codec import Codec
 from peerward.net.mailbox import Mailbox
 from peerward.net.messages import Collected, Message
+from peerward.study.board import Board
 
 
 class Transport(ABC):
@@ -47,6 +48,12 @@ class Transport(ABC):
     def exclusion(self) -> str | None:
         """What the neighbours say, if they all say that this node is no member any more."""
         return None
+
+    def share(self, board: Board) -> None:  # noqa: B027
+        """From now on it swaps this board's statuses with the neighbours, where it can."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Tells the neighbours that this node has done all its rounds, once they have them."""
 
     def bytes_sent(self) -> int:
         """So far, with what is on its way to a neighbour that answers."""

@@ -3,16 +3,18 @@
 A node waits for a neighbour's message until one of these holds:
 
 - The message has come, whether or not it is usable.
-- The neighbour is late or down. `liveness.py` says when it is.
+- The neighbour is late, down or finished. `liveness.py` says when it is.
 - The neighbour has gone past this round, so that no message for it will come.
 - A quorum of the trusted neighbours has arrived, and the grace after that is over.
 
 A neighbour that has been given up is not waited for again in that round. While sites are still
 being started, no clock runs against one that has not come up.
+
+A site gives up nobody while too few sites are training or have finished. It is then *paused*.
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from peerward.net.liveness import MAX_HOPS, Cause, Liveness, State
@@ -45,6 +47,8 @@ class Neighbour:
     accepted: int = 0
     # It will send nothing more for rounds up to this one.
     passed: int = 0
+    # This is the round that it was in when it was first heard, or 0 if it never was.
+    first_position: int = 0
 
     def has_passed(self, number: int) -> None:
         self.passed = max(self.passed, number)
@@ -59,7 +63,7 @@ class WaitPolicy:
         # This is replaced and never edited, as other threads read it without a lock.
         self.neighbours = {node: Neighbour(Liveness(options)) for node in neighbours}
         self.awaited: frozenset[int] = frozenset()
-        # This says why each is no longer waited for in this round: "late" or "down".
+        # This says why each is no longer waited for in this round: late, down or finished.
         self.given_up: dict[int, str] = {}
         # A quorum is counted among these. With none, there is no quorum.
         self.trusted: Collection[int] = ()
@@ -67,6 +71,12 @@ class WaitPolicy:
         # state that one of them sends then stands in for the one that was missed.
         self.takes_newer = False
         self.grace_left: float | None = None
+        # This many sites, with this one, must be training or have finished.
+        self.attendance = 1
+        # This counts those of them that are not neighbours.
+        self.present_elsewhere: Callable[[], int] = lambda: 0
+        self.is_paused = False
+        self.paused_for = 0.0
         self._options = options
         self._startup_ends = math.inf
 
@@ -74,6 +84,8 @@ class WaitPolicy:
         self.round = number
         self.given_up = {}
         self.grace_left = None
+        self.is_paused = False
+        self.paused_for = 0.0
         for neighbour in self.neighbours.values():
             neighbour.liveness.begin_round()
 
@@ -85,8 +97,19 @@ class WaitPolicy:
 
     def greeted(self, sender: int, hops: int, position: int) -> None:
         """A neighbour two rounds on has stopped waiting for this node."""
-        self.neighbours[sender].liveness.greeted(position, hops)
-        self.neighbours[sender].has_passed(position - 2)
+        neighbour = self.neighbours[sender]
+        neighbour.first_position = neighbour.first_position or position
+        neighbour.liveness.greeted(position, hops)
+        neighbour.has_passed(position - 2)
+
+    @property
+    def has_come_late(self) -> bool:
+        """Whether the run had begun before this site came up. A site that was there from the start
+        is no newcomer, however long its first round takes. One neighbour of several is not
+        believed, or it could make a site take its model unaudited."""
+        positions = [each.first_position for each in self.neighbours.values()]
+        late = sum(position > 1 for position in positions)
+        return late > positions.count(1) and (late > 1 or 2 * late > len(positions))
 
     def delivered(self, sender: int, number: int, used_in: int) -> None:
         """Its message of round `number` has been taken for the round `used_in`."""
@@ -134,13 +157,30 @@ class WaitPolicy:
         for sender in lacking:
             if reason := self._reason_to_give_up(self.neighbours[sender]):
                 self.given_up[sender] = reason
-        self.awaited = frozenset(lacking - self.given_up.keys())
+        self.is_paused = self.attendance > 1 and self.present(senders, arrivals) < self.attendance
+        if self.is_paused:
+            self.given_up = {n: why for n, why in self.given_up.items() if why == "finished"}
+        self.awaited = frozenset(set(senders) - arrivals.keys() - self.given_up.keys())
         return self.awaited
+
+    def present(self, senders: Collection[int], arrivals: Arrivals) -> int:
+        """The sites that are training or have finished, with this one. Those elsewhere count only
+        beside a neighbour, as all news of them comes through one."""
+        beside = sum(
+            node in arrivals or self._is_present(self.neighbours[node]) for node in senders
+        )
+        return 1 + beside + (self.present_elsewhere() if beside else 0)
+
+    def _is_present(self, neighbour: Neighbour) -> bool:
+        state = neighbour.liveness.state
+        is_ahead = state is State.LATE and neighbour.passed >= self.round
+        return is_ahead or state in (State.UP, State.RETURNING, State.FINISHED)
 
     def wait(self, seconds: float, now: float, arrivals: Arrivals) -> None:
         """Counts this time against the senders that are pending."""
         if now >= self._startup_ends:
             self._end_startup()
+        self.paused_for += seconds * self.is_paused
         if self.grace_left is not None:
             self.grace_left = max(0.0, self.grace_left - seconds)
         for sender in self.awaited - arrivals.keys():
@@ -150,7 +190,7 @@ class WaitPolicy:
         if self._options.quorum is None:
             return False
         arrived = sum(arrivals.get(node, False) for node in self.trusted)
-        living = len(set(self.trusted) - self.in_state(State.DOWN))
+        living = len(set(self.trusted) - self.in_state(State.DOWN) - self.in_state(State.FINISHED))
         return arrived >= max(1, self._options.quorum * living - 1e-9)
 
     def _reason_to_give_up(self, neighbour: Neighbour) -> str | None:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection
 
+from peerward.core.errors import RunError
 from peerward.core.events import Waiting
 from peerward.net.messages import Collected
 from peerward.net.transport import Transport
@@ -10,6 +11,7 @@ from peerward.runs.store import Store
 
 # However fast a neighbour misbehaves, its refusals reach the log as one count this often.
 _REFUSALS_EVERY = 1.0
+_PAUSE_TOLD_AFTER = 5.0
 
 
 class Listener:
@@ -29,9 +31,18 @@ class Listener:
 
     def _while_waiting(self, awaited: frozenset[int]) -> None:
         now = time.monotonic()
-        if now - self._reported > self._transport.mailbox.options.patience:
+        mailbox = self._transport.mailbox
+        attendance = mailbox.policy.attendance if mailbox.policy.is_paused else None
+        # A pause is told soon, and then ever more seldom, as it may last an hour.
+        interval = max(_PAUSE_TOLD_AFTER, mailbox.policy.paused_for / 2)
+        if now - self._reported > (interval if attendance else mailbox.options.patience):
             self._reported = now
-            self._store.note(Waiting(sorted(awaited)))
+            self._store.note(Waiting(sorted(awaited), attendance))
+        if attendance and (answer := self._transport.exclusion()):
+            raise RunError(
+                f"Node {mailbox.run.node} is shut out by all its neighbours, which answer "
+                f"{answer!r}. Finished rounds are safe."
+            )
         if now - self._logged > _REFUSALS_EVERY:
             self.note_refusals()
             self._store.flush()

@@ -35,7 +35,11 @@ class Memory:
         self.isolation = Isolation(spec.take_turns)
         self.wire = Wire(spec, self.state)
         self.sent: Message | None = None
-        self.changes: list[Changed] = []
+        self.changes = list(spec.changes)
+        self.largest_update = 0.0
+        # These are as in the checkpoint.
+        self.closing_rounds_done = 0
+        self.early_stop: dict[str, Any] | None = None
         if saved:
             try:
                 self._restore(saved, folder)
@@ -48,6 +52,7 @@ class Memory:
         sent = self.sent and {
             "state": self.sent.state and vars(self.sent.state),
             "is_compact": bool(self.sent.change),
+            "scores": self.sent.scores.hex(),
         }
         node = {
             "round": counter.finished.round,
@@ -60,6 +65,7 @@ class Memory:
             "sent": sent,
             **self.mixer.state_dict(),
             "policy": policy_of(self.mixer.rule.options),
+            "largest_update": self.largest_update,
             "attack": {},
             "kept": self.spec.kept.state(),
             **added,
@@ -75,7 +81,11 @@ class Memory:
                 "with the same parameters frozen, or another folder."
             )
         # A run that goes on with more rounds numbers them as if it had never closed.
-        closing = 0 if node["round"] < spec.last_round else node["closing"]
+        self.early_stop, self.closing_rounds_done = node["early_stop"], node["closing"]
+        stops_early = spec.study and spec.study.options.early_stopping
+        has_stopped = stops_early and self.early_stop and self.early_stop["has_stopped"]
+        closing = node["closing"] if has_stopped or node["round"] >= spec.last_round else 0
+        self.largest_update = node["largest_update"]
         position = Position(node["round"], node["offset"], closing)
         self.counter = RoundCounter(spec.last_round, position, position, node["rounds_done"])
         self.isolation.has_mixed = node["has_mixed"]
@@ -92,4 +102,5 @@ class Memory:
         if (sent := node["sent"]) and closing == node["closing"]:
             state = sent["state"] and State(**sent["state"])
             change = copies.whole() if copies and sent["is_compact"] else None
-            self.sent = Message(spec.id, position.message, state, change)
+            scores = bytes.fromhex(sent["scores"])
+            self.sent = Message(spec.id, position.message, state, change, scores=scores)

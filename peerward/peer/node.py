@@ -10,12 +10,15 @@ A round is these calls, in this order:
 5. `finish_round`
 
 A user's loop gets all five from `Peer.sync`. The simulator lets every node send before any
-receives.
+receives. After its last round, a node calls `return_to_best`, runs closing rounds until it
+`has_closed`, and calls `conclude`, `record_end` and `leave`.
 """
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
@@ -33,17 +36,24 @@ from peerward.defences.blocks import distance, length
 from peerward.defences.classic.average import Alone
 from peerward.net.messages import Collected, Message
 from peerward.net.transport import Transport
-from peerward.peer.counter import Position
+from peerward.net.waiting import WaitPolicy
+from peerward.peer.closing import Closing
+from peerward.peer.counter import Position, RoundCounter
 from peerward.peer.hook import Hook
 from peerward.peer.listener import Listener
 from peerward.peer.memory import Memory
+from peerward.peer.study import Study
 from peerward.runs.store import Store
 
 
 class Node:
-    """`startup.start_node` makes one. `start` is its state at the beginning of the round."""
+    """`startup.start_node` makes one. `start` is its state at the beginning of the round. A node of
+    an experiment has no `study`."""
 
-    def __init__(self, memory: Memory, store: Store, transport: Transport, hook: Hook) -> None:
+    def __init__(
+        self, memory: Memory, store: Store, transport: Transport, hook: Hook, study: Study | None
+    ) -> None:
+        self.study = study
         self.memory = memory
         self.store = store
         self.transport = transport
@@ -56,6 +66,7 @@ class Node:
         self._in_model = Rounding(self.schema)
         self._event: events.Exchanged = events.RoundDone()
         self._has_trained = False
+        self._has_finished = False
         self._sends = False
         # This is whether the node's own state is an input of the mix.
         self._is_counted = False
@@ -99,6 +110,25 @@ class Node:
         return self.hook.needs_states and bool(self.neighbours) and not self._is_alone
 
     @property
+    def _policy(self) -> WaitPolicy:
+        return self.transport.mailbox.policy
+
+    @property
+    def _closing(self) -> Closing | None:
+        """That of a site, in a closing round."""
+        return self.study.closing if self.study and self.current.closing else None
+
+    @property
+    def should_stop(self) -> bool:
+        return bool(self.study and self.study.should_stop)
+
+    @property
+    def has_closed(self) -> bool:
+        if self.study and self.study.closing:
+            return self.study.closing.is_final
+        return self.finished.closing >= self.spec.closing_rounds
+
+    @property
     def _is_alone(self) -> bool:
         return isinstance(self.rule, Alone)
 
@@ -119,13 +149,13 @@ class Node:
     def resend(self) -> None:
         """After a restart, a neighbour may be one round behind and still need the last message."""
         if self.memory.sent and not self._is_alone:
-            self.transport.publish(self.memory.sent)
+            self.transport.publish(replace(self.memory.sent, is_repeat=True))
 
     def begin_round(self, allowed_lag: int = 1) -> None:
         """A node that is more than `allowed_lag` rounds behind goes to where its neighbours are,
         and sends no state in that round. Neighbours that are in step may be one round apart.
 
-        Its own state stays in the mix, unless it has never finished a round.
+        Its own state stays in the mix, unless it came up late and has never finished a round.
         """
         counter, mixer = self.memory.counter, self.memory.mixer
         frontier = min(self.transport.frontier(), self.spec.last_round)
@@ -136,7 +166,7 @@ class Node:
         if is_behind:
             self.store.note(events.CaughtUp(frontier))
             self._skip_to(frontier, claimed=frontier)
-            mixer.is_newcomer |= not counter.rounds_done
+            mixer.is_newcomer |= not counter.rounds_done and self._policy.has_come_late
         self._begin(events.RoundDone())
         self._sends &= not is_behind
 
@@ -155,6 +185,8 @@ class Node:
         self.store.round = self.current.round
         self.transport.open(self.current.message)
         self._follow_roster()
+        if self.study:
+            self.study.site.begin_round(bool(self.current.closing))
         self.start = self.state
         self.memory.sent = None
         self._event = event
@@ -167,7 +199,10 @@ class Node:
         counter, copies = self.memory.counter, self.memory.wire.copies
         if copies and message > self.current.message + 1:
             copies.restart()
-        if self.spec.closing_rounds or self.transport.all_vouch(claimed):
+        # A site that has just come up may have heard only one neighbour of several.
+        heard = sum(each.first_position > 0 for each in self._policy.neighbours.values())
+        is_majority = counter.rounds_done or heard > 1 or 2 * heard > len(self.neighbours)
+        if (self.spec.closing_rounds and is_majority) or self.transport.all_vouch(claimed):
             counter.skip_rounds(message)
             self.store.round = self.current.round
         else:
@@ -200,6 +235,7 @@ class Node:
         self._has_trained = norm > 0
         self._event.loss = loss
         self._event.update_norm = norm
+        self.memory.largest_update = max(self.memory.largest_update, norm)
         if self._has_trained:
             self.memory.mixer.note_training(start, trained.vector)
 
@@ -247,13 +283,18 @@ class Node:
             # The neighbours still get a message, so that they do not wait for one.
             state = None
         with self.store.timing("send"):
-            self.memory.sent = self.memory.wire.message(self.id, self.current.message, state)
-            self.transport.publish(self.memory.sent)
+            # Sites can end with the same bits only if they send each other all of them.
+            is_exact = self._closing is not None
+            message = self.memory.wire.message(self.id, self.current.message, state, is_exact)
+            if self.study and self.study.stop:
+                message = replace(message, scores=self.study.stop.to_send())
+            self.memory.sent = message
+            self.transport.publish(message)
 
     def collect(self, senders: Collection[int]) -> Collected:
         """Waits for these neighbours' messages of this round, which stay in the mailbox."""
         if not self.current.closing:
-            self.transport.mailbox.policy.trusted = set(senders) - self.memory.mixer.distrusted
+            self._policy.trusted = set(senders) - self.memory.mixer.distrusted
         return self._listener.collect(senders)
 
     def receive_and_mix(self) -> dict[int, Verdict]:
@@ -264,6 +305,8 @@ class Node:
         self.transport.mailbox.forget_late(collected)
         for sender, reason in collected.missing.items():
             self.store.note(events.Missing(sender, reason))
+        if self.study and self.study.stop:
+            self.study.stop.take(collected, self.current.message)
         self.hook.received(self, collected)
         self._note_isolation(collected)
         if self.hook.mixes(self):
@@ -299,6 +342,9 @@ class Node:
         if isinstance(self._event, events.ClosingDone):
             self._event.distances = self._distances(view)
         vector = decision.vector if dropped is None else dropped.add_(decision.vector)
+        if self._closing:
+            adopted = self._closing.adopted(self.state.vector, inbox, decision.verdicts)
+            vector = vector if adopted is None else adopted
         norm = length(self.schema.weights(vector))
         if self._fault(vector, norm):
             self.store.note(events.Warned("the mixed state was not finite, so it kept its own"))
@@ -315,11 +361,12 @@ class Node:
 
     def _distances(self, view: Round) -> dict[int, float]:
         """From each state that was not refused, as a share of the node's weights."""
-        own = self.schema.weights(view.own)
+        own, constants = self.schema.weights(view.own), self.memory.mixer.constants
         size = length(own) or 1.0
         refused = {node for node, verdict in self._event.neighbours.items() if verdict.refused}
         return {
-            node: distance(own, self.schema.weights(state)) / size
+            node: distance(own, self.schema.weights(mixing.with_own(state, view.own, constants)))
+            / size
             for node, state in view.inbox.items()
             if node in self.context.neighbours and node not in refused
         }
@@ -350,13 +397,51 @@ class Node:
         event.seconds = self.store.take_seconds()
         self.store.note(event)
         self._listener.note_refusals()
-        counter = self.memory.counter.after_finishing()
-        self.store.commit(lambda: self.memory.snapshot(counter, self.hook.state_dict()))
+        if self.study:
+            self.study.before_checkpoint(self.current)
+        self.save(self.memory.counter.after_finishing())
+        self.start = self.state
+        if self.study:
+            self.study.after_checkpoint(self.finished, event.neighbours)
+        if self.study and self._closing:
+            self.study.decide_if_final(self.finished)
+
+    def save(self, counter: RoundCounter) -> None:
+        """Writes the checkpoint, after which the node stands at this counter."""
+
+        def snapshot() -> dict[str, Any]:
+            of_study = self.study.state_dict() if self.study else {}
+            return self.memory.snapshot(counter, self.hook.state_dict() | of_study)
+
+        self.store.commit(snapshot)
         self.store.discard_model()
         self.memory.counter = counter
-        self.start = self.state
+
+    def return_to_best(self, load: Callable[[State], None] = lambda _: None) -> None:
+        """After an early stop, goes back to the node's own model of the best round. `load` puts
+        that into whatever else the checkpoint holds."""
+        stop = self.study and self.study.stop
+        if stop and stop.decision and not stop.is_restored:
+            self.state = self.start = stop.best_model(self.state, self.spec.models.personal)
+            load(self.state)
+            self.save(self.memory.counter)
+            stop.discard_models()
+
+    def conclude(self) -> str | None:
+        """Waits to hear which models the other sites end with. Returns what is wrong, if they do
+        not end with one."""
+        if not (self.study and self.study.closing and self.study.closing.is_final):
+            return None
+        self.study.closing.announce()
+        self.transport.finish()
+        result = self.study.conclude()
+        self.store.note(result)
+        return None if result.is_one_model else result.text
 
     def record_end(self, finished: bool) -> None:
+        self._has_finished = finished and self.finished.round > 0
+        if self.study:
+            self.study.site.end(self._has_finished)
         if finished:
             self.store.end(self.isolation)
         else:
@@ -364,8 +449,12 @@ class Node:
 
     def leave(self) -> None:
         """Tells the neighbours not to wait for this node any more."""
+        if self._has_finished:
+            self.transport.finish()
         # A round that was broken off has nothing in it that a neighbour needs.
         self.transport.close(flush=self.current.round == self.finished.round)
+        if self.study:
+            self.study.site.save()
 
 
 def _lateness(messages: dict[int, Message], number: int) -> dict[int, int]:

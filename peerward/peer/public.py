@@ -38,6 +38,21 @@ class Peer(ABC):
         """
 
     @abstractmethod
+    def report(self, /, **scores: float) -> None:
+        """Gives scores of the model as it stands, such as `accuracy=91.5`, for the last finished
+        round. They are logged, and reach every site unless this one is private."""
+
+    @property
+    @abstractmethod
+    def scores(self) -> dict[int, dict[str, float]]:
+        """By site, the latest value of each score that it has reported, this site included."""
+
+    @property
+    @abstractmethod
+    def should_stop(self) -> bool:
+        """Under `early_stopping`, it turns true after the same round at every honest site."""
+
+    @abstractmethod
     def make_private(self, optimizer: Any, loader: Any, epochs: int) -> tuple[Any, Any]:
         """An optimiser and a loader that keep `epochs` passes within the site's privacy budget."""
 
@@ -47,7 +62,8 @@ class Peer(ABC):
 
     @abstractmethod
     def close(self, finished: bool = True) -> None:
-        """Saves the model, and tells the neighbours not to wait for this node any more."""
+        """Runs any closing rounds, saves the model, and tells the neighbours not to wait for this
+        node any more. Raises RunError if the sites close and do not end with one model."""
 
     def __enter__(self) -> Self:
         return self

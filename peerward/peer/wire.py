@@ -28,10 +28,10 @@ class Wire:
             if not spec.same_start:
                 self.copies.restart()
 
-    def message(self, sender: int, number: int, state: State | None) -> Message:
+    def message(self, sender: int, number: int, state: State | None, is_exact: bool) -> Message:
         """The message that carries the state. It brings the node's own copy up to date."""
         change = None
-        if self.copies and state and self._is_valid(state.vector):
+        if self.copies and state and not is_exact and self._is_valid(state.vector):
             change = self.copies.advance(state.vector)
         return Message(sender, number, state, change)
 

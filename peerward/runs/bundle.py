@@ -12,14 +12,17 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from peerward.core.errors import InputError, listed
+from peerward.core.errors import InputError, brief, listed
 from peerward.core.event_log import LOG, read
 from peerward.core.events import Missing
 from peerward.core.files import make_folder, write_text
 from peerward.core.options import parse
 from peerward.core.settings import read_yaml
-from peerward.runs.record import NodeRecord, outcome
+from peerward.runs.alone import scores_alone
+from peerward.runs.record import NodeRecord, node_folder, outcome
 from peerward.runs.stored import CONFIG, JOINED, read_json
+from peerward.study.heard_file import HeardFile, read_heard
+from peerward.study.names import SiteName
 
 MAX_BYTES = 16 << 20
 _REASONS, _SCORES, _TEXT = 5, 32, 200
@@ -42,6 +45,7 @@ class Edge(_Part):
     refused: Whole = 0
     blocked: Whole = 0
     missing: Whole = 0
+    is_current: bool = False
     reasons: Annotated[dict[Text, Whole], Field(max_length=_REASONS)] = {}
 
 
@@ -55,6 +59,12 @@ class SiteResult(_Part):
     epsilon: float | None
     bytes_sent: Whole
     neighbours: dict[Whole, Edge]
+    # These are from the site's status, which a run of 0.1.0 and an experiment do not have.
+    study: Annotated[str, Field(max_length=700)] = ""
+    names: dict[Whole, SiteName] = {}
+    state: Text = ""
+    digest: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None = None
+    alone: Annotated[dict[Text, float], Field(max_length=_SCORES)] = {}
 
 
 class Bundle(_Part):
@@ -76,7 +86,7 @@ def bundle_of(folder: Path, scores: Mapping[str, float] | None = None) -> Bundle
         node = NodeRecord(logged[0].node, "honest", [])
         for event in logged:
             node.take(event)
-        sites.append(_result(node, defence["name"], scores or {}))
+        sites.append(_result(node, defence["name"], scores or {}) | _of_status(folder, node))
     return parse(Bundle, {"format": 1, "sites": sites})
 
 
@@ -108,6 +118,23 @@ def _result(node: NodeRecord, defence: str, given: Mapping[str, float]) -> dict[
     }
 
 
+def _of_status(folder: Path, node: NodeRecord) -> dict[str, object]:
+    if (heard := read_heard(node_folder(folder, node.id))) is None:
+        return {}
+    return {
+        "study": study_of(heard),
+        "names": heard.names,
+        "digest": heard.own.digest if heard.own.is_final else None,
+        "alone": scores_alone(folder, node.id) if node.epsilon is None else heard.own.alone,
+    }
+
+
+def study_of(heard: HeardFile) -> str:
+    """Under a study file, the run's name begins with the study's."""
+    run = heard.own.run
+    return run if run.startswith(heard.title) else f"{heard.title}/{run}".strip("/")
+
+
 def _edges(node: NodeRecord) -> dict[int, Edge]:
     heard, blocked = Counter[int](), Counter[int]()
     reasons = defaultdict[int, Counter[str]](Counter)
@@ -119,6 +146,7 @@ def _edges(node: NodeRecord) -> dict[int, Edge]:
         # The reason of a state that was mixed may quote too, and is left out whole.
         if verdict.refused:
             reasons[other][_without_quotes(verdict.reason)] += 1
+    latest = dict(node.all_verdicts())
     missing = Counter(event.sender for event in node.events(Missing))
     return {
         other: Edge(
@@ -126,6 +154,7 @@ def _edges(node: NodeRecord) -> dict[int, Edge]:
             refused=reasons[other].total(),
             blocked=blocked[other],
             missing=missing[other],
+            is_current=other in latest and latest[other].refused,
             reasons=dict(reasons[other].most_common(_REASONS)),
         )
         for other in sorted(heard.keys() | blocked.keys() | missing.keys())
@@ -169,6 +198,12 @@ def read_sites(paths: list[Path]) -> list[SiteResult]:
     for path in (file for each in paths for file in _expanded(each)):
         for site in (bundle_of(path) if path.is_dir() else read_bundle(path)).sites:
             earlier, source = found.setdefault(site.id, (site, path))
+            first, first_source = next(iter(found.values()))
+            if first.study != site.study:
+                raise InputError(
+                    f"{first_source} is of the study {brief(first.study)}, and {path} of "
+                    f"{brief(site.study)}. Give the bundles of one study."
+                )
             if earlier != site:
                 raise InputError(
                     f"{listed([source, path])} both speak for node {site.id}, and differ. Keep "

@@ -62,9 +62,11 @@ def upgraded_checkpoint(tree: dict[str, Any], home: Path) -> dict[str, Any]:
         # These came after a238d5c.
         "script": None,
         "policy": {},
+        "largest_update": 0.0,
+        "early_stop": None,
     }
     upgraded = added | node
-    upgraded["sent"] = node["sent"] and {"is_compact": False} | node["sent"]
+    upgraded["sent"] = node["sent"] and {"is_compact": False, "scores": ""} | node["sent"]
     # `policy` came with the memory that `ward` has today.
     if "policy" not in node and _defence_of(upgraded, home) == "ward":
         upgraded["policy"] = {"mode": "refuse", "trust": [], "block": []}

@@ -1,7 +1,7 @@
 """What a user is told about a node while it runs."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from peerward.core import events
@@ -11,16 +11,23 @@ from peerward.runs.record import outcome
 
 if TYPE_CHECKING:
     from peerward.runs.prometheus import Metrics
+    from peerward.runs.trackers import Trackers
 
 _NOTICES_A_ROUND = 100
 _REPEAT_SECONDS = 60.0
 # An honest neighbour meets these whenever a node catches up, and sends again. They are only logged.
 _ROUTINE = ("future", "copy")
-_TROUBLES = events.Warned | events.Missing | events.Dropped | events.TriggerFound
+_TROUBLES = events.Warned | events.Missing | events.Dropped | events.TriggerFound | events.RefusedBy
 
 
 def percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.1f}"
+
+
+def is_routine(event: events.Dropped) -> bool:
+    """A load balancer's probe cannot be told from a connection with a bad certificate, whose sender
+    is told on its own side."""
+    return event.reason in _ROUTINE or (event.reason == "tls" and event.sender is None)
 
 
 def notice(event: Event) -> str | None:
@@ -34,6 +41,17 @@ def notice(event: Event) -> str | None:
             return f"goes on with {event.key} changed from {event.was} to {event.now}"
         case events.Missing():
             return f"went on without node {event.sender} ({event.reason})"
+        case events.Waiting(attendance=int()):
+            whom = f"node {listed(event.senders)}" if event.senders else "more sites"
+            return f"is paused and waiting for {whom}, as attendance is {event.attendance}"
+        case events.RefusedBy():
+            cause = "blocked" if event.detector == "block" else f"refused ({event.detector})"
+            return f"has had a state {cause} by node {event.sender}. See `peerward status`"
+        case events.StoppedEarly():
+            best = f"the best median {event.name}, {number(event.score)}"
+            return f"stops with the other sites. Round {event.best} had {best}"
+        case events.Concluded() if event.is_one_model:
+            return event.text
         case events.Waiting():
             return f"is waiting for node {listed(event.senders)}"
         case events.CaughtUp():
@@ -48,7 +66,7 @@ def notice(event: Event) -> str | None:
                 return "has closed with no accepted state to compare its model with"
             gap = max(event.distances.values())
             return f"has closed within {gap:.2g} of each accepted state, as a share of its weights"
-        case events.Dropped() if event.reason not in _ROUTINE:
+        case events.Dropped() if not is_routine(event):
             sender = "an unknown sender" if event.sender is None else f"node {event.sender}"
             verb = "was turned away by" if event.reason == "unwelcome" else "refused"
             return f"{verb} {sender} ({event.reason}): {event.detail}"
@@ -62,7 +80,7 @@ def figures(scores: Mapping[str, Any]) -> dict[str, str]:
     return {name: number(value) for name, value in scores["metrics"].items()}
 
 
-def left_out(refused: list[int], blocked: list[int]) -> dict[str, str]:
+def left_out(refused: Sequence[object], blocked: Sequence[object]) -> dict[str, str]:
     """The columns of a round's line that say whose states were not mixed."""
     shown = {"refused": listed(refused) or "nobody"}
     return shown | {"blocked": listed(blocked)} if blocked else shown
@@ -84,9 +102,16 @@ class SiteObserver:
     """
 
     def __init__(
-        self, say: Callable[[int, str], None], metrics: "Metrics | None", rounds: int | None = None
+        self,
+        say: Callable[[int, str], None],
+        metrics: "Metrics | None",
+        rounds: int | None = None,
+        trackers: "Trackers | None" = None,
+        names: Callable[[], Mapping[int, str]] = dict,
     ) -> None:
         self._say, self._metrics, self._rounds = say, metrics, rounds
+        self._trackers = trackers
+        self._names = names
         self._said: set[object] = set()
         self._said_before: set[object] = set()
         self._score: Mapping[str, Any] = {}
@@ -96,6 +121,8 @@ class SiteObserver:
         for event in logged:
             if self._metrics:
                 self._metrics.take(event)
+            if self._trackers:
+                self._trackers.take(event)
             if text := notice(event):
                 self._notify(event, text)
             elif isinstance(event, events.Scored):
@@ -105,7 +132,9 @@ class SiteObserver:
 
     def _notify(self, event: Event, text: str) -> None:
         line = f"round {event.round}: {text}"
-        level = logging.WARNING if isinstance(event, _TROUBLES) else logging.INFO
+        has_finished = isinstance(event, events.Missing) and event.reason == "finished"
+        is_trouble = isinstance(event, _TROUBLES) and not has_finished
+        level = logging.WARNING if is_trouble else logging.INFO
         if not isinstance(event, events.Dropped):
             self._once(text, level, line)
         elif self._is_due(kind := (event.sender, event.reason), event.time):
@@ -133,7 +162,9 @@ class SiteObserver:
         refused = [node for node in outcomes if outcomes[node] == "refused"]
         blocked = [node for node in outcomes if outcomes[node] == "blocked"]
         if self._rounds:
-            shown = figures(self._score) | left_out(refused, blocked)
+            names = self._names()
+            named = ([names.get(node, node) for node in each] for each in (refused, blocked))
+            shown = figures(self._score) | left_out(*named)
             self._say(logging.INFO, f"round {event.round}/{self._rounds}  {in_words(shown)}")
         else:
             for node in refused:

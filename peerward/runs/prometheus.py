@@ -12,10 +12,10 @@ from prometheus_client import (
     start_http_server,
 )
 
+from peerward.core.addresses import split
 from peerward.core.errors import InputError
 from peerward.core.events import Dropped, Event, Missing, RosterFollowed, RoundDone, Scored
 from peerward.core.verdict import Verdict
-from peerward.net.addresses import split
 
 
 class Metrics:

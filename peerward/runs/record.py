@@ -9,7 +9,17 @@ from typing import Any, Literal, TypeVar
 
 from peerward.core.errors import RunError, listed
 from peerward.core.event_log import LOG, Tail
-from peerward.core.events import ClosingDone, Done, Event, PrivacySpent, RoundDone, Scored, Started
+from peerward.core.events import (
+    ClosingDone,
+    Concluded,
+    Done,
+    Event,
+    PrivacySpent,
+    RoundDone,
+    Scored,
+    Started,
+    StoppedEarly,
+)
 from peerward.core.verdict import Verdict
 from peerward.runs.stored import FORMAT
 
@@ -49,6 +59,7 @@ class NodeRecord:
     role: str
     neighbours: list[int]
     pid: int | None = None
+    first_norm: float | None = None
     done: bool = False
     # This says why it mixed with nobody, if it finished so.
     isolated: str | None = None
@@ -71,10 +82,19 @@ class NodeRecord:
         spent = self.events(PrivacySpent)
         return spent[-1].epsilon if spent else None
 
+    @property
+    def result(self) -> Concluded | None:
+        """Whether it ended with the other sites' model, where it has closed with them."""
+        results = self.events(Concluded)
+        return (
+            results[-1] if results and self.done and results[-1].round == self.rounds_done else None
+        )
+
     def take(self, event: Event) -> None:
         match event:
             case Started():
                 self.pid, self.done = event.pid, False
+                self.first_norm = self.first_norm or event.norm
             case Done():
                 self.done, self.isolated = True, event.isolated
             case RoundDone():
@@ -114,6 +134,8 @@ class Record:
         for node, tail in self._tails.items():
             for event in tail.read():
                 self.nodes[node].take(event)
+                if isinstance(event, StoppedEarly):
+                    self.rounds = event.round
                 fresh.append(event)
         return fresh
 

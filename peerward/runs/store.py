@@ -13,7 +13,7 @@ from torch import nn
 
 from peerward.core import event_log
 from peerward.core.errors import RunError
-from peerward.core.events import Done, Event, Stopped
+from peerward.core.events import Done, Event, PrivacySpent, Stopped
 from peerward.core.files import remove, remove_unfinished_writes, write_json
 from peerward.runs import checkpoint
 from peerward.runs.stored import CHECKPOINT, DESCRIPTION, FORMAT, MODEL, PRETRAINED
@@ -32,6 +32,8 @@ class Store:
         # Events are noted under this round.
         self.round = 0
         self.had_finished = False
+        # This is the privacy that was last noted as spent.
+        self.epsilon: float | None = None
         self._node, self._observer = node, observer
         self._log = folder / event_log.LOG
         self._pending: list[Event] = []
@@ -51,6 +53,8 @@ class Store:
                 self.had_finished = event_log.rewind(self._log, last_round)
 
     def note(self, event: Event) -> None:
+        if isinstance(event, PrivacySpent):
+            self.epsilon = event.epsilon
         self._pending.append(replace(event, node=self._node, round=self.round, time=time.time()))
 
     @contextmanager

@@ -9,10 +9,14 @@ from peerward.core.errors import InputError
 from peerward.core.files import read_text, require_format
 
 CONFIG, PLAN, SUMMARY, REPORT = "config.yaml", "plan.json", "summary.json", "report.html"
+# A site writes this beside its own report.
+STUDY_PAGE = "study.html"
 # This says what was read from the user's files.
 DATA = "data.json"
 # These are in each node's folder.
 CHECKPOINT, MODEL, DESCRIPTION = "checkpoint.safetensors", "model.safetensors", "model.json"
+# Under early stopping, this folder holds the models of the rounds that may prove the best.
+CANDIDATES = "candidates"
 # A Hugging Face model that a script joined with is saved in this folder, in its own format.
 PRETRAINED = "pretrained"
 # Until a script ends, this folder holds its model as it was saved once, and this file in it says

@@ -17,6 +17,7 @@ from peerward.core.autocast import before_each_layer, ignore_autocast, outside_a
 from peerward.core.state import MAX_VALUE, Schema
 from peerward.tasks.base import Batch, Classifier, Objective, Samples
 from peerward.tasks.batches import to_device
+from peerward.tasks.personal import PersonalTensors
 
 
 class WorkingModels:
@@ -28,9 +29,11 @@ class WorkingModels:
         objective: Objective | None,
         limit: float = MAX_VALUE,
         borrowed: bool = False,
+        local: Sequence[str] = (),
     ) -> None:
         self.objective = objective
-        self.schema = Schema(model, limit)
+        self.schema = Schema(model, limit, local)
+        self.personal = PersonalTensors(model, self.schema.personal, borrowed)
         self.device = model.state_dict()[self.schema.floats[0].name].device
         self.frozen_norms = frozen_norms(model)
         self._source, self._borrowed = model, borrowed
@@ -81,11 +84,13 @@ class WorkingModels:
     def load(self, vector: Tensor, extras: Tensor | None = None) -> nn.Module:
         """The working model with this state, in evaluation mode."""
         self.schema.load(self.model, vector, extras)
+        self.personal.put_in(self.model)
         return self.model.eval()
 
     def load_scratch(self, vector: Tensor) -> nn.Module:
         """A second model, for comparing two states."""
         self.schema.load(self._scratch, vector)
+        self.personal.put_in(self._scratch)
         return self._scratch.eval()
 
     @contextmanager

@@ -17,9 +17,9 @@ import pytest
 import xxhash
 from support import PEERWARD, free_ports, log, summary_of, until, write
 
-from peerward.net.certificates import Credentials, load_credentials, make_cluster
 from peerward.net.peer_pb2 import Greeting, Header, Receipt
 from peerward.net.rpc import wire
+from peerward.study.certificates import Credentials, load_credentials, make_cluster
 
 NEIGHBOURS, HONEST, STRANGER = range(1, 18), 17, 18
 
@@ -56,13 +56,13 @@ def node(tmp_path_factory, spawn):
 
 
 def greet(node, channel, sender, **fields):
-    greeting = Greeting(**{"protocol": 1, "sender": sender, "settings": node.settings} | fields)
+    greeting = Greeting(**{"protocol": 2, "sender": sender, "settings": node.settings} | fields)
     call = channel.unary_unary(f"/{wire.SERVICE}/Greet")
     return Greeting.FromString(call(greeting.SerializeToString(), timeout=30))
 
 
 def header(node, sender, state, **fields):
-    usual = {"protocol": 1, "sender": sender, "settings": node.settings, "round": 1}
+    usual = {"protocol": 2, "sender": sender, "settings": node.settings, "round": 1}
     sized = {"size": len(state), "checksum": xxhash.xxh3_64_intdigest(state)}
     return Header(**usual | sized | fields).SerializeToString()
 
@@ -171,7 +171,7 @@ def test_a_flood_is_cut_off_and_counted_in_few_lines(node):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"protocol": 2}, "protocol is '1' at node 0 and '2' at node 1"),
+        ({"protocol": 1}, "protocol is 2 at node 0 and 1 at node 1. Upgrade peerward at node 1"),
         ({"seed": "9"}, "seed is '0' at node 0 and '9'"),
         ({"model": "x"}, "model is '"),
     ],

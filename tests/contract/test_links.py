@@ -10,14 +10,14 @@ from support import until
 from torch import nn
 
 from peerward.core.machine import CPU
+from peerward.core.refusal import Refused
 from peerward.core.state import Schema
-from peerward.net.certificates import load_credentials, make_cluster
 from peerward.net.codec import Codec
 from peerward.net.liveness import State
 from peerward.net.mailbox import Mailbox
 from peerward.net.messages import Message, NetworkOptions
-from peerward.net.refusal import Refused
 from peerward.net.rpc.transport import GrpcTransport
+from peerward.study.certificates import load_credentials, make_cluster
 
 # Other tests dial ports on 127.0.0.1 that their nodes have yet to open, or have closed. A node here
 # that was given such a port would count their failed handshakes.

@@ -9,13 +9,13 @@ from support import until
 from torch import nn
 
 from peerward.core.state import Schema, State
-from peerward.net.certificates import load_credentials, make_cluster
 from peerward.net.codec import Codec
 from peerward.net.dist import DistTransport
 from peerward.net.mailbox import Mailbox
 from peerward.net.messages import Message, NetworkOptions
 from peerward.net.rpc.transport import GrpcTransport
 from peerward.net.transport import MemoryTransport
+from peerward.study.certificates import load_credentials, make_cluster
 
 PATH = {0: (1,), 1: (0, 2), 2: (1,)}
 EMPTY = torch.empty(0, dtype=torch.uint8)

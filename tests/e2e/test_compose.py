@@ -14,8 +14,8 @@ from support import PEERWARD, ROOT, log, summary_of, tiny, until, write
 
 from peerward.lab.plan import make_plan
 from peerward.launch.site import site_experiment
-from peerward.net.certificates import make_cluster
 from peerward.net.site import load_site
+from peerward.study.certificates import make_cluster
 
 
 def services(program, folder, *files):

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from scripts import Script, loop, ranks, same, sites
 from support import log, until
 
-from peerward.net.certificates import make_cluster
+from peerward.study.certificates import make_cluster
 
 
 def start_all(folder, keys, each=None, **common):

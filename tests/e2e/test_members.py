@@ -9,9 +9,9 @@ from relay import Proxy
 from scripts import Script
 from support import until
 
-from peerward.net import certificates
-from peerward.net.membership import Membership
-from peerward.net.roster import MAX_BYTES
+from peerward.study import certificates
+from peerward.study.membership import Membership
+from peerward.study.roster import MAX_BYTES
 
 
 def port(address):
@@ -45,7 +45,7 @@ def test_a_proxy_that_refuses_is_named(consortium):
 def test_either_end_of_a_link_that_only_one_can_dial_comes_back_after_a_kill(consortium):
     group = consortium(2)
     group.addresses[1] = "inbound"
-    keys = {"network": {"patience": 2}}
+    keys = {"network": {"patience": 2}, "attendance": 1}
     group.start(0, [1], **keys), group.start(1, [0], **keys)
     for killed, other in ((1, 0), (0, 1)):
         group.await_hearing(other, {killed})

@@ -5,8 +5,8 @@ import shutil
 import pytest
 from support import write
 
-from peerward.net import certificates
-from peerward.net.roster_signing import sign_roster
+from peerward.study import certificates
+from peerward.study.roster_signing import sign_roster
 
 THREE = {"rounds": 3}
 SOON = {"network": {"startup": 6}}

@@ -9,7 +9,7 @@ from mishaps import nodes_lost_at_the_start
 from scripts import Script, sites
 from support import log, summary_of, tiny, until, write
 
-from peerward.net.certificates import make_cluster
+from peerward.study.certificates import make_cluster
 
 TASK = {"name": "plugins:blobs", "samples": 96, "pause": 0.1}
 
@@ -63,7 +63,7 @@ def test_sites_restarted_beside_a_dead_one_go_on_and_one_redoes_the_last_round(s
 
 
 def test_a_site_that_its_neighbour_does_not_list_says_so_and_fails(start):
-    keys = sites(3)
+    keys = sites(3, attendance=1)
     del keys[0]["neighbours"][2], keys[1]["neighbours"][0]
     start(keys[1], 2)
     unwanted = start(keys[0], 2)
@@ -94,7 +94,7 @@ def test_a_healthy_tls_run_raises_no_alarm(start, tmp_path):
 
 
 def test_a_script_that_never_closes_its_peer_and_mixed_with_nobody_fails(spawn, tmp_path):
-    keys = sites(2, defence="mean", network={"startup": 0.01})[0]
+    keys = sites(2, defence="mean", attendance=1, network={"startup": 0.01})[0]
     program = f"import peerward, torch; peerward.join(torch.nn.Linear(2, 1), {keys}).sync()"
     process = spawn(sys.executable, "-c", program, cwd=tmp_path)
     assert process.wait(120) == 1 and "Its model is in" in process.text

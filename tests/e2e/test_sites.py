@@ -7,7 +7,7 @@ from scripts import sites
 from support import PEERWARD, free_ports, has_ipv6, log, summary_of, until, write
 from table_data import loans, save
 
-from peerward.net.certificates import make_cluster
+from peerward.study.certificates import make_cluster
 
 ROUNDS = 40
 
@@ -80,7 +80,7 @@ def test_a_mismatch_is_named_at_both_ends_and_sigterm_leaves_a_checkpoint(spawn,
     secrets = set()
     for node, process in enumerate(nodes):
         process.terminate()
-        assert "--resume" in process.succeeds()
+        assert process.wait(60) == 75 and "--resume" in process.text
         assert log(tmp_path / f"{node}-run", node)[-1].kind == "stopped"
         with safe_open(tmp_path / f"{node}-run/nodes/{node}/checkpoint.safetensors", "pt") as file:
             secrets.add(file.metadata()["tree"].split('"secret": "')[1].split('"')[0])

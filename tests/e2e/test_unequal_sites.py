@@ -25,7 +25,7 @@ def test_nodes_with_their_own_training_mix_close_and_go_on_with_more_rounds(tmp_
         arguments = ["node", "node.yaml", *flags]
         nodes = [Script(tmp_path / str(node), command, arguments=arguments) for node in range(2)]
         for node, script in enumerate(nodes):
-            assert script.status() == 0 and "has closed within" in script.text, script.text
+            assert script.status() == 0 and "One model" in script.text, script.text
             out = tmp_path / f"{node}/run"
             assert [len(e.data["neighbours"]) for e in log(out, node, "round")] == [1] * rounds
             (own,) = summary_of(out)["nodes"]
@@ -45,13 +45,13 @@ def test_closing_rounds_bring_scripts_on_a_path_to_one_model(consortium, closing
 def test_a_quorum_goes_on_without_a_slow_site_and_still_uses_its_states(consortium, wire):
     group = consortium(3)
     keys = {"network": {"quorum": 0.5, "grace": 0.02, "wire": wire, "slow_sites": [2]}}
-    keys["closing_rounds"] = {"exact": 3, "compact": 10}[wire] + 2
+    keys["closing_rounds"] = 20
     for node, pause in enumerate([0.05, 0.05, 0.7]):
         group.start(node, others(node), {"rounds": 60, "pause": pause}, **keys)
     assert all(script.result()["accuracy"] > 85 for script in group.scripts.values())
     slow, used = group.heard(2), sum(2 in heard for heard in group.heard(0))
     assert len(group.heard(0)) > 3 * len(slow) and used >= max(3, len(slow) - 3)
-    assert all(slow[:-1]) and largest_gap(group.scripts.values()) < 0.01
+    assert all(slow[:-1]) and largest_gap(group.scripts.values()) == 0
 
 
 @pytest.mark.parametrize("source", ["roster", "file"])

@@ -22,11 +22,15 @@ from faults.schedules import Schedule
 def outcome(network, seed):
     rng = random.Random(seed)
     schedule = Schedule.draw(rng, *processes.ON_GLOO if network == "gloo" else ())
+    if network != "gloo":
+        schedule = schedule.among_sites(rng, *[[1]] * (network == "grpc"))
     run = simulated.run if network == "simulated" else partial(processes.run, network)
     with tempfile.TemporaryDirectory(dir="/dev/shm" if Path("/dev/shm").is_dir() else None) as out:
         try:
             run(schedule, Path(out), rng)
             held = schedule.check_logs(Path(out), 1 if network == "simulated" else processes.SCALE)
+        except simulated.Unnamed:
+            return "unnamed"
         except AssertionError as error:
             print(f"seed {seed}: {error}: {schedule}", flush=True)
             return "failed"
@@ -40,4 +44,5 @@ if __name__ == "__main__":
         found = Counter(pool.map(partial(outcome, network), range(first, last + 1)))
     print(f"{network}: {found['failed']} of {found.total()} schedules failed")
     print(f"in {found['held']}, a node was dropped that was held for two deadlines or among liars")
+    print(f"in {found['unnamed']}, sites that had never met mixed two runs that had no name")
     sys.exit(found["failed"] > 0)

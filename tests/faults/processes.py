@@ -19,15 +19,16 @@ import torch
 from relay import Relay
 
 from faults.schedules import LONGEST, NETWORK, ROUNDS, Schedule, trained
+from peerward.core.errors import Unfinished
 from peerward.core.files import write_text
 from peerward.launch.children import Children
-from peerward.net.certificates import load_credentials, make_cluster, read_key
 from peerward.net.dist import DistTransport
 from peerward.net.liveness import MAX_HOPS
-from peerward.net.membership import Membership
-from peerward.net.roster import Member, Roster
 from peerward.net.site import Links, Site
 from peerward.peer.startup import connect_site
+from peerward.study.certificates import load_credentials, make_cluster, read_key
+from peerward.study.membership import Membership
+from peerward.study.roster import Member, Roster
 
 ON_GLOO = ("kill", "freeze", "slow"), [None]
 # A second of the schedule takes this long.
@@ -85,10 +86,14 @@ class Cluster:
         membership.look_for_file()
 
         def addresses(number):
-            return {n: self.relays[node, n].address for n in self.schedule.listed(node, number)}
+            listed, dials_out = self.schedule.listed(node, number), self.schedule.dials_out
+            return {
+                n: "inbound" if n == dials_out else self.relays[node, n].address for n in listed
+            }
 
         Roster.neighbours = lambda roster, _: addresses(roster.number)
-        site = Site(id=node, listen=f"127.0.0.2:{self.ports[node]}", out="-")
+        listen = None if node == self.schedule.dials_out else f"127.0.0.2:{self.ports[node]}"
+        site = Site(id=node, listen=listen, out="-")
         return Links(site, addresses(membership.number), self.keys(node), membership)
 
     @property
@@ -135,7 +140,20 @@ class Cluster:
             node, links.neighbours, self.folder, connect, lambda: self.now, _NETWORK
         )
         assert peer.finished.round >= self.committed[node], f"node {node} lost a finished round"
+        try:
+            self.train(node, peer)
+        except Unfinished:
+            peer.record_end(finished=False)
+            return
+        peer.record_end(finished=True)
+        peer.leave()
+
+    def train(self, node, peer):
         while peer.finished.round < ROUNDS:
+            if self.under(node, "pre-empt"):
+                peer.record_end(finished=False)
+                peer.leave()
+                os.kill(os.getpid(), signal.SIGKILL)
             peer.begin_round()
             time.sleep(self.schedule.training_time(self.now, node) * SCALE)
             peer.take_update(trained(peer))
@@ -145,8 +163,12 @@ class Cluster:
             peer.receive_and_mix()
             peer.finish_round()
             self.committed[node] = peer.finished.round
-        peer.record_end(finished=True)
-        peer.leave()
+        while not peer.has_closed:
+            peer.begin_closing_round()
+            peer.send()
+            peer.receive_and_mix()
+            peer.finish_round()
+        peer.conclude()
 
     def supervise(self, group):
         children, done, changes_at = {}, set(), self.schedule.changes_at
@@ -158,7 +180,7 @@ class Cluster:
             for node in self.schedule.neighbours.keys() - done:
                 child, dead = children.get(node), self.under(node, "kill", "restart", "join")
                 if child is None:
-                    if not dead and not self.under(node, "full disk"):
+                    if not dead and not self.under(node, "full disk", "pre-empt"):
                         children[node] = group.fork(partial(self.node, node))
                 elif child.ended():
                     error = child.error or ""

@@ -1,5 +1,6 @@
 """What a schedule is, the peer that it is run on, and what must hold at its end."""
 
+import time
 from dataclasses import dataclass, replace
 
 import networkx as nx
@@ -7,23 +8,28 @@ import torch
 from torch import nn
 
 from peerward.core import event_log, events
+from peerward.core.machine import CPU
 from peerward.core.state import State
 from peerward.defences.base import NodeContext, RuleOptions
 from peerward.defences.classic.average import Mean
 from peerward.net.messages import NetworkOptions
 from peerward.peer.hook import Hook
 from peerward.peer.memory import Memory
-from peerward.peer.spec import NodeSpec
+from peerward.peer.spec import NodeSpec, StudySpec
 from peerward.peer.startup import start_node
+from peerward.runs import checkpoint
 from peerward.runs.store import Store
+from peerward.study.options import StudyOptions
 from peerward.tasks.base import Recipe
 from peerward.tasks.working_models import WorkingModels
 
 ROUNDS = 16
 NETWORK = NetworkOptions(deadline=10, patience=6, startup=60)
-# No wait is longer than `startup`, or than two deadlines in a round, and no fault outlasts 100 s.
-LONGEST = 100 + NETWORK.startup + ROUNDS * (2 * NETWORK.deadline + 5)
-KINDS = ("kill", "restart", "freeze", "partition", "delay", "slow", "full disk", "lie")
+CLOSING_ROUNDS = 40
+# No wait is longer than `startup`, or than two deadlines in a round, and no fault outlasts 100 s. A
+# pause ends within `startup`, and can then begin at the next of at most six sites.
+LONGEST = 100 + 7 * NETWORK.startup + (ROUNDS + CLOSING_ROUNDS) * (2 * NETWORK.deadline + 5)
+KINDS = ("kill", "restart", "pre-empt", "freeze", "partition", "delay", "slow", "full disk", "lie")
 _MODELS = WorkingModels(nn.Linear(2, 1), None)
 
 
@@ -68,6 +74,9 @@ class Schedule:
 
     A `change` of members is roster 2, which is handed to its `other` alone. A node that joins
     starts at that time and knows only `other`. One that is revoked goes on running.
+
+    A node that is pre-empted says goodbye, and one that restarts does not. With two `runs`, each
+    node that finishes the first begins the second, under the next of the `names`.
     """
 
     neighbours: dict
@@ -75,6 +84,11 @@ class Schedule:
     faults: list
     wire: str = "exact"
     change: Fault | None = None
+    attendance: int = 1
+    closing_rounds: int = 0
+    dials_out: int | None = None
+    runs: int = 1
+    names: tuple = ("", "")
 
     @classmethod
     def draw(cls, rng, kinds=KINDS, changes=("join", "revoke", None)):
@@ -91,6 +105,20 @@ class Schedule:
         change = kind and Fault(kind, node, rng.choice(neighbours[node]), *span)
         faults += [change] if change else []
         return cls(neighbours, training, faults, rng.choice(["exact", "compact"]), change)
+
+    def among_sites(self, rng, runs=(1, 1, 2)):
+        """The same schedule with what only sites have."""
+        return replace(
+            self,
+            attendance=rng.choice([1, 2, 2]),
+            closing_rounds=rng.choice([0, CLOSING_ROUNDS]),
+            # A newcomer must be able to dial its one contact.
+            dials_out=None
+            if self.change
+            else rng.choice([None, rng.choice(list(self.neighbours))]),
+            runs=1 if self.change else rng.choice(runs),
+            names=rng.choice([("", ""), ("first", "second")]),
+        )
 
     @property
     def changes_at(self):
@@ -125,7 +153,17 @@ class Schedule:
     def _active(self, now):
         return (fault for fault in self.faults if fault.begins <= now < fault.ends)
 
-    def start(self, node, neighbours, folder, connect, clock, network=NETWORK):
+    def start(
+        self,
+        node,
+        neighbours,
+        folder,
+        connect,
+        clock,
+        network=NETWORK,
+        run=0,
+        status_clock=time.time,
+    ):
         model, network = _MODELS.model, network.model_copy(update={"wire": self.wire})
 
         def rule(secret):
@@ -135,8 +173,23 @@ class Schedule:
         def first():
             return _MODELS.schema.read(model)
 
-        spec = NodeSpec(node, neighbours, "honest", _MODELS, first, rule, "", 0, network, ROUNDS)
-        store = TimedStore(folder / str(node), node, clock)
+        home = home_of(folder, node, run)
+        options = StudyOptions(run=self.names[run], attendance=self.attendance)
+        spec = NodeSpec(
+            node,
+            neighbours,
+            "honest",
+            _MODELS,
+            first,
+            rule,
+            str(home),
+            0,
+            network,
+            ROUNDS,
+            closing_rounds=self.closing_rounds,
+            study=StudySpec(options, is_site=True, clock=status_clock),
+        )
+        store = TimedStore(home, node, clock)
         memory = Memory(spec, store.saved(_MODELS.device), store.folder)
         peer = start_node(memory, store, connect, Witness())
         peer.resend()
@@ -159,16 +212,25 @@ class Schedule:
             for event in log
             if event.kind == "round"
         }
+        logs = {node: _of_training(log) for node, log in logs.items()}
         missed = {
-            node: {(e.data["sender"], e.round) for e in log if e.kind == "missing"}
+            node: {
+                (e.data["sender"], e.round)
+                for e in log
+                if e.kind == "missing" and e.data["reason"] != "finished"
+            }
             for node, log in logs.items()
         }
         self._check_states(logs)
+        self._check_endings(logs)
+        for run in range(self.runs):
+            self._check_one_model(folder, run)
         if self.change:
             self._check_change(logs)
         for node in self.survivors:
             numbers = [event.round for event in logs[node] if event.kind == "round"]
-            assert numbers == sorted(set(numbers)) and numbers[-1] == ROUNDS, "a log lacks a round"
+            assert numbers == sorted(set(numbers)), "a log has a round twice"
+            assert not _has(logs[node], "done") or numbers[-1] == ROUNDS, "a log lacks a round"
             for other, number in missed[node]:
                 # Two nodes that have lost step go on missing each other until one has caught up.
                 follows = (other, number - 1) in missed[node] or any(
@@ -183,9 +245,35 @@ class Schedule:
                     self._check_down(event, waits[node, event.round], logs[event.data["sender"]])
         return held
 
+    def _check_endings(self, logs):
+        """A site stops unfinished only if all its neighbours were out of its reach."""
+        for node in self.survivors:
+            if not _has(logs[node], "done"):
+                assert self.attendance > 1 and _has(logs[node], "stopped"), f"{node} has no end"
+                struck = {n for f in self.faults for n in (f.node, f.other)}
+                for other in self.neighbours[node]:
+                    is_unfinished = not _has(logs[other], "done")
+                    assert {node, other} & struck or is_unfinished, f"{node} stopped beside {other}"
+
+    def _check_one_model(self, folder, run):
+        """Honest sites with status 0 hold one model. With no fault, all of them do."""
+        liars = {fault.node for fault in self.faults if fault.kind == "lie"}
+        models = {}
+        for node in self.neighbours.keys() - liars if self.closing_rounds else ():
+            home = home_of(folder, node, run)
+            log = event_log.read(home / event_log.LOG)
+            results = [event for event in log if event.kind == "result"]
+            if _has(log, "done") and results[-1].is_one_model:
+                models[node] = checkpoint.latest(home, CPU)["node"]["state"]["vector"].tolist()
+        assert len(set(map(str, models.values()))) <= 1, f"status 0 with {models}"
+        is_calm = all(fault.kind == "delay" for fault in self.faults)
+        assert not (self.closing_rounds and is_calm) or models.keys() == self.neighbours.keys()
+
     def _check_states(self, logs):
         """A node is given exactly what was sent, and a compact link is repaired in four rounds."""
-        lossy = {f.node for f in self.faults if f.kind in ("kill", "restart", "full disk")}
+        lossy = {
+            f.node for f in self.faults if f.kind in ("kill", "restart", "pre-empt", "full disk")
+        }
         for sender in logs.keys() - lossy:  # The others' logs lack the rounds that were broken off.
             sent = {e.data["number"]: e.data["values"] for e in logs[sender] if e.kind == "sent"}
             for node in self.neighbours[sender]:
@@ -202,10 +290,6 @@ class Schedule:
         struck = {n for f in self.faults if f is not change for n in (f.node, f.other)}
         # A liar can send its neighbours to the last round before a newcomer has come.
         struck |= {n for f in self.faults if f.kind == "lie" for n in self.neighbours[f.node]}
-        # A newcomer waits out `startup` until most of its neighbours say that the run has begun.
-        around = set(self.neighbours[change.node])
-        away = {f.node for f in self.faults if f.kind in ("kill", "restart", "freeze", "full disk")}
-        waits = 2 * len(around & away) >= len(around)
         for node in self.neighbours[change.node]:
             came = [e.round for e in logs[node] if e.kind == "roster" and e.data["number"] == 2]
             given = (e for e in logs[node] if e.kind == "given" and e.data["values"])
@@ -214,7 +298,7 @@ class Schedule:
                 assert max(rounds, default=0) <= came[0], f"node {node} heard a revoked node"
             if node == change.other and not {node, change.node} & struck:
                 assert came, "a roster was not followed"
-                is_due = change.kind == "join" and came[0] <= 8 and not waits
+                is_due = change.kind == "join" and came[0] <= 8
                 assert rounds or not is_due, "a newcomer is not heard"
 
     def _among_liars(self, node):
@@ -233,8 +317,25 @@ class Schedule:
         struck = any(
             {f.node, f.other} <= link if f.kind == "partition" else f.node in link for f in recent
         )
-        finished = any(e.round == ROUNDS and e.data["at"] <= ends for e in their_log)
+        ended = (e for e in their_log if e.round == ROUNDS or e.kind == "stopped")
+        finished = any(e.data.get("at", 0) <= ends for e in ended)
         assert struck or finished, f"a link stays dead: {event}"
+
+
+def home_of(folder, node, run):
+    return folder / (f"{node}-again" if run else str(node))
+
+
+def _has(log, kind):
+    return any(event.kind == kind for event in log)
+
+
+def _of_training(log):
+    """Without whom the node missed in its closing rounds, which have the last round's number."""
+    last = next(
+        (at for at, e in enumerate(log) if e.kind == "round" and e.round == ROUNDS), len(log)
+    )
+    return [event for at, event in enumerate(log) if at <= last or event.kind != "missing"]
 
 
 def trained(peer):

@@ -14,11 +14,11 @@ from support import log, tiny
 from torch import nn
 
 import peerward
+from peerward.core.refusal import Refused
 from peerward.core.state import Schema
 from peerward.net import quantiser
 from peerward.net.copies import Copies
 from peerward.net.messages import Form
-from peerward.net.refusal import Refused
 
 
 def normal(size, seed=0):

@@ -6,10 +6,10 @@ from datetime import UTC, datetime, timedelta
 import pytest
 import yaml
 
-from peerward.net import certificates
-from peerward.net.membership import Membership
-from peerward.net.refusal import Refused
-from peerward.net.roster import MAX_BYTES, read_signed
+from peerward.core.refusal import Refused
+from peerward.study import certificates
+from peerward.study.membership import Membership
+from peerward.study.roster import MAX_BYTES, read_signed
 
 MEMBERS = {0: "a.example:7400", 1: "b.example:7400", 2: "inbound", 3: "inbound"}
 

@@ -7,8 +7,8 @@ from support import ROOT, write
 
 from peerward import InputError
 from peerward.launch.site import site_experiment
-from peerward.net.certificates import load_credentials, make_cluster
 from peerward.net.site import load_site
+from peerward.study.certificates import load_credentials, make_cluster
 
 SITE = {"id": 0, "listen": "127.0.0.1:7400", "neighbours": {1: "localhost:7401"}, "task": "digits"}
 

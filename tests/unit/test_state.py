@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch import nn
 
+from peerward.core.refusal import Refused
 from peerward.core.state import Schema, State, blank
 from peerward.defences.blocks import weighted_sum
 from peerward.net.codec import Codec, ReceiveBuffer
 from peerward.net.messages import NetworkOptions
-from peerward.net.refusal import Refused
 
 CPU = torch.device("cpu")
 

@@ -18,9 +18,9 @@ from peerward.defences.ward.rule import Ward
 from peerward.lab.experiment import load_task
 from peerward.lab.sweep import load_sweep
 from peerward.launch.sweep import _home
-from peerward.net.certificates import Credentials, read_certificate
-from peerward.net.membership import Membership
 from peerward.runs.earlier import upgraded_checkpoint
+from peerward.study.certificates import Credentials, read_certificate
+from peerward.study.membership import Membership
 
 RELEASES = ["6aa89d1", "a238d5c"]
 

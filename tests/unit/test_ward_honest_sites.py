@@ -60,12 +60,12 @@ def test_most_honest_states_are_taken_on_skewed_data(run_ward):
     assert summary["honest_refused"] < 15 and summary["accuracy"] > 94
 
 
-@pytest.mark.parametrize("blocked", [[1], [0, 1, 2]], ids=["one", "all, which train alone"])
-def test_a_neighbour_that_was_blocked_is_taken_again(run_ward, tmp_path, blocked):
+@pytest.mark.parametrize(("blocked", "seed"), [([1], 0), ([1], 10), ([0, 1, 2], 0)])
+def test_a_neighbour_that_was_blocked_is_taken_again(run_ward, tmp_path, blocked, seed):
     def to_round(rounds, block):
         training, defence = {"rounds": rounds, "epochs": 2}, {"name": "ward", "block": block}
         keys = {"task": "ward_support:forecast", "graph": complete(3), "defence": defence}
-        return run_ward(resume=True, training=training | {"lr": 0.005}, **keys)
+        return run_ward(resume=True, seed=seed, training=training | {"lr": 0.005}, **keys)
 
     to_round(4, blocked)
     assert not to_round(7, [])["honest_refused"]

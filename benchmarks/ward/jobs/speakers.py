@@ -31,7 +31,7 @@ def _clip(file: bytes) -> Tensor:
     return functional.pad(samples / samples.abs().max(), (0, FRAMES - len(samples)))
 
 
-def _spectrograms(folder: Path, split: str) -> tuple[Pair, Tensor]:
+def spectrograms_of(folder: Path, split: str) -> tuple[Pair, Tensor]:
     """32 bands with the labels, and each clip's speaker."""
     table = parquet.read_table(folder / "spoken-digits" / f"{split}.parquet").to_pydict()
     clips = torch.stack([_clip(file) for file in table["audio"]])
@@ -45,8 +45,8 @@ def _spectrograms(folder: Path, split: str) -> tuple[Pair, Tensor]:
 
 @cache
 def data(folder: Path) -> JobData:
-    train, speakers = _spectrograms(folder, "train")
-    test, _ = _spectrograms(folder, "test")
+    train, speakers = spectrograms_of(folder, "train")
+    test, _ = spectrograms_of(folder, "test")
     return JobData(train, test, speakers)
 
 

@@ -87,6 +87,7 @@ class Ward(Rule):
             rng=self.context.rng(view.number, "ward"),
             start=view.start if view.trained else None,
             first_loss=self.memory.get("first_loss"),
+            rounds=view.number,
             false_positive_rate=self.options.false_positive_rate,
             seed=self.context.seed(0, "losses"),
         )

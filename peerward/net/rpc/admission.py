@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from cryptography import x509
 
-from peerward.net.certificates import consortium_of, holder
-from peerward.net.refusal import Refused
+from peerward.core.refusal import Refused
+from peerward.study.certificates import consortium_of, holder
 
 OPEN_CALLS = 4
 BURST = 100.0

@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from peerward.core.errors import brief
-from peerward.net.membership import Membership
-from peerward.net.refusal import Refused
+from peerward.core.refusal import Refused
 from peerward.net.rpc import wire
+from peerward.study.membership import Membership
+from peerward.study.run_identity import RunIdentity
 
 _FIRST_MODEL = "model.first"
 _REQUIRED = ("model", "model.frozen", "network.wire")
@@ -22,7 +23,7 @@ class Agreement:
 
     def __init__(
         self,
-        node: int,
+        run: RunIdentity,
         settings: Mapping[str, str],
         first_model: str | None = None,
         membership: Membership | None = None,
@@ -31,7 +32,8 @@ class Agreement:
         self.agreed: set[int] = set()
         self.differences: dict[int, str] = {}
         self.on_difference: Callable[[int], None] = lambda _: None
-        self._node, self._fixed, self._membership = node, settings, membership
+        self._run, self._fixed, self._membership = run, settings, membership
+        self._node = run.node
         self._boots: dict[int, int] = {}
         self._other_start: set[int] = set()
 
@@ -42,7 +44,12 @@ class Agreement:
     def check(self, message: Any) -> None:
         """Raises unless a neighbour's Greeting or Header agrees with this node."""
         sender = message.sender
-        difference = self._other_settings(message) or self._other_first_model(message)
+        difference = _other_protocol(message, self._node) or self._other_consortium(message)
+        if not difference:
+            # Another run may have any settings, and its site may be in this one a moment later.
+            finished_as = getattr(message, "finished_receiver", 0)
+            self._run.check(sender, message.run, message.incarnation, finished_as)
+            difference = self._other_settings(message) or self._other_first_model(message)
         if difference:
             self.note_difference(sender, difference)
             raise Refused("settings", difference)
@@ -58,18 +65,19 @@ class Agreement:
         name = self._membership and self._membership.consortium
         return {**({"consortium": name} if name else {}), **self._fixed}
 
-    def _other_settings(self, message: Any) -> str:
+    def _other_consortium(self, message: Any) -> str:
+        return self._other_settings(message, only="consortium")
+
+    def _other_settings(self, message: Any, only: str | None = None) -> str:
         # A script and a node know different things of their model, so most keys may be absent.
-        settings = self._settings()
-        keys = [key for key in settings if key in message.settings or key in _REQUIRED]
-        ours = {"protocol": str(wire.PROTOCOL), **{key: settings[key] for key in keys}}
+        ours = {key: text for key, text in self._settings().items() if only in (None, key)}
+        keys = [key for key in ours if key in message.settings or key in _REQUIRED]
         theirs = {key: message.settings.get(key, "unset") for key in keys}
-        theirs["protocol"] = str(message.protocol)
-        differing = [key for key in ours if ours[key] != theirs[key]]
+        differing = [key for key in keys if ours[key] != theirs[key]]
         return "; ".join(
             f"{key} is {brief(ours[key])} at node {self._node} and {brief(theirs[key])} at node "
             f"{message.sender}"
-            for key in (differing[:1] if "protocol" in differing else differing[:4])
+            for key in differing[:4]
         )
 
     def _other_first_model(self, message: Any) -> str:
@@ -87,3 +95,13 @@ class Agreement:
             "torch.manual_seed with the same seed at every site before the model is built, or "
             "load the same initial weights"
         )
+
+
+def _other_protocol(message: Any, node: int) -> str:
+    if message.protocol == wire.PROTOCOL:
+        return ""
+    older = message.sender if message.protocol < wire.PROTOCOL else node
+    return (
+        f"protocol is {wire.PROTOCOL} at node {node} and {message.protocol} at node "
+        f"{message.sender}. Upgrade peerward at node {older}, and resume it"
+    )

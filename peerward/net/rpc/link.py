@@ -1,4 +1,4 @@
-"""One edge: watches the neighbour's health, and keeps messages and rosters moving."""
+"""One edge: watches the neighbour's health, and keeps messages, rosters and statuses moving."""
 
 import asyncio
 import time
@@ -8,16 +8,18 @@ from typing import Protocol
 
 import grpc
 
+from peerward.core.refusal import Refused
 from peerward.net.liveness import Cause, State
 from peerward.net.mailbox import Mailbox
-from peerward.net.membership import Membership
 from peerward.net.peer_pb2 import Greeting, SignedRoster
-from peerward.net.refusal import Refused
 from peerward.net.rpc import wire
 from peerward.net.rpc.agreement import Agreement
 from peerward.net.rpc.outbox import Outbox
 from peerward.net.rpc.receiver import Receiver
 from peerward.net.rpc.routes import Dialled, Inbound
+from peerward.net.rpc.statuses import StatusSwapper
+from peerward.study.board import Board
+from peerward.study.membership import Membership
 
 # A neighbour counts as down once its port has refused connections for this long.
 _UNREACHABLE_SECONDS = 2.0
@@ -51,6 +53,7 @@ class Link:
         # This is the neighbour's last answer, if it was that a roster shuts this node out. Its own
         # calls do not count, since it goes on greeting a revoked site in case that has a new key.
         self.exclusion: str | None = None
+        self.statuses: StatusSwapper | None = None
         self._own, self._mailbox = own, own.mailbox
         self._left: int | None = None
         self._heard_at = 0.0
@@ -64,9 +67,21 @@ class Link:
             *map(asyncio.create_task, (self.outbox.deliver(), self._watch(), self._pull()))
         ]
 
+    def share(self, board: Board) -> None:
+        """A neighbour that cannot be dialled does the swapping itself."""
+        if isinstance(self.route, Dialled):
+            self.statuses = StatusSwapper(self.node, self.route, self._mailbox, board)
+            self.statuses.open(self.boot is not None and self.reachable)
+            self.statuses.must_poll = self._must_pull.is_set()
+            self._tasks.append(asyncio.create_task(self.statuses.run()))
+
+    @property
+    def has_finished(self) -> bool:
+        return self.node in self._mailbox.run.finished
+
     @property
     def settled(self) -> bool:
-        return self.outbox.is_empty or not self.reachable
+        return self.outbox.is_empty or not self.reachable or self.has_finished
 
     @property
     def is_welcome(self) -> bool:
@@ -86,18 +101,28 @@ class Link:
         self._suspect.set()
 
     def heard(self, greeting: Greeting) -> None:
-        if greeting.leaving or greeting.boot == self._left:
-            # An earlier greeting from the same process may still be on its way.
+        if greeting.boot == self._left:
+            return  # An earlier greeting from the same process was still on its way.
+        self._mailbox.run.heard(self.node, greeting.incarnation, greeting.finished)
+        has_restarted = self.boot not in (None, greeting.boot)
+        if self.statuses:
+            self.statuses.open(not greeting.leaving, has_restarted)
+            self.statuses.must_poll = greeting.pull
+        if greeting.finished:
+            self.outbox.clear()
+            self._mailbox.lost(self.node, Cause.FINISH)
+        if greeting.leaving:
             self._left, self.reachable = greeting.boot, False
             self._mailbox.lost(self.node)
             return
         self.features = frozenset(greeting.features)
-        self.outbox.met(self.features, restarted=self.boot not in (None, greeting.boot))
+        self.outbox.met(self.features, has_restarted and not greeting.finished)
         (self._must_pull.set if greeting.pull else self._must_pull.clear)()
         self.boot, self.reachable, self.roster = greeting.boot, True, greeting.roster
         self._heard_at, self._failing_since = time.monotonic(), None
         self.position = greeting.round if greeting.round <= self._mailbox.rounds else 0
-        self._mailbox.heard(self.node, greeting.starting_hops, greeting.round)
+        if not greeting.finished:
+            self._mailbox.heard(self.node, greeting.starting_hops, greeting.round)
 
     async def close(self, goodbye: bool = True) -> None:
         """A last greeting tells the neighbour that this node is leaving."""
@@ -105,8 +130,18 @@ class Link:
             task.cancel()
         if goodbye and self.reachable and self.boot is not None:
             with suppress(*wire.FAILURES, Refused, TimeoutError):
-                await self._greet(_GOODBYE_SECONDS, is_last=True)
+                await self._say_goodbye()
         await self.route.disconnect()
+
+    async def _say_goodbye(self) -> None:
+        if isinstance(self.route, Inbound):
+            # The end of its Pull call makes it greet, and the reply is the goodbye.
+            await self.route.disconnect()
+            await self._greet(_GREET_SECONDS + _GOODBYE_SECONDS)
+            return
+        if self.statuses:
+            await self.statuses.deliver(_GOODBYE_SECONDS)
+        await self._greet(_GOODBYE_SECONDS, is_last=True)
 
     async def _greet(self, timeout: float, is_last: bool = False) -> bytes:
         greeting = self._own.greeting(self.node).SerializeToString()
@@ -136,6 +171,8 @@ class Link:
             if now - self._failing_since >= min(_UNREACHABLE_SECONDS, options.patience):
                 self.reachable = False
                 self._mailbox.lost(self.node, Cause.UNREACHABLE)
+                if self.statuses:
+                    self.statuses.open(False)
             if now - worked >= min(_REDIAL_SECONDS, options.patience / 3):
                 # After a partition, TCP may take minutes to retry on the old connections. gRPC
                 # takes as long to give up an attempt to connect, or to look up a name again.
@@ -224,4 +261,5 @@ class Link:
             # The call is a task of its own, as closing its channel cancels whoever awaits it.
             self._pulling = asyncio.create_task(self.route.exchange(work, "Pull"))
             if await asyncio.gather(self._pulling, return_exceptions=True) != [True]:
+                self.greet_soon()  # It may be leaving, and can say so only in a reply.
                 await asyncio.sleep(wire.RETRY_SECONDS)

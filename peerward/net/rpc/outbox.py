@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 
 import grpc
 
@@ -75,6 +76,11 @@ class Outbox:
         if self._offering:
             self._offering.cancel()
 
+    def clear(self) -> None:
+        """The neighbour has finished, and needs nothing more."""
+        self._queue.clear()
+        self.abandon_offer()
+
     def forget(self) -> None:
         """A new round has begun, so a neighbour that restarts will be sent that one."""
         self._latest = None
@@ -85,6 +91,8 @@ class Outbox:
             while self._queue:
                 if self._queue[0].change:
                     await self._met.wait()  # Its greeting says whether it takes a change.
+                if not self._queue:
+                    break
                 message = self._queue[0]
                 self._offering = asyncio.create_task(
                     self._route.exchange(partial(self._offer, message))
@@ -96,7 +104,7 @@ class Outbox:
                 elif not isinstance(refusal, str) or refusal in wire.RETRYABLE:
                     self._on_failure()
                     await asyncio.sleep(wire.RETRY_SECONDS)
-                elif self._queue[0] is message:
+                elif self._queue and self._queue[0] is message:
                     self._queue.popleft()
                     self._lacks_copy = False
                 del message, refusal
@@ -104,7 +112,11 @@ class Outbox:
     def _frames(self, message: Outgoing) -> Frames:
         if message.change is None or wire.COMPACT not in self._features:
             return message.plain
-        frames = message.copy if self._lacks_copy and message is self._queue[0] else message.compact
+        frames = (
+            message.copy
+            if self._lacks_copy and message in islice(self._queue, 1)
+            else message.compact
+        )
         may_go = message is self._taking or self._copy_credit() >= 1
         return frames if may_go or not frames.is_copy else message.empty
 

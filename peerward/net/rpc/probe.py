@@ -4,8 +4,8 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from peerward.core.errors import RunError
-from peerward.net.certificates import Credentials
 from peerward.net.rpc import wire
+from peerward.study.certificates import Credentials
 
 
 def check_health(address: str, node: int, credentials: Credentials | None) -> None:

@@ -8,11 +8,11 @@ import grpc
 import torch
 import xxhash
 
+from peerward.core.refusal import Refused
 from peerward.net.codec import Codec, ReceiveBuffer
 from peerward.net.mailbox import Mailbox
 from peerward.net.messages import Form
 from peerward.net.peer_pb2 import Greeting, Header, Receipt
-from peerward.net.refusal import Refused
 from peerward.net.rpc import wire
 from peerward.net.rpc.agreement import Agreement
 
@@ -23,6 +23,7 @@ class Receiver:
         self._buffers: dict[int, ReceiveBuffer] = {}
         self._receiving: set[int] = set()
         self._advanced = asyncio.Event()
+        self._first_round = mailbox.round
 
     def advanced(self) -> None:
         """The node has opened a new round."""
@@ -63,7 +64,14 @@ class Receiver:
         sender, number = header.sender, header.round
         if sender in self._receiving:
             raise Refused("busy", "a second stream while the first is open")
-        self._mailbox.screen(sender, number)
+        try:
+            self._mailbox.screen(sender, number)
+        except Refused as refusal:
+            # After a restart at either end, the last message comes again. That is no trouble.
+            is_repeat = header.repeat or number < self._first_round
+            if is_repeat and refusal.reason in ("late", "replay"):
+                return Receipt(refusal=refusal.reason, detail=refusal.detail)
+            raise
         self._receiving.add(sender)
         try:
             if header.size and header.form == Form.STATE:

@@ -33,7 +33,7 @@ class Dialled:
 
     def _channel(self, method: str) -> grpc.aio.Channel:
         if method not in self._channels:
-            large = method in ("Pull", "SwapRosters")
+            large = method in ("Pull", "SwapRosters", "SwapStatuses")
             self._channels[method] = self._dial(wire.MAX_FRAME if large else wire.MAX_GREETING)
         return self._channels[method]
 

@@ -8,12 +8,13 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from peerward.core.errors import RunError
-from peerward.net.certificates import Credentials
-from peerward.net.peer_pb2 import Greeting, Header, SignedRoster
-from peerward.net.refusal import Refused
-from peerward.net.rpc import link, proof, wire
+from peerward.core.refusal import Refused
+from peerward.net.peer_pb2 import Greeting, Header, SignedRoster, Statuses
+from peerward.net.rpc import link, proof, statuses, wire
 from peerward.net.rpc.admission import Admission, Caller
 from peerward.net.rpc.routes import Inbound
+from peerward.study.board import Board
+from peerward.study.certificates import Credentials
 
 _OPTIONS = [
     *wire.SHARED_OPTIONS,
@@ -32,8 +33,10 @@ class Node(link.Node, Protocol):
     id: int
     neighbours: tuple[int, ...]
     credentials: Credentials | None
+    board: Board | None
 
     def inbound(self, node: int) -> Inbound | None: ...
+    def asked_for_statuses(self, node: int) -> None: ...
 
 
 class Server:
@@ -47,6 +50,7 @@ class Server:
             "Push": grpc.stream_stream_rpc_method_handler(self._on_push),
             "Pull": grpc.stream_stream_rpc_method_handler(self._on_pull),
             "SwapRosters": grpc.unary_unary_rpc_method_handler(self._on_rosters),
+            "SwapStatuses": grpc.unary_unary_rpc_method_handler(self._on_statuses),
         }
         service = grpc.method_handlers_generic_handler(wire.SERVICE, handlers)
         self._server = grpc.aio.server(handlers=[service], options=_OPTIONS)
@@ -77,7 +81,9 @@ class Server:
         )
 
     async def _report_handshakes(self) -> None:
-        refusal = Refused("tls", "a connection showed no certificate from this node's authority")
+        refusal = Refused(
+            "tls", "a connection showed no certificate of this authority, as a probe does"
+        )
         while self._credentials:
             await asyncio.sleep(1)
             for _ in range(self._admission.failed_handshakes()):
@@ -201,6 +207,29 @@ class Server:
             return SignedRoster(file=membership.file).SerializeToString()
         except Refused as refusal:
             self._mailbox.refuse(caller and caller.node, refusal)
+            return await context.abort(grpc.StatusCode.PERMISSION_DENIED, str(refusal))
+
+    async def _on_statuses(self, request: bytes, context: Any) -> bytes:
+        sender, board = None, self._node.board
+        try:
+            certified = self._admission.certified(context)
+            sender = certified and certified.node
+            await self._open(context, certified)
+            theirs = wire.decoded(Statuses, request, statuses.MAX_BYTES)
+            caller = certified or Caller(theirs.sender)
+            sender = caller.node
+            if not certified:
+                self._admission.charge(caller)
+            self._permit(caller)
+            self._mailbox.run.check(sender, theirs.run, theirs.incarnation)
+            if board is None:
+                return await context.abort(grpc.StatusCode.UNAVAILABLE, "no statuses yet")
+            reply, has_all = statuses.answer(board, sender, theirs)
+            if has_all:
+                self._node.asked_for_statuses(sender)
+            return reply.SerializeToString()
+        except Refused as refusal:
+            self._mailbox.refuse(sender, refusal)
             return await context.abort(grpc.StatusCode.PERMISSION_DENIED, str(refusal))
 
 

@@ -10,16 +10,14 @@ from typing import Any, TypeVar
 
 import grpc
 
+from peerward.core.addresses import INBOUND
 from peerward.core.errors import RunError
 from peerward.core.events import RosterFollowed, Warned
-from peerward.net.addresses import INBOUND
-from peerward.net.certificates import Credentials
+from peerward.core.refusal import Refused
 from peerward.net.codec import Codec
 from peerward.net.mailbox import Mailbox
-from peerward.net.membership import Membership
 from peerward.net.messages import Message
 from peerward.net.peer_pb2 import Greeting, Header
-from peerward.net.refusal import Refused
 from peerward.net.rpc import wire
 from peerward.net.rpc.agreement import Agreement
 from peerward.net.rpc.link import Link
@@ -30,8 +28,13 @@ from peerward.net.rpc.routes import Dialled, Inbound
 from peerward.net.rpc.server import Server
 from peerward.net.transport import Transport
 from peerward.net.waiting import all_near, majority_round
+from peerward.study.board import Board
+from peerward.study.certificates import Credentials
+from peerward.study.membership import Membership
 
 _ROSTER_SECONDS = 0.5
+# A node that leaves in the middle of a run waits this long for its last message to go out.
+_HURRIED_SECONDS = 2.0
 T = TypeVar("T")
 _loop_lock = threading.Lock()
 _loops: list[asyncio.AbstractEventLoop] = []
@@ -64,14 +67,21 @@ class GrpcTransport(Transport):
     ) -> None:
         super().__init__(neighbours, codec, mailbox)
         self.id, self.credentials, self.membership = node, credentials, membership
-        self.agreement = Agreement(node, settings, first_model, membership)
+        self.board: Board | None = None
+        mailbox.run.node = node
+        self.agreement = Agreement(mailbox.run, settings, first_model, membership)
         if first_model:
             # A user's script goes on without a neighbour that differs, where a node would wait.
             self.agreement.on_difference = mailbox.lost
         self.receiver = Receiver(self.agreement, codec, mailbox)
-        self._features = [*wire.FEATURES, *[wire.COMPACT] * bool(codec.copies)]
+        self._features = [wire.COMPACT] * bool(codec.copies)
         self._features += [wire.QUORUM] * bool(mailbox.options.quorum)
         self._proxy, self._leaving = proxy, False
+        self._has_finished = False
+        # This is when each neighbour last asked for statuses.
+        self._asked: dict[int, float] = {}
+        self._certificates: dict[int, bytes] = {}
+        self._began = time.monotonic()
         self._boot = secrets.randbits(64)
         self._fresh = mailbox.round <= 1
         # This is replaced and never edited, as the node's own thread reads it.
@@ -123,13 +133,36 @@ class GrpcTransport(Transport):
         self._links = self._links | {node: Link(node, address, route, self)}
         if self._latest:
             self._links[node].outbox.send(self._latest)
+        if self.board:
+            self._links[node].share(self.board)
+
+    def share(self, board: Board) -> None:
+        def wake() -> None:
+            for link in self._links.values():
+                if link.statuses:
+                    link.statuses.wake()
+
+        async def begin() -> None:
+            self.board = board
+            for link in self._links.values():
+                link.share(board)
+
+        def on_change() -> None:
+            self._loop.call_soon_threadsafe(wake)
+
+        board.on_change = on_change
+        self._wait(begin())
+
+    def asked_for_statuses(self, node: int) -> None:
+        self._asked[node] = time.monotonic()
 
     def _challenge(self, node: int) -> Challenge | None:
         if not (self.membership and self.credentials):
             return None
         revoked, consortium = self.membership.revoked.of(node), self.membership.consortium
-        is_needed = revoked or consortium
-        return Challenge(node, self.credentials, revoked, consortium) if is_needed else None
+        if not (revoked or consortium):
+            return None
+        return Challenge(node, self.credentials, revoked, consortium, self._certificates)
 
     async def _watch_membership(self, membership: Membership) -> None:
         while True:
@@ -207,6 +240,10 @@ class GrpcTransport(Transport):
             settings=self.agreement.offer(),
             round=message.round,
             features=self._features,
+            run=self.mailbox.run.name,
+            incarnation=self.mailbox.run.incarnation,
+            scores=message.scores,
+            repeat=message.is_repeat,
         )
         outgoing = Outgoing(message, header, self.codec)
         # The usual form is encoded here, so that the links' thread is not held up by it.
@@ -216,7 +253,8 @@ class GrpcTransport(Transport):
     def _send(self, outgoing: Outgoing) -> None:
         self._latest = outgoing
         for link in self._links.values():
-            link.outbox.send(outgoing)
+            if not link.has_finished:
+                link.outbox.send(outgoing)
 
     def bytes_sent(self) -> int:
         async def total() -> int:
@@ -238,12 +276,14 @@ class GrpcTransport(Transport):
     def frontier(self) -> int:
         """A majority must have come this far, so that one neighbour cannot make a node skip.
 
-        For a node that is new, neighbours that have not come up yet count as being at the start.
+        For a node that is new, neighbours that have not come up yet count as being at the start,
+        until it has waited `patience` for them.
         """
+        is_early = self._fresh and time.monotonic() - self._began < self.mailbox.options.patience
         positions = [
             link.position
             for link in list(self._links.values())
-            if link.reachable or (self._fresh and link.boot is None)
+            if (is_early if link.boot is None else link.reachable)
         ]
         return majority_round(positions)
 
@@ -251,14 +291,32 @@ class GrpcTransport(Transport):
         links = list(self._links.values())
         return all_near([link.position for link in links if link.reachable], number)
 
+    def finish(self) -> None:
+        async def tell() -> None:
+            await self._flush(self.mailbox.options.patience)
+            self._has_finished = True
+            for link in self._links.values():
+                link.greet_soon()
+
+        if not self._has_finished:
+            self.mailbox.run.finish()
+            self._wait(tell())
+
+    async def _flush(self, seconds: float, while_it_moves: bool = True) -> None:
+        """Waits for what was published to arrive, for `seconds` after the last bytes went out."""
+        ends, written = time.monotonic() + seconds, 0
+        latest = ends + self.codec.size / self.mailbox.options.min_rate
+        while time.monotonic() < ends and not all(each.settled for each in self._links.values()):
+            await asyncio.sleep(0.005)
+            now_written = sum(each.outbox.written for each in self._links.values())
+            if while_it_moves and now_written > written:
+                ends, written = min(latest, time.monotonic() + seconds), now_written
+
     def close(self, flush: bool = True) -> None:
-        async def finish() -> None:
-            ends = time.monotonic() + self.mailbox.options.patience * flush
-            ends += flush * self.codec.size / self.mailbox.options.min_rate
-            while time.monotonic() < ends and not all(
-                each.settled for each in self._links.values()
-            ):
-                await asyncio.sleep(0.005)
+        async def leave() -> None:
+            if flush and not self._has_finished:
+                await self._flush(_HURRIED_SECONDS, while_it_moves=False)
+            await self._await_polls()
             self._leaving = True
             for task in self._tasks:
                 task.cancel()
@@ -266,7 +324,16 @@ class GrpcTransport(Transport):
             if self._server:
                 await self._server.stop(grace=1.0)
 
-        self._wait(finish())
+        self._wait(leave())
+
+    async def _await_polls(self) -> None:
+        """A neighbour that only dials out gets the last statuses when it next asks."""
+        began = time.monotonic()
+        while self.board and time.monotonic() - began < _HURRIED_SECONDS:
+            live = (n for n, link in self._links.items() if link.reachable and self.inbound(n))
+            if all(self._asked.get(node, began) >= began for node in live):
+                return
+            await asyncio.sleep(0.02)
 
     def greeting(self, to: int | None) -> Greeting:
         return Greeting(
@@ -280,6 +347,10 @@ class GrpcTransport(Transport):
             features=self._features,
             roster=self.membership.number if self.membership else 0,
             pull=to is not None and self.inbound(to) is not None,
+            run=self.mailbox.run.name,
+            incarnation=self.mailbox.run.incarnation,
+            finished=self._has_finished,
+            finished_receiver=0 if to is None else self.mailbox.run.finished.get(to, 0),
         )
 
     def learn(self, greeting: Greeting) -> None:

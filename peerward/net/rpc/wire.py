@@ -1,26 +1,25 @@
 """The constants of the wire protocol, its limits, and channels that keep to them."""
 
 import asyncio
+import os
 from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import DecodeError
 from google.protobuf.message import Message as Proto
 
-from peerward.net.certificates import Credentials, node_name
-from peerward.net.refusal import Refused
+from peerward.core.refusal import Refused
+from peerward.study.certificates import Credentials, node_name
 
-PROTOCOL = 1
+PROTOCOL = 2
 SERVICE = "peerward.v1.Peer"
 CHUNK = 1 << 20
 MIN_CHUNK = 4 << 10
 MAX_FRAME = 4 << 20
 MAX_GREETING = 16 << 10
 # After one of these refusals, the same message may be offered again.
-RETRYABLE = frozenset({"future", "busy", "flood", "truncated", "checksum", "slow", "copy"})
-# Protocol 1 has every node announce these.
-FEATURES = ("unequal", "pull", "roster")
-# These two are announced only by a node that is set to use them.
+RETRYABLE = frozenset({"future", "busy", "flood", "truncated", "checksum", "slow", "copy", "run"})
+# These features are announced only by a node that is set to use them.
 COMPACT, QUORUM = "compact", "quorum"
 
 SHARED_OPTIONS: list[tuple[str, Any]] = [
@@ -67,6 +66,9 @@ def open_channel(
     proxy: str | None = None,
 ) -> Any:
     """A channel of `grpc` or `grpc.aio`. Under TLS it opens only to the holder of that id."""
+    if proxy:
+        # gRPC skips even a proxy that it is given for hosts in `no_proxy`, unless this is set.
+        os.environ["no_grpc_proxy"] = ""  # noqa: SIM112
     options = [
         *SHARED_OPTIONS,
         *(RECEIVING_OPTIONS if limit > MAX_GREETING else ()),

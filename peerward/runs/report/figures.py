@@ -2,6 +2,7 @@
 
 import base64
 import io
+import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -138,18 +139,21 @@ def bars(
     labels: Sequence[str], series: Mapping[str, Sequence[tuple[float, float] | None]], unit: str
 ) -> str:
     """Each value is a mean and a deviation. Labels stand above their bars, to fit a phone."""
-    figure, axes = _axes(5.4, 1.2 + 0.22 * len(labels) * (1.4 + len(series)))
-    pitch = 1.4 + len(series)
+    lines = [textwrap.wrap(label, 50, max_lines=8) or [""] for label in labels]
+    tallest = max(map(len, lines))
+    pitch = 0.4 + tallest + len(series)
+    figure, axes = _axes(5.4, 1.2 + 0.22 * len(labels) * pitch)
     for i, ((name, values), colour) in enumerate(zip(series.items(), (BLUE, RED), strict=False)):
         rows = [row for row, value in enumerate(values) if value]
         means, deviations = zip(*filter(None, values), strict=True)
         spread = deviations if any(deviations) else None
-        places = [row * pitch + 1 + i for row in rows]
+        places = [row * pitch + tallest + i for row in rows]
         axes.barh(places, means, 0.9, xerr=spread, color=colour, ecolor=_INK, label=name)
-    for row, label in enumerate(labels):
+    for row, label in enumerate(lines):
         state = "" if any(values[row] for values in series.values()) else ": no result"
         place = axes.get_yaxis_transform()
-        axes.text(0.01, row * pitch, label[:50] + state, va="center", size=10, transform=place)
+        text = "\n".join(label) + state
+        axes.text(0.01, row * pitch + tallest - 0.6, text, va="bottom", size=10, transform=place)
     axes.set(xlabel=unit, yticks=[], ylim=(len(labels) * pitch - 0.4, -0.8), xlim=(0, None))
     figure.legend(loc="outside upper right", ncols=2, frameon=False)
     return _embedded(figure)

@@ -9,11 +9,12 @@ from typing import Any
 from peerward.core import events
 from peerward.core.errors import listed
 from peerward.core.verdict import Verdict
-from peerward.runs.notices import notice
-from peerward.runs.record import Record, mean, outcome
+from peerward.runs.notices import is_routine, notice
+from peerward.runs.record import NodeRecord, Record, mean, outcome
 
 _EXPLODED = 5.0
 _ONE_CLASS = 95.0
+_PLACES = 12
 EDGES_SHOWN, COLUMNS_SHOWN, TRIGGERS_SHOWN = 300, 50, 120
 
 
@@ -138,7 +139,7 @@ def costs(record: Record) -> tuple[dict[str, float], dict[str, int]]:
     """Seconds by phase and bytes by direction, summed over the nodes."""
     seconds, traffic = defaultdict[str, float](float), Counter[str]()
     for node in record.nodes.values():
-        for event in node.rounds.values():
+        for event in (*node.rounds.values(), *node.events(events.ClosingDone)):
             for phase, spent in event.seconds.items():
                 seconds[phase] += spent
             traffic.update(sent=event.bytes_sent, received=event.bytes_received)
@@ -147,11 +148,13 @@ def costs(record: Record) -> tuple[dict[str, float], dict[str, int]]:
 
 def health(record: Record) -> list[str]:
     troubles: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    first = min(filter(None, map(_usual_norm, record.honest)), default=0)
     for node in record.honest:
-        first = next((event.norm for event in node.rounds.values() if event.norm), 0)
+        if node.result and not node.result.is_one_model:
+            troubles["Not one model"][node.id].append(node.rounds_done)
         for number, event in node.rounds.items():
             if event.norm is None or event.norm > _EXPLODED * first > 0:
-                troubles[f"Exploding norm (over {_EXPLODED:g} times the first round's)"][
+                troubles[f"Exploding norm (over {_EXPLODED:g} times the first model's)"][
                     node.id
                 ].append(number)
         for number, score in node.scores.items():
@@ -162,11 +165,39 @@ def health(record: Record) -> list[str]:
         for missing in node.events(events.Missing):
             text = f"Went on without node {missing.sender} ({missing.reason})"
             troubles[text][node.id].append(missing.round)
-        for dropped in node.events(events.Dropped):
+        for dropped in filter(lambda each: not is_routine(each), node.events(events.Dropped)):
             text = f"Dropped a message from {dropped.sender} ({dropped.reason})"
             troubles[text][node.id].append(dropped.round)
     lines = []
     for trouble, nodes in troubles.items():
-        rounds = [number for numbers in nodes.values() for number in numbers]
-        lines.append(f"{trouble}: node {listed(nodes)}, round {spans(rounds)}")
+        alike = defaultdict(list)
+        for each, rounds in nodes.items():
+            alike[spans(rounds)].append(each)
+        places = [f"node {listed(who)} in round {when}" for when, who in alike.items()]
+        lines.append(f"{trouble}: {'; '.join(places[:_PLACES])}{'; …' * bool(places[_PLACES:])}")
     return lines
+
+
+def _usual_norm(node: NodeRecord) -> float | None:
+    """That of its first model and its first update, as a node may be destroyed in its first mix. A
+    log of 0.1.0 has only the norm after that mix."""
+    first = next(iter(node.rounds.values()), None)
+    if first and node.first_norm is not None:
+        return node.first_norm + (first.update_norm or 0)
+    return first.norm if first else None
+
+
+def is_ruined(record: Record) -> bool:
+    """Whether most honest models end with one answer for all, or have lost half their accuracy."""
+
+    def has_collapsed(node: NodeRecord) -> bool:
+        if not node.scores:
+            return False
+        last = node.scores[max(node.scores)]
+        best = max(score.accuracy or 0 for score in node.scores.values())
+        is_one_class = (last.commonest_prediction or 0) >= _ONE_CLASS
+        return (
+            is_one_class or 2 * (last.accuracy or 0) < best or last.metrics.get("loss", 0) is None
+        )
+
+    return 2 * sum(map(has_collapsed, record.honest)) > len(record.honest)

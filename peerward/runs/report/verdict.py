@@ -6,9 +6,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from peerward.core.errors import listed
-from peerward.core.events import Stopped
+from peerward.core.events import PrivacySpent, Stopped, StoppedEarly
+from peerward.runs.alone import gain
 from peerward.runs.notices import number
 from peerward.runs.record import Outcome, Record, outcome
+from peerward.runs.report.findings import is_ruined
+from peerward.runs.study_view import StudyView
+from peerward.study.status import Status
 
 # A clean model also gives the attacker's answer to a few triggered samples.
 _CLEAN, _THROUGH = 5.0, 50.0
@@ -32,19 +36,55 @@ def scored_round(record: Record) -> int:
 
 
 def verdict(
-    record: Record, summary: Mapping[str, Any], attack: str, defence: str, at_site: bool
+    record: Record, summary: Mapping[str, Any], settings: Mapping[str, Any], at_site: bool
 ) -> list[Sentence]:
     """`record` is of the whole run, and `summary` of its `scored_round`."""
+    attack, defence = settings["attack"], settings["defence"]["name"]
     is_known = not at_site or summary["attack_success"] is not None
     found = [
         _ending(record, at_site),
-        _attack(record, summary, attack) if is_known else _findings(record, defence),
+        _attack(record, summary, attack, defence) if is_known else _findings(record, defence),
         _worst(summary),
         _refusals(record, at_site),
         *_by_policy(record, at_site),
         _alone(record, at_site),
+        _privacy(record),
     ]
     return [sentence for sentence in found if sentence]
+
+
+def of_study(view: StudyView, own: Status) -> list[Sentence]:
+    """What the page of one site adds."""
+    found = []
+    if view.result:
+        found.append(Sentence("model", "good" if view.is_one_model else "bad", view.result))
+    elif own.phase == "finished" and view.sites[1:]:
+        text = "The sites have not compared their models, which may differ. Set closing_rounds."
+        found.append(Sentence("model", "plain", text))
+    if gained := gain(own.alone, own.scores):
+        found.append(Sentence("gain", "good" if gained.sign == 1 else "plain", f"It {gained}."))
+    elif view.sites[1:]:
+        text = "To see whether this site gained, run `peerward alone` with its file."
+        found.append(Sentence("gain", "plain", text))
+    refusers = [
+        f"node {site.status.site} ({each.refused} of {each.heard} states, by {each.detector})"
+        for site in view.sites
+        if (each := site.status.refusals.get(own.site)) and each.refused
+    ]
+    if refusers:
+        text = f"It was refused by {listed(refusers, _SENDERS_NAMED)}."
+        found.append(Sentence("refused-by", "plain", text))
+    return found
+
+
+def _privacy(record: Record) -> Sentence | None:
+    spent = [events[-1] for node in record.honest if (events := node.events(PrivacySpent))]
+    if not spent:
+        return None
+    most = max(spent, key=lambda each: each.epsilon)
+    where = ", at the node that spent most" if spent[1:] else ""
+    text = f"Privacy spent: epsilon {number(most.epsilon)} with delta {most.delta:g}{where}."
+    return Sentence("privacy", "plain", text)
 
 
 def _ending(record: Record, at_site: bool) -> Sentence:
@@ -54,6 +94,10 @@ def _ending(record: Record, at_site: bool) -> Sentence:
     if isolated := [node for node in record.honest if node.isolated]:
         text = f"{subject} failed: node {isolated[0].id} {isolated[0].isolated}."
         return Sentence("ending", "bad", text)
+    if not unfinished and nodes and (stops := nodes[0].events(StoppedEarly)):
+        best = f"round {stops[-1].best}, which had the best median {stops[-1].name}"
+        text = f"{subject} stopped early, after {rounds}, and went back to {best}."
+        return Sentence("ending", "good", text)
     if not unfinished and nodes:
         return Sentence("ending", "good", f"{subject} finished its {rounds}.")
     if {node.id for node in record.honest} - {node.id for node in unfinished}:
@@ -65,7 +109,9 @@ def _ending(record: Record, at_site: bool) -> Sentence:
     return Sentence("ending", "bad", text)
 
 
-def _attack(record: Record, summary: Mapping[str, Any], attack: str) -> Sentence:
+def _attack(
+    record: Record, summary: Mapping[str, Any], attack: Mapping[str, Any], defence: str
+) -> Sentence:
     mean, worst = summary["attack_success"], summary["worst_attack_success"]
     if worst is None and len(record.honest) == len(record.nodes):
         return Sentence("attack", "plain", "No node attacked.")
@@ -73,7 +119,7 @@ def _attack(record: Record, summary: Mapping[str, Any], attack: str) -> Sentence
         return Sentence(
             "attack", "plain", "No model was scored, so the attack's effect is unknown."
         )
-    name = f"The attack {attack}"
+    name = f"The attack {attack['name']}"
     if worst is not None:
         figure = f"{mean:.1f}% of triggered samples get the attacker's answer"
         if worst < _CLEAN:
@@ -83,15 +129,30 @@ def _attack(record: Record, summary: Mapping[str, Any], attack: str) -> Sentence
             return Sentence("attack", "bad", f"{name} got through{where}: {figure}.")
         advice = "A clean model makes some such mistakes, so compare with the defence oracle."
         return Sentence("attack", "bad", f"{name} may have partly got through: {figure}. {advice}")
-    refused = summary["hostile_refused"]
-    if refused is None or refused >= _KEPT_OUT:
+    return _without_trigger(record, name, attack.get("start", 1), defence)
+
+
+def _without_trigger(record: Record, name: str, start: int, defence: str) -> Sentence:
+    """A rule may keep an attack out without refusing it, as the median does."""
+    if is_ruined(record):
+        return Sentence("attack", "bad", f"{name} was run, and most honest models end ruined.")
+    attackers = {node.id for node in record.nodes.values() if node.role == "attacker"}
+    weights = [
+        0.0 if found.refused else found.weight
+        for node in record.honest
+        for at in node.rounds
+        for other, found in node.verdicts(at).items()
+        if at >= start and other in attackers and outcome(found) != "blocked"
+    ]
+    let_in = 100 * sum(weight != 0 for weight in weights) / max(1, len(weights))
+    if defence == "alone" or let_in <= 100 - _KEPT_OUT:
         return Sentence("attack", "good", f"{name} was kept out of the honest nodes' models.")
     states = "states that were not blocked" if _senders(record, "blocked", False) else "states"
-    text = (
-        f"{name} reached the honest nodes, which let in {100 - refused:.0f}% of its {states}. It "
-        "has no trigger, so compare the scores with those under the defence oracle."
-    )
-    return Sentence("attack", "bad", text)
+    how = f"reached the honest nodes, which let in {let_in:.0f}% of its {states}"
+    if None in weights:
+        how = f"was not refused, as {defence} limits each value of a state instead"
+    advice = "It has no trigger, so compare the scores with those under the defence oracle."
+    return Sentence("attack", "plain", f"{name} {how}. {advice}")
 
 
 def _findings(record: Record, defence: str) -> Sentence:
@@ -118,7 +179,15 @@ def _worst(summary: Mapping[str, Any]) -> Sentence | None:
         if scored := [node for node in honest if node.get(key) is not None]:
             node = choose(scored, key=lambda each, key=key: each[key])  # type: ignore[misc]
             value = number(node[key]) if key in ("rmse", "loss") else f"{node[key]:.1f}%"
+            tied = [each["id"] for each in scored if each[key] == node[key]]
             who = f"The worst honest node is node {node['id']}, with" if honest[1:] else "It has"
+            if tied[1:]:
+                is_all = len(tied) == len(scored)
+                who = (
+                    "Every honest node has"
+                    if is_all
+                    else f"The worst are node {listed(tied)}, with"
+                )
             return Sentence("worst", "plain", f"{who} {key.replace('_', ' ')} {value}.")
     return None
 

@@ -17,6 +17,7 @@ from peerward.tasks.labels import tidy
 from peerward.tasks.numbers import Cells
 from peerward.tasks.splits import Splits, file_splits
 from peerward.tasks.table.options import TableOptions
+from peerward.tasks.table.recoding import mappings, recoded_column
 from peerward.tasks.tables import (
     JSON_SUFFIXES,
     Row,
@@ -91,6 +92,8 @@ class Files:
         wanted: list[Column] = [options.label_column]
         wanted += [self._group] if self._group and is_train else []
         apart = positions(path, names, wanted, () if is_train else wanted)
+        for at, mapping in mappings(options.recode, names, apart[0]).items():
+            columns[at] = recoded_column(columns[at], mapping)
         ignored = positions(path, names, options.ignore, options.ignore if self._parts else ())
         chosen = positions(path, names, options.categories, ())
         self.categories |= {column_key(names[at]) for at in chosen if at is not None}

@@ -49,21 +49,24 @@ class Weights(Detector):
     def score(self, comparison: Comparison) -> dict[int, Score]:
         if not self.state:
             seed = int(torch.randint(1 << 31, (), generator=comparison.rng))
-            self.state = {"seed": seed, "rounds": 0, "sums": {}, "first_lengths": {}}
+            self.state = {"seed": seed, "rounds": {}, "sums": {}, "first_lengths": {}}
         matrices = weight_matrices(comparison)
         order = torch.randperm(len(matrices), generator=generator(self.state["seed"]))
         chosen = [matrices[at] for at in order[:_MOST_MATRICES].tolist()]
         suspects = summarise(comparison, chosen, self.state["sums"])
+        rounds, built_up = self.state["rounds"], 1 - KEPT**comparison.rounds
         for key, suspect in suspects.items():
             self.state["first_lengths"].setdefault(str(key), suspect.length)
-        self.state["rounds"] += 1
-        lasting = _LASTING * (1 - KEPT ** self.state["rounds"]) / math.sqrt(len(chosen))
+            rounds[str(key)] = rounds.get(str(key), 0) + 1
+        lasting = _LASTING * built_up / math.sqrt(len(chosen))
         least = (_CHANCE + lasting) * math.sqrt(max(1.0, _SAMPLES / comparison.size))
         scores = {}
         for key, suspect in suspects.items():
             values = []
             for other in suspects.keys() - {key}:
-                threshold = least + _UNLIKE * self._signs(comparison, suspects, key, other)
+                # A sum that began late, as a new neighbour's does, has averaged out less noise.
+                noise = math.sqrt(built_up / min(1 - KEPT ** rounds[str(n)] for n in (key, other)))
+                threshold = least * noise + _UNLIKE * self._signs(comparison, suspects, key, other)
                 values.append(_excess(suspect, suspects[other], len(chosen)) / threshold)
             scores[key] = Score(max(values) / caution(comparison.false_positive_rate), _REASON)
         return scores

@@ -24,11 +24,8 @@ def factors(matrix: Tensor, rng: torch.Generator) -> tuple[Tensor, Tensor]:
 
 def add_update(state: dict[str, Any], key: str, update: Tensor, rng: torch.Generator) -> Tensor:
     """Adds an update of a finite length above 0 to the sum in `state[key]`. Returns the sum over
-    its length.
-
-    The result has this update whole, and the leading directions of the earlier ones. Their other
-    directions are taken for noise, and count only toward the length.
-    """
+    its length: this update whole, and the leading directions of the earlier ones. Their other
+    directions are taken for noise, and count only toward the length."""
     matrix, dropped = update, 0.0
     if key in state:
         left, right, dropped = state[key]

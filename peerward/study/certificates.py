@@ -66,7 +66,12 @@ def signature(key: Any, purpose: bytes, data: bytes) -> bytes:
     return key.sign(purpose + data, ec.ECDSA(hashes.SHA256()))
 
 
-def has_signed(signer: x509.Certificate, purpose: bytes, data: bytes, signed: bytes) -> bool:
+def has_signed(
+    signer: x509.Certificate | x509.CertificateSigningRequest,
+    purpose: bytes,
+    data: bytes,
+    signed: bytes,
+) -> bool:
     key: Any = signer.public_key()
     try:
         if isinstance(key, rsa.RSAPublicKey):
@@ -132,6 +137,7 @@ def make_authority(folder: Path, days: int = 3650) -> None:
     certificate = (
         _builder(name, name, key.public_key(), days)
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        .add_extension(_key_usage(signs_certificates=True), critical=True)
         .sign(key, hashes.SHA256())
     )
     _write(folder, {AUTHORITY_KEY: _pem(key), AUTHORITY: certificate.public_bytes(_PEM)})
@@ -146,6 +152,20 @@ def make_request(folder: Path, node: int, consortium: str | None = None) -> None
     _write(folder, {KEY: _pem(key), REQUEST: builder.sign(key, hashes.SHA256()).public_bytes(_PEM)})
 
 
+def make_key(folder: Path) -> None:
+    _write(folder, {KEY: _pem(ec.generate_private_key(ec.SECP256R1()))})
+
+
+def request_of(key: Any) -> str:
+    """A request in PEM that leaves the node's id to the authority."""
+    builder = x509.CertificateSigningRequestBuilder().subject_name(_name("peerward site"))
+    return builder.sign(key, hashes.SHA256()).public_bytes(_PEM).decode()
+
+
+def pem_of(certificate: x509.Certificate) -> str:
+    return certificate.public_bytes(_PEM).decode()
+
+
 def sign(
     authority: Path,
     request: Path,
@@ -156,7 +176,6 @@ def sign(
 ) -> x509.Certificate:
     """The signer says which node the request's key is for, and in which consortium. Where it names
     none, that of the request holds, since a name can only narrow where a certificate serves."""
-    issuer, key = read_certificate(authority / AUTHORITY), read_key(authority / AUTHORITY_KEY)
     asked = _read(request, x509.load_pem_x509_csr)
     name = node_name(node)
     if not asked.is_signature_valid:
@@ -168,16 +187,30 @@ def sign(
         raise InputError(
             f"{request} asks to join {asked_for!r}, not {consortium!r}. Check who sent it."
         )
-    subject = _name(name, consortium or asked_for)
+    certificate = issue(authority, asked.public_key(), node, days, consortium or asked_for)
+    issuer = read_certificate(authority / AUTHORITY)
+    _write(out, {CERTIFICATE: certificate.public_bytes(_PEM), AUTHORITY: issuer.public_bytes(_PEM)})
+    return certificate
+
+
+def issue(
+    authority: Path, public_key: Any, node: int, days: int, consortium: str | None
+) -> x509.Certificate:
+    issuer, key = read_certificate(authority / AUTHORITY), read_key(authority / AUTHORITY_KEY)
+    name = node_name(node)
+    subject = _name(name, consortium)
     usage = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
     certificate = (
-        _builder(subject, issuer.subject, asked.public_key(), days)
+        _builder(subject, issuer.subject, public_key, days)
         .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
         .add_extension(x509.SubjectAlternativeName([x509.DNSName(name)]), critical=False)
         .add_extension(x509.ExtendedKeyUsage(usage), critical=False)
+        .add_extension(_key_usage(signs_certificates=False), critical=True)
+        .add_extension(
+            x509.AuthorityKeyIdentifier.from_issuer_public_key(key.public_key()), critical=False
+        )
         .sign(key, hashes.SHA256())
     )
-    _write(out, {CERTIFICATE: certificate.public_bytes(_PEM), AUTHORITY: issuer.public_bytes(_PEM)})
     serial = f"{certificate.serial_number:x}"
     # An authority on read-only media still signs.
     with suppress(InputError, OSError):
@@ -210,7 +243,24 @@ def _common_name(name: x509.Name) -> str:
 def _builder(subject: x509.Name, issuer: x509.Name, key: Any, days: int) -> x509.CertificateBuilder:
     now = datetime.now(UTC)
     first, last = now - timedelta(days=1), now + timedelta(days=days)  # Sites' clocks differ.
-    return x509.CertificateBuilder(issuer, subject, key, x509.random_serial_number(), first, last)
+    builder = x509.CertificateBuilder(
+        issuer, subject, key, x509.random_serial_number(), first, last
+    )
+    return builder.add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
+
+
+def _key_usage(signs_certificates: bool) -> x509.KeyUsage:
+    return x509.KeyUsage(
+        digital_signature=True,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        key_cert_sign=signs_certificates,
+        crl_sign=signs_certificates,
+        encipher_only=False,
+        decipher_only=False,
+    )
 
 
 def _pem(key: Any) -> bytes:

@@ -8,11 +8,12 @@ from typing import Annotated, Any, Literal, Self
 from cryptography import x509
 from pydantic import AwareDatetime, Field, model_validator
 
+from peerward.core.addresses import INBOUND, MAX_NEIGHBOURS, NeighbourAddress, NodeId
 from peerward.core.errors import InputError, brief
 from peerward.core.options import Options, Positive, parse
-from peerward.net.addresses import INBOUND, MAX_NEIGHBOURS, NeighbourAddress, NodeId
-from peerward.net.certificates import LONGEST_NAME, has_signed, signature
-from peerward.net.refusal import Refused
+from peerward.core.refusal import Refused
+from peerward.study.certificates import LONGEST_NAME, has_signed, signature
+from peerward.study.names import SiteName
 
 FILE = "roster.json"
 MAX_BYTES = 1 << 20
@@ -23,6 +24,8 @@ Serial = Annotated[str, Field(pattern=r"^[1-9a-f][0-9a-f]{0,39}$")]
 class Member(Options):
     address: NeighbourAddress
     weight: Positive | None = None
+    # This is its name. A key `name` would be put in lower case.
+    site: SiteName | None = None
 
 
 class Roster(Options):
@@ -64,9 +67,12 @@ class Roster(Options):
     def weights(self) -> dict[int, float]:
         return {node: member.weight for node, member in self.members.items() if member.weight}
 
+    def names(self) -> dict[int, str]:
+        return {node: member.site for node, member in self.members.items() if member.site}
+
     def signed(self, key: Any) -> bytes:
         content = self.model_dump(mode="json")
-        signed = signature(key, _PURPOSE, _canonical(content))
+        signed = signature(key, _PURPOSE, canonical_json(content))
         return json.dumps({"roster": content, "signature": signed.hex()}).encode() + b"\n"
 
 
@@ -77,7 +83,7 @@ def read_signed(file: bytes, authority: x509.Certificate) -> tuple[Roster, bytes
     try:
         envelope = json.loads(file)
         content, signed = envelope["roster"], bytes.fromhex(envelope["signature"])
-        genuine = has_signed(authority, _PURPOSE, _canonical(content), signed)
+        genuine = has_signed(authority, _PURPOSE, canonical_json(content), signed)
     except (ValueError, TypeError, KeyError, RecursionError):
         raise Refused("roster", "an unsigned or damaged roster") from None
     if not genuine:
@@ -88,9 +94,9 @@ def read_signed(file: bytes, authority: x509.Certificate) -> tuple[Roster, bytes
         roster = parse(Roster, content, "roster")
     except InputError as error:
         raise Refused("roster", f"a roster that is not valid: {error}") from None
-    return roster, _canonical({"roster": content, "signature": signed.hex()})
+    return roster, canonical_json({"roster": content, "signature": signed.hex()})
 
 
-def _canonical(content: Any) -> bytes:
+def canonical_json(content: Any) -> bytes:
     """The signature covers this form, so a file still counts after an editor has saved it."""
     return json.dumps(content, sort_keys=True, separators=(",", ":")).encode()

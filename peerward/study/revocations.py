@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
+from peerward.core.addresses import NodeId
 from peerward.core.errors import InputError
 from peerward.core.files import read_text, write_json
 from peerward.core.options import Options, parse
-from peerward.net.addresses import NodeId
-from peerward.net.roster import Serial
+from peerward.study.roster import Serial
 
 FILE = "revoked.json"
 _MAX_BYTES = 64 << 20

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from peerward.core.errors import InputError, brief
 from peerward.core.files import write_text
-from peerward.net.certificates import Credentials, consortium_of
-from peerward.net.refusal import Refused
-from peerward.net.revocations import Revocations
-from peerward.net.roster import MAX_BYTES, Roster, read_signed
+from peerward.core.refusal import Refused
+from peerward.study.certificates import Credentials, consortium_of
+from peerward.study.revocations import Revocations
+from peerward.study.roster import MAX_BYTES, Roster, read_signed
 
 _NOTICE = timedelta(days=14)
 
@@ -19,6 +19,7 @@ class Membership:
 
     `warn` and `on_change` are set by whoever runs the links. `on_change` gets the nodes that have
     newly had a certificate revoked, where None stands for any. `keys` is the site's `tls.folder`.
+    `read_watched` takes the roster out of a file that holds more.
     """
 
     def __init__(
@@ -29,6 +30,7 @@ class Membership:
         watched: Path,
         kept: Path,
         keys: Path | None = None,
+        read_watched: Callable[[Path], bytes] | None = None,
     ) -> None:
         self.roster: Roster | None = None
         self.file = b""
@@ -40,9 +42,10 @@ class Membership:
                 f"The site's 'consortium' is {brief(consortium)}, and its certificate is for "
                 f"{brief(certified)}. Correct the key, or have another certificate signed."
             )
-        self._node, self._credentials, self._consortium = node, credentials, consortium or certified
+        self._node, self.credentials, self._consortium = node, credentials, consortium or certified
         self.revoked = Revocations([keys or watched.parent, kept.parent])
         self._watched, self._kept = watched, kept
+        self._read_watched = read_watched or _bytes_of
         self._seen, self._own_number = b"", 0
         self._newly_revoked: set[int | None] = set()
         self._announced = 0
@@ -114,7 +117,7 @@ class Membership:
     def _read(self, file: bytes) -> tuple[Roster, bytes]:
         """The revocations of any roster that the authority has signed hold, even if it is
         refused."""
-        roster, file = read_signed(file, self._credentials.issuer)
+        roster, file = read_signed(file, self.credentials.issuer)
         self._newly_revoked |= self.revoked.add(roster.revoked)
         if (ours := self.consortium) and roster.consortium != ours:
             names = f"{brief(roster.consortium)}, and this node belongs to {brief(ours)}"
@@ -123,7 +126,7 @@ class Membership:
 
     def look_for_file(self) -> None:
         try:
-            file = _bytes_of(self._watched)
+            file = self._read_watched(self._watched)
         except OSError:
             return
         if file != self._seen:
@@ -141,15 +144,15 @@ class Membership:
         """Why the roster that this node holds shuts it out."""
         if self.roster and self._node not in self.roster.members:
             return f"is no member of {brief(self.roster.consortium)} in roster {self.number}"
-        if self._credentials.own.serial_number in self.revoked:
+        if self.credentials.own.serial_number in self.revoked:
             return "has a certificate that a roster revokes"
         return None
 
     def warn_of_expiry(self) -> None:
         """Once a day for each, from two weeks before."""
         ends = {
-            "its certificate": self._credentials.own.not_valid_after_utc,
-            "its authority's certificate": self._credentials.issuer.not_valid_after_utc,
+            "its certificate": self.credentials.own.not_valid_after_utc,
+            "its authority's certificate": self.credentials.issuer.not_valid_after_utc,
             **({f"roster {self.number}": self.roster.expires} if self.roster else {}),
         }
         now = datetime.now(UTC)
@@ -163,3 +166,8 @@ class Membership:
 def _bytes_of(path: Path) -> bytes:
     with path.open("rb") as file:
         return file.read(MAX_BYTES + 1)
+
+
+def names_in(membership: Membership | None) -> dict[int, str]:
+    """The sites' names, where a roster gives them."""
+    return membership.roster.names() if membership and membership.roster else {}

@@ -9,14 +9,14 @@ from typing import Any
 import networkx as nx
 from pydantic import Field
 
+from peerward.core.addresses import INBOUND, NodeId
 from peerward.core.errors import InputError, brief, listed
 from peerward.core.files import make_folder, read_text, write_text
 from peerward.core.options import Count, Options, parse
+from peerward.core.refusal import Refused
 from peerward.core.settings import read_yaml, tidy_keys
-from peerward.net import certificates
-from peerward.net.addresses import INBOUND, NodeId
-from peerward.net.refusal import Refused
-from peerward.net.roster import FILE, MAX_BYTES, Member, Roster, read_signed
+from peerward.study import certificates
+from peerward.study.roster import FILE, MAX_BYTES, Member, Roster, read_signed
 
 
 class _Listing(Options):
@@ -50,7 +50,7 @@ def sign_roster(listing: Path, authority: Path, out: Path, days: int = 90) -> Ro
         "revoked": (last.revoked if last else {}) | revoked,
     }
     roster = parse(Roster, content, "roster")
-    _require_connected(roster)
+    require_connected(roster)
     if len(file := roster.signed(key)) > MAX_BYTES:
         raise InputError(f"The roster is past the limit of {MAX_BYTES:,} bytes. List fewer edges.")
     path = out / FILE if out.is_dir() or not out.suffix else out
@@ -78,7 +78,7 @@ def _edges(wanted: _Listing) -> list[tuple[int, ...]]:
     return [pair for pair in combinations(sorted(wanted.members), 2) if listening & set(pair)]
 
 
-def _require_connected(roster: Roster) -> None:
+def require_connected(roster: Roster) -> None:
     graph = nx.Graph(roster.edges)
     graph.add_nodes_from(roster.members)
     if not nx.is_connected(graph):

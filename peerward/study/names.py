@@ -1,0 +1,29 @@
+"""Puts sites' names in place of their ids, in text that people read."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated
+
+from pydantic import Field
+
+# A name is safe in a file name, a terminal and a list, and cannot be taken for an id.
+SiteName = Annotated[
+    str, Field(max_length=60, pattern=r"^\p{L}([\p{L}\p{M}\p{N} .'_-]*[\p{L}\p{M}\p{N}.])?$")
+]
+_IDS = re.compile(r"\b[Nn]ode (\d+\b(?:, \d+\b)*)")
+
+
+def with_names(text: str, names: Mapping[int, str]) -> str:
+    """Every message of peerward's calls sites "node 3" or "node 1, 2"."""
+
+    def named(match: re.Match[str]) -> str:
+        ids = [int(each) for each in match[1].split(", ")]
+        if not any(each in names for each in ids):
+            return match[0]
+        return ", ".join(name_of(each, names) for each in ids)
+
+    return _IDS.sub(named, text) if names else text
+
+
+def name_of(site: int, names: Mapping[int, str]) -> str:
+    return names.get(site, f"node {site}")
