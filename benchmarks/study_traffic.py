@@ -62,7 +62,7 @@ def site(home: Path, seconds: float, has_study: bool, together: Barrier) -> None
             model.bias.data += torch.randn(1)
             peer.sync()
             time.sleep(0.3)  # It stands for the evaluation.
-            peer.report(accuracy=100 * torch.rand(()), loss=torch.rand(()))
+            peer.report(accuracy=100 * torch.rand(()).item(), loss=torch.rand(()).item())
         each = (counts[1] - counts[0]) / rounds / len(peer.neighbours)
         (home / "result.json").write_text(json.dumps([each, len(peer.scores)]))
         together.wait()

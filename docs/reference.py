@@ -122,8 +122,10 @@ def _by_name(section: str, link: str) -> Iterator[str]:
             holders.setdefault(tuple(row), []).append(name)
     everybody = list(registry.BUILT_IN[section])
     rows = [[f"`{section}.name`", _codes(everybody), "", "all"]]
-    for row, names in sorted(holders.items(), key=lambda each: (each[1] != everybody, each[0][0])):
-        rows.append([*row, "all" if names == everybody else _codes(names)])
+    for cells, names in sorted(
+        holders.items(), key=lambda each: (each[1] != everybody, each[0][0])
+    ):
+        rows.append([*cells, "all" if names == everybody else _codes(names)])
     yield _table(["Key", "Values", "Default", "Of"], rows)
 
 

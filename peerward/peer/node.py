@@ -44,6 +44,7 @@ from peerward.peer.listener import Listener
 from peerward.peer.memory import Memory
 from peerward.peer.study import Study
 from peerward.runs.store import Store
+from peerward.tasks.local_statistics import refresh_statistics
 
 
 class Node:
@@ -348,9 +349,13 @@ class Node:
         norm = length(self.schema.weights(vector))
         if self._fault(vector, norm):
             self.store.note(events.Warned("the mixed state was not finite, so it kept its own"))
-        else:
-            self.state = State(vector, self.state.extras)
-            self._event.norm = norm
+            return
+        if self.spec.models.personal and not vector.equal(self.state.vector):
+            with self.phase("mix"), self.spec.models.auditing():
+                rng = self.context.rng(self.current.step, "statistics")
+                refresh_statistics(self.spec.models, vector, self.context.data, rng)
+        self.state = State(vector, self.state.extras)
+        self._event.norm = norm
 
     def _states_of(self, collected: Collected) -> dict[int, Tensor]:
         """Closing rounds keep no residual, and so end on one model."""

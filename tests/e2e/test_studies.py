@@ -8,6 +8,7 @@ import time
 
 import pytest
 import torch
+from plugins import points
 from scripts import Script, ranks, same, sites
 from studies import make_card, sign
 from study_scripts import equivocator, interrupted, site_script, trainer_script, two_folds
@@ -117,6 +118,9 @@ def test_local_tensors_stay_at_home_and_survive_a_restart(tmp_path):
     assert torch.equal(ours["0.weight"], theirs["0.weight"]) and len(theirs["3.bias"]) == 5
     assert not torch.equal(ours["1.running_mean"], theirs["1.running_mean"])
     assert same(run(tmp_path / "killed", 3)[0], ours)
+    # The statistics are those of the final weights, on the site's own rows.
+    inputs = points(96, seed=0)[0] @ ours["0.weight"].T + ours["0.bias"]
+    torch.testing.assert_close(ours["1.running_mean"], inputs.mean(0))
 
 
 def test_two_unnamed_runs_in_a_row_do_not_mix(tmp_path):
