@@ -1,4 +1,4 @@
-"""Four real hospitals with no attacker, as `peerward node` processes with TLS and default settings.
+"""Four real hospitals with no attacker, run by the commands of docs/study.md.
 
 The data is UCI's Heart Disease (Janosi, Steinbrunn, Pfisterer and Detrano, 1988), split as in
 FLamby. Every site is scored on all four hospitals' test rows.
@@ -6,6 +6,7 @@ FLamby. Every site is scored on all four hospitals' test rows.
 
 import csv
 import json
+import shutil
 import statistics
 import subprocess
 import sys
@@ -15,8 +16,6 @@ from typing import Any
 
 from common import arguments, free_ports
 from sklearn.model_selection import train_test_split
-
-from peerward.core.settings import dump_yaml
 
 HOSPITALS = ("cleveland", "hungarian", "switzerland", "va")
 COLUMNS = ["age", "sex", "pain", "pressure", "cholesterol", "sugar", "ecg", "rate", "angina", "st"]
@@ -35,43 +34,46 @@ def split(file: Path) -> tuple[Rows, Rows]:
     return train_test_split(rows, train_size=0.66, random_state=43, stratify=stratify)
 
 
-def set_up(data: Path, folder: Path) -> None:
-    """Each site's tables and keys, and the schema that they share."""
+def write_tables(data: Path, homes: list[Path]) -> None:
     parts = [split(data / f"processed.{name}.data") for name in HOSPITALS]
-    for node, (train, _) in enumerate(parts):
-        (home := folder / str(node) / "data").mkdir(parents=True)
+    for home, (train, _) in zip(homes, parts, strict=True):
+        (home / "data").mkdir(parents=True)
         for name, rows in (("train", train), ("test", [row for _, test in parts for row in test])):
-            with (home / f"{name}.csv").open("w", newline="") as file:
+            with (home / f"data/{name}.csv").open("w", newline="") as file:
                 csv.writer(file).writerows([[*COLUMNS, "label"], *rows])
-        (task := home.parent / "task.yaml").write_text("task: {name: table, data: data}")
-        peerward("columns", task, "--out", folder / f"summary-{node}.json")
-    peerward("schema", *folder.glob("summary-*.json"), "--out", folder / "schema.json")
-    peerward("certs", "cluster", "--nodes", len(parts), "--out", folder / "certs")
 
 
-def peerward(*words: object) -> None:
-    subprocess.run([*COMMAND, *map(str, words)], check=True, stdout=subprocess.DEVNULL)
+def peerward(folder: Path, *words: object) -> subprocess.Popen[bytes]:
+    return subprocess.Popen([*COMMAND, *map(str, words)], cwd=folder, stdout=subprocess.DEVNULL)
 
 
-def run(folder: Path, defence: str, seed: int) -> dict[str, float]:
-    addresses = dict(enumerate(f"127.0.0.1:{port}" for port in free_ports(len(HOSPITALS))))
-    outs, nodes = [folder / f"{node}/{defence}-{seed}" for node in addresses], []
-    for node, address in addresses.items():
-        site = {
-            "id": node,
-            "listen": address,
-            "neighbours": {other: each for other, each in addresses.items() if other != node},
-            "tls": {"folder": f"../certs/node-{node}"},
-            "out": outs[node].name,
-            "task": {"name": "table", "data": "data", "schema_file": "../schema.json"},
-            "defence": defence,
-            "seed": seed,
-        }
-        (file := folder / f"{node}/site.yaml").write_text(dump_yaml(site))
-        nodes.append(subprocess.Popen([*COMMAND, "node", str(file)], stdout=subprocess.DEVNULL))
-    statuses = [node.wait() for node in nodes]
+def wait_for(processes: list[subprocess.Popen[bytes]]) -> None:
+    statuses = [process.wait() for process in processes]
     if any(statuses):
-        raise SystemExit(f"A node failed under {defence} at seed {seed}.")
+        raise SystemExit(f"A command failed: {processes[0].args!r}")
+
+
+def set_up(data: Path, folder: Path) -> list[Path]:
+    """Returns the sites' folders. The last site only dials out."""
+    homes = [folder / name for name in HOSPITALS]
+    write_tables(data, homes)
+    addresses = [["--address", f"127.0.0.1:{port}"] for port in free_ports(len(homes) - 1)]
+    table = ["--data", "data", "--label", "label"]
+    sites = zip(homes, [*addresses, []], strict=True)
+    wait_for([peerward(home, "card", "--name", home.name, *table, *at) for home, at in sites])
+    (folder / "heart.yaml").write_text("name: heart")
+    wait_for([peerward(folder, "study", "heart.yaml", *folder.glob("*/*.card"))])
+    for home in homes:
+        shutil.copy(folder / "study.json", home)
+    return homes
+
+
+def run(homes: list[Path], defence: str, seed: int) -> dict[str, float]:
+    keys = {"defence": defence, "seed": seed, "out": f"{defence}-{seed}"}
+    keys |= {"closing_rounds": 0} if defence == "alone" else {}
+    changes = [f"--set={key}={value}" for key, value in keys.items()]
+    wait_for([peerward(home, "node", "study.json", *changes) for home in homes])
+    outs = [home / f"{defence}-{seed}" for home in homes]
     summaries = [json.loads((out / "summary.json").read_text()) for out in outs]
     return {
         "accuracy": statistics.fmean(each["accuracy"] for each in summaries),
@@ -90,9 +92,9 @@ def refused(out: Path) -> float:
 if __name__ == "__main__":
     given, found = arguments(__doc__, "the folder with processed.cleveland.data and the rest"), {}
     with tempfile.TemporaryDirectory() as scratch:
-        set_up(given.data, Path(scratch))
+        homes = set_up(given.data, Path(scratch))
         for defence in ("ward", "mean", "alone"):
-            runs = [run(Path(scratch), defence, seed) for seed in SEEDS]
+            runs = [run(homes, defence, seed) for seed in SEEDS]
             found[defence] = {key: [round(each[key], 2) for each in runs] for key in runs[0]}
             means = {key: round(statistics.fmean(each), 1) for key, each in found[defence].items()}
             print(defence, means, found[defence], flush=True)

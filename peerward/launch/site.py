@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from peerward.core.addresses import require_free
+from peerward.core.addresses import INBOUND, is_loopback, require_free
 from peerward.core.errors import InputError, RunError, listed, unknown
 from peerward.core.files import locked
-from peerward.core.machine import keep_freed_memory, start_device
+from peerward.core.machine import keep_freed_memory, start_device, threads_for
 from peerward.core.options import parse
 from peerward.core.settings import Tree, merged
 from peerward.defences.lookup import warnings_of_ids
@@ -160,8 +160,10 @@ def _run(
     prepared = _prepare(links, experiment, options)
     setup, (assignment,) = prepared.setup, prepared.assignments
     device = start_device(experiment.device, site.id)
-    if experiment.threads:
-        torch.set_num_threads(experiment.threads)
+    # Sites that are tried on one machine would be many times slower if each took every core.
+    beside = sum(each != INBOUND and is_loopback(each) for each in links.addresses.values())
+    if experiment.threads or beside:
+        torch.set_num_threads(threads_for(experiment.threads, 1 + beside))
     for text in prepared.opening():
         say(text)
 

@@ -172,9 +172,11 @@ class WaitPolicy:
         return 1 + beside + (self.present_elsewhere() if beside else 0)
 
     def _is_present(self, neighbour: Neighbour) -> bool:
+        """One that is late counts once it has sent anything, as it may never call `sync`."""
         state = neighbour.liveness.state
-        is_ahead = state is State.LATE and neighbour.passed >= self.round
-        return is_ahead or state in (State.UP, State.RETURNING, State.FINISHED)
+        if state is State.LATE:
+            return neighbour.accepted > 0 or neighbour.passed >= self.round
+        return state in (State.UP, State.RETURNING, State.FINISHED)
 
     def wait(self, seconds: float, now: float, arrivals: Arrivals) -> None:
         """Counts this time against the senders that are pending."""

@@ -91,6 +91,9 @@ def read_view(out: Path, node: int) -> StudyView:
         else:
             sites.append(SiteView(Status(site=site), name_of(site, heard.names), NOT_HEARD, None))
             continue
+        if status.is_final and status.phase == "closing":
+            # The sites leave together, so this is often the last that is heard of one.
+            status = status.model_copy(update={"phase": "finished"})
         state = SILENT if is_silent and not status.has_left else status.phase
         left = _seconds_left(status) if state in ("training", "paused") else None
         sites.append(SiteView(status, name_of(site, heard.names), state, left))

@@ -2,11 +2,12 @@
 
 import json
 import shutil
+from base64 import b64encode
 
 import pytest
 from consortium import member
 from relay import Proxy
-from scripts import Script
+from scripts import Script, sites
 from support import until
 
 from peerward.study import certificates
@@ -26,12 +27,13 @@ def test_a_site_that_only_dials_out_swaps_states_through_a_proxy(consortium, wir
     # A state of this width takes several frames.
     keys = {"script": {"rounds": 5, "width": 40_000}, "network": {"wire": wire}}
     group.start(0, [1, 2], **keys), group.start(1, [0, 2], **keys)
-    group.start(2, [0, 1], proxy=f"http://ada:secret@{proxy.address}", **keys)
+    group.start(2, [0, 1], proxy=f"http://ada:secret@%2F@{proxy.address}", **keys)
     for node, script in group.scripts.items():
         assert script.result()["accuracy"] > 80 and "secret" not in script.text
         assert group.heard(node) == [{0, 1, 2} - {node}] * 5
         assert not group.events(node, "dropped")
-    assert all("Basic YWRhOnNlY3JldA==" in request for request in proxy.requests) and proxy.requests
+    login = f"Basic {b64encode(b'ada:secret@/').decode()}\r\n"
+    assert all(login in request for request in proxy.requests) and proxy.requests
 
 
 def test_a_proxy_that_refuses_is_named(consortium):
@@ -134,3 +136,11 @@ def test_bad_rosters_are_refused_by_name_and_the_run_goes_on(consortium):
         until(lambda word=word: word in script.text, 40)
     group.await_hearing(0, {1})
     assert [event.data["number"] for event in group.events(0, "roster")] == [2]
+
+
+def test_no_proxy_does_not_skip_the_proxy(tmp_path):
+    keys, bypass = sites(2, defence="mean"), {"no_proxy": "127.0.0.1"}
+    proxy = Proxy([port(keys[0]["listen"])]).start()
+    keys[1]["proxy"] = proxy.address
+    both = [Script(tmp_path / str(n), member, bypass, site=keys[n], rounds=2) for n in (0, 1)]
+    assert all(script.result() for script in both) and proxy.requests

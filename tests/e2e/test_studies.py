@@ -180,7 +180,7 @@ def test_a_newcomer_joins_the_neighbours_that_are_up(tmp_path):
 
 
 def test_ctrl_c_beside_a_stuck_neighbour_takes_seconds(tmp_path):
-    keys = sites(2, defence="mean", attendance=1, network={"deadline": 1})
+    keys = sites(2, defence="mean", network={"deadline": 1})
     scripts = [
         Script(tmp_path / str(n), interrupted, site=site, stuck=n) for n, site in enumerate(keys)
     ]

@@ -2,7 +2,9 @@
 
 import asyncio
 import os
+from base64 import b64encode
 from typing import Any, TypeVar
+from urllib.parse import unquote_to_bytes, urlsplit
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -57,6 +59,16 @@ def decoded(kind: type[M], frame: bytes | None, limit: int) -> M:
         raise Refused("malformed", f"the first frame is not a {kind.__name__}") from None
 
 
+def _through(proxy: str) -> list[tuple[str, str]]:
+    """The password goes in a header, since gRPC 1.66 skips a proxy whose password has an `@`."""
+    # gRPC skips even a proxy that it is given for hosts in `no_proxy`, unless this is set.
+    os.environ["no_grpc_proxy"] = ""  # noqa: SIM112
+    user, _, host = urlsplit(proxy).netloc.rpartition("@")
+    login = f"Proxy-Authorization:Basic {b64encode(unquote_to_bytes(user)).decode()}"
+    headers = [("grpc.http_connect_headers", login)] if user else []
+    return [("grpc.http_proxy", f"http://{host}"), *headers]
+
+
 def open_channel(
     api: Any,
     address: str,
@@ -66,9 +78,6 @@ def open_channel(
     proxy: str | None = None,
 ) -> Any:
     """A channel of `grpc` or `grpc.aio`. Under TLS it opens only to the holder of that id."""
-    if proxy:
-        # gRPC skips even a proxy that it is given for hosts in `no_proxy`, unless this is set.
-        os.environ["no_grpc_proxy"] = ""  # noqa: SIM112
     options = [
         *SHARED_OPTIONS,
         *(RECEIVING_OPTIONS if limit > MAX_GREETING else ()),
@@ -78,7 +87,7 @@ def open_channel(
         ("grpc.max_reconnect_backoff_ms", 500),
         ("grpc.dns_min_time_between_resolutions_ms", 1000),
         ("grpc.enable_retries", 0),
-        ("grpc.http_proxy", proxy) if proxy else ("grpc.enable_http_proxy", 0),
+        *(_through(proxy) if proxy else [("grpc.enable_http_proxy", 0)]),
         ("grpc.use_local_subchannel_pool", 1),
         ("grpc.service_config_disable_resolution", 1),
     ]
