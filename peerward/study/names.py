@@ -3,13 +3,20 @@
 import re
 from collections.abc import Mapping
 from typing import Annotated
+from unicodedata import category
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
-# A name is safe in a file name, a terminal and a list, and cannot be taken for an id.
-SiteName = Annotated[
-    str, Field(max_length=60, pattern=r"^\p{L}([\p{L}\p{M}\p{N} .'_-]*[\p{L}\p{M}\p{N}.])?$")
-]
+
+def _checked_name(name: str) -> str:
+    """A name is safe in a file name, a terminal and a list, and cannot be taken for an id."""
+    is_plain = all(c.isalnum() or category(c)[0] == "M" or c in " .'_-" for c in name)
+    if not (is_plain and name[:1].isalpha() and name[-1] not in " '_-"):
+        raise ValueError("begin with a letter, and use only letters, digits, spaces and . ' _ -")
+    return name
+
+
+SiteName = Annotated[str, Field(max_length=60), AfterValidator(_checked_name)]
 _IDS = re.compile(r"\b[Nn]ode (\d+\b(?:, \d+\b)*)")
 
 

@@ -38,6 +38,7 @@ def node(tmp_path_factory, spawn):
         "out": "run",
         "task": {"name": "plugins:blobs", "width": 4096},
         "defence": "mean",
+        "attendance": 1,
         "training": {"rounds": 4},
         "network": {"patience": 2, "min_rate": 100_000, "deadline": 5},
         "threads": 1,
