@@ -157,18 +157,16 @@ class WaitPolicy:
         for sender in lacking:
             if reason := self._reason_to_give_up(self.neighbours[sender]):
                 self.given_up[sender] = reason
-        self.is_paused = self.attendance > 1 and self.present(senders, arrivals) < self.attendance
+        self.is_paused = self.attendance > 1 and self.present(arrivals) < self.attendance
         if self.is_paused:
             self.given_up = {n: why for n, why in self.given_up.items() if why == "finished"}
         self.awaited = frozenset(set(senders) - arrivals.keys() - self.given_up.keys())
         return self.awaited
 
-    def present(self, senders: Collection[int], arrivals: Arrivals) -> int:
+    def present(self, arrivals: Arrivals) -> int:
         """The sites that are training or have finished, with this one. Those elsewhere count only
         beside a neighbour, as all news of them comes through one."""
-        beside = sum(
-            node in arrivals or self._is_present(self.neighbours[node]) for node in senders
-        )
+        beside = sum(n in arrivals or self._is_present(each) for n, each in self.neighbours.items())
         return 1 + beside + (self.present_elsewhere() if beside else 0)
 
     def _is_present(self, neighbour: Neighbour) -> bool:

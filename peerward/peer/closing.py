@@ -1,9 +1,10 @@
 """Brings the sites to one model, bit for bit, in rounds without training.
 
 Averaging brings the sites near each other, but need never make them equal. So once all the states
-that a site has accepted are very near its own, it takes the one with the lowest digest, which then
-spreads by one edge a round. A model that most sites hold is kept, and is taken before any other.
-So where the sites agree already, no state that comes in the closing rounds is mixed in.
+that a site has accepted are very near its own, it takes the one with the lowest digest. The model
+that most sites have then *leads*: those that took it keep it, any other site takes it once it is
+very near, and the rest go on averaging. Two models that were both kept could stay apart for ever.
+Where a majority agrees already, no state that comes in the closing rounds is mixed in.
 
 A site's model becomes *final* when all the others seem to hold it, or when its closing rounds are
 over. Only final models count toward the outcome, so no site can change its mind afterwards.
@@ -11,7 +12,7 @@ over. Only final models count toward the outcome, so no site can change its mind
 
 import hashlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ from peerward.defences import mixing
 from peerward.defences.blocks import distance, length
 from peerward.peer.memory import Memory
 from peerward.peer.participation import Participation
-from peerward.study.outcome import Outcome, outcome_of
+from peerward.study.outcome import Outcome, is_refused, outcome_of
 
 # A state is near within this share of the site's largest update, or of float32's rounding.
 _NEAR = 0.02
@@ -39,6 +40,8 @@ class Closing:
         self._schema = memory.spec.models.schema
         self._rounds_matched = 0
         self._is_level = False
+        # This is the digest of the state that the site took in its last round, if it took one.
+        self._taken: str | None = None
         self._has_heard = True
         self.is_final = False
         if site.before.is_final and site.before.digest == self.digest(memory.state.vector):
@@ -57,10 +60,14 @@ class Closing:
                 total.update(values.view(torch.uint8).numpy().data)
         return total.hexdigest()
 
-    def adopted(
-        self, own: Tensor, inbox: Mapping[int, Tensor], verdicts: Mapping[int, Verdict]
-    ) -> Tensor | None:
-        """The state to take in place of the rule's mix, if there is one."""
+    def next_state(
+        self,
+        own: Tensor,
+        mixed: Tensor,
+        inbox: Mapping[int, Tensor],
+        verdicts: Mapping[int, Verdict],
+    ) -> Tensor:
+        """The state after a closing round in which the rule has given `mixed`."""
         mixer = self._memory.mixer
         accepted = {
             node: mixing.with_own(state, own, mixer.constants)
@@ -71,20 +78,52 @@ class Closing:
         self._has_heard = bool(inbox)
         self._is_level = len(near) == len(accepted)
         near[self._memory.spec.id] = own
-        digests = {node: self.digest(state) for node, state in near.items()}
-        candidates = {digests[node]: state for node, state in near.items()}
-        # A state that has just come is newer than its site's status.
-        told = {s: each.digest for s, each in self._site.statuses.items() if s not in inbox}
+        digests = {node: self.digest(state) for node, state in (accepted | near).items()}
+        leader, holders = self._leader(digests, inbox.keys())
+        self._taken = self._choose({node: digests[node] for node in near}, leader, holders)
+        by_digest = {digests[node]: state for node, state in (accepted | near).items()}
+        if self._taken:
+            return by_digest[self._taken]
+        if holders > 1 and leader in by_digest and leader != digests[self._memory.spec.id]:
+            return self._toward(by_digest[leader], mixed)
+        return mixed
+
+    def _toward(self, leader: Tensor, mixed: Tensor) -> Tensor:
+        """Averaging alone is slow along a path. This adds less than taking a near state could."""
+        radius = self._radius(mixed)
+        gap = distance(self._schema.weights(leader), self._schema.weights(mixed))
+        return mixed.lerp(leader, radius / (radius + gap)) if gap else mixed
+
+    def _leader(self, digests: dict[int, str], senders: Collection[int]) -> tuple[str, int]:
+        """The commonest digest, and how many hold it. A state that has just come from one of the
+        `senders` is newer than its status."""
+        site = self._site
+        statuses, gone, members = site.statuses, site.gone, len(site.members)
+        told = {
+            node: status.digest
+            for node, status in statuses.items()
+            if status.digest and node not in senders and (status.is_final or node not in gone)
+            if not is_refused(node, site.board.own, statuses, members)
+        }
         holders = Counter((told | digests).values())
-        for digest, state in candidates.items():
-            if 2 * holders[digest] > len(self._site.members):
-                return state
-        return candidates[min(candidates)] if accepted and self._is_level else None
+        return min(holders.items(), key=lambda each: (-each[1], each[0]))
+
+    def _choose(self, near: Mapping[int, str], leader: str, holders: int) -> str | None:
+        """Which digest to take, of those of the site's own state and the ones near it."""
+        if holders == 1:
+            return min(near.values()) if self._is_level and len(near) > 1 else None
+        # Two sites with the same neighbours can be equal long before they are near the rest.
+        is_chance = leader == near[self._memory.spec.id] != self._taken and not self._is_level
+        is_majority = 2 * holders > len(self._site.members)
+        return leader if leader in near.values() and (is_majority or not is_chance) else None
+
+    def _radius(self, own: Tensor) -> float:
+        size = length(self._schema.weights(own))
+        return max(_NEAR * self._memory.largest_update, _ROUNDING * size)
 
     def _is_near(self, state: Tensor, own: Tensor) -> bool:
-        schema, weights = self._schema, self._schema.weights(own)
-        most = max(_NEAR * self._memory.largest_update, _ROUNDING * length(weights))
-        if distance(schema.weights(state), weights) > most:
+        schema = self._schema
+        if distance(schema.weights(state), schema.weights(own)) > self._radius(own):
             return False
         return not schema.statistics or torch.allclose(
             schema.statistics_of(state), schema.statistics_of(own), _NEAR_STATISTIC, _ROUNDING

@@ -344,8 +344,7 @@ class Node:
             self._event.distances = self._distances(view)
         vector = decision.vector if dropped is None else dropped.add_(decision.vector)
         if self._closing:
-            adopted = self._closing.adopted(self.state.vector, inbox, decision.verdicts)
-            vector = vector if adopted is None else adopted
+            vector = self._closing.next_state(self.state.vector, vector, inbox, decision.verdicts)
         norm = length(self.schema.weights(vector))
         if self._fault(vector, norm):
             self.store.note(events.Warned("the mixed state was not finite, so it kept its own"))

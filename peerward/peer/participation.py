@@ -19,6 +19,7 @@ from peerward.runs.store import Store
 from peerward.study.board import HEARTBEAT_SECONDS, SILENT_SECONDS, Board
 from peerward.study.heard_file import Entry, HeardFile, read_heard
 from peerward.study.membership import names_in
+from peerward.study.roster import Roster
 from peerward.study.run_identity import RunIdentity
 from peerward.study.signer import Signer
 from peerward.study.status import MAX_REFUSALS, MAX_SCORES, Refusal, Status, Tally, is_score_name
@@ -66,10 +67,12 @@ class Participation:
             tally=self.before.tally or Tally() if self.options.early_stopping else None,
             digest=None,
             is_final=False,
+            neighbours=() if self._roster else spec.neighbours,
         )
         # Sites that go on after they have all finished must wait for each other again.
         finished = saved.finished if saved and not store.had_finished else {}
         mailbox.run = RunIdentity(spec.id, self.options.run, incarnation, finished)
+        mailbox.run.from_statuses = lambda: {n: s.incarnation for n, s in self.statuses.items()}
         mailbox.policy.present_elsewhere = self._present_elsewhere
         for entry in saved.others if saved else ():
             with suppress(Refused):  # The run may have been given another name.
@@ -126,10 +129,14 @@ class Participation:
             ).write(self._store.folder)
 
     @property
+    def _roster(self) -> Roster | None:
+        return self.spec.membership.roster if self.spec.membership else None
+
+    @property
     def members(self) -> set[int]:
         """Those of the roster or, without one, all sites that this one has heard of."""
-        if (membership := self.spec.membership) and membership.roster:
-            return set(membership.roster.members)
+        if self._roster:
+            return set(self._roster.members)
         known = {self.board.own.site, *self._mailbox.policy.neighbours, *self.board.others}
         return known | set(range(self.spec.world))
 

@@ -17,6 +17,7 @@ class Outcome:
 
     `holders` has the sites by the digest of their model. `unclosed` have none: they are still
     training, or have left without closing. The `refused` and the `absent` may hold any model.
+    Without a roster, any number of sites may lie beyond those absent ones that are `unknown`.
     """
 
     digest: str
@@ -24,6 +25,7 @@ class Outcome:
     unclosed: list[int]
     refused: list[int]
     absent: list[int]
+    unknown: list[int]
 
     @property
     def all_match(self) -> bool:
@@ -32,7 +34,8 @@ class Outcome:
     @property
     def is_one_model(self) -> bool:
         excused = len(self.refused) + len(self.absent)
-        return self.all_match and excused < len(self.holders.get(self.digest, ()))
+        is_majority = excused < len(self.holders.get(self.digest, ())) and not self.unknown
+        return self.all_match and is_majority
 
     def __str__(self) -> str:
         parts = [
@@ -54,6 +57,11 @@ class Outcome:
                 "They were still apart when the closing rounds ended, or one refuses another. See "
                 "`peerward status`, raise closing_rounds at every site, and resume."
             )
+        if self.unknown:
+            return (
+                f"Node {listed(self.unknown)} was never heard, and without a roster the sites "
+                "beyond it cannot be counted. Start it and resume, or take it out of the files."
+            )
         return "Half or more of the sites are refused or absent. See `peerward status`."
 
 
@@ -65,10 +73,7 @@ def outcome_of(
     only_final: bool = True,
 ) -> Outcome:
     """`statuses` are the other sites', and `gone` are the sites that do not answer. Without
-    `only_final`, a model counts that its site may still change.
-
-    A site counts as refused if this one refuses it, or more sites than may lie.
-    """
+    `only_final`, a model counts that its site may still change."""
     assert own.digest is not None
     holders = defaultdict(list)
     unclosed, refused, absent = list[int](), list[int](), list[int]()
@@ -78,18 +83,27 @@ def outcome_of(
         counts = status.is_final or not (only_final or is_gone)
         if counts and status.digest == own.digest:
             holders[own.digest].append(site)
-        elif _refuses(own, site) or _refusers(statuses, site) > most_liars(len(members)):
+        elif is_refused(site, own, statuses, len(members)):
             refused.append(site)
         elif counts and status.digest:
             holders[status.digest].append(site)
         else:
             (absent if is_gone else unclosed).append(site)
-    return Outcome(own.digest, dict(holders), unclosed, refused, absent)
+    believed = [own, *(each for site, each in statuses.items() if site not in refused)]
+    unheard = {site for each in believed for site in each.neighbours} - {own.site, *statuses}
+    answering = {site for each in believed if each.site not in gone for site in each.links}
+    for site in sorted(unheard - {*members}):
+        (unclosed if site in answering else absent).append(site)
+    # A site that is the neighbour of all the others is taken to be part of a complete graph.
+    unknown = [n for n in absent if n in unheard and any(n not in s.neighbours for s in believed)]
+    return Outcome(own.digest, dict(holders), unclosed, refused, absent, unknown)
 
 
 def _refuses(status: Status, site: int) -> bool:
     return site in status.refusals and status.refusals[site].is_current
 
 
-def _refusers(statuses: Mapping[int, Status], site: int) -> int:
-    return sum(_refuses(status, site) for status in statuses.values())
+def is_refused(site: int, own: Status, statuses: Mapping[int, Status], members: int) -> bool:
+    """Whether this site refuses that one, or more sites do than may lie."""
+    refusers = sum(_refuses(status, site) for status in statuses.values())
+    return _refuses(own, site) or refusers > most_liars(members)

@@ -6,7 +6,7 @@ has finished and comes back as another incarnation has begun the next run. One t
 without having finished has lost its folder, and is still in this run.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from peerward.core.errors import brief
 from peerward.core.refusal import Refused
@@ -28,6 +28,8 @@ class RunIdentity:
         # These are replaced and never edited, as other threads read them.
         self.finished = dict(finished)
         self._neighbours: dict[int, int] = {}
+        # This gives the incarnations in other sites' statuses, which outlast a restart.
+        self.from_statuses: Callable[[], dict[int, int]] = dict
 
     def check(self, sender: int, name: str, incarnation: int, finished_as: int = 0) -> None:
         """Raises unless the sender is in this run. `finished_as` is the incarnation under which,
@@ -47,7 +49,7 @@ class RunIdentity:
         self.finished = others | {sender: incarnation} if has_finished else others
 
     def finish(self) -> None:
-        for incarnation in self._neighbours.values():
+        for incarnation in (self.from_statuses() | self._neighbours).values():
             _finished_beside[self.node, incarnation] = self.incarnation
 
 

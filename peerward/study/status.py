@@ -15,6 +15,7 @@ MAX_REFUSALS = 100
 MAX_SITES = 1000
 Whole = Annotated[int, Field(ge=0, lt=1 << 64)]
 SiteId = Annotated[int, Field(ge=0, lt=1_000_000_000)]
+SiteIds = Annotated[tuple[SiteId, ...], Field(max_length=MAX_SITES)]
 Word = Annotated[str, Field(max_length=100, pattern=PRINTABLE)]
 Scores = Annotated[dict[ScoreName, float], Field(max_length=MAX_SCORES)]
 Phase = Literal["training", "paused", "closing", "finished", "unfinished"]
@@ -59,7 +60,7 @@ class Status(Sent):
 
     `digest` is that of the shared weights after a closing round, and `is_final` says that they will
     not change again. `alone` has the scores of the same recipe without neighbours. `links` are the
-    neighbours that answer.
+    neighbours that answer. A site without a roster lists all its `neighbours`.
     """
 
     site: SiteId
@@ -79,7 +80,8 @@ class Status(Sent):
     tally: Tally | None = None
     digest: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None = None
     is_final: bool = False
-    links: Annotated[tuple[SiteId, ...], Field(max_length=MAX_SITES)] = ()
+    links: SiteIds = ()
+    neighbours: SiteIds = ()
 
     @property
     def has_left(self) -> bool:

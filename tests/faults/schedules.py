@@ -267,7 +267,8 @@ class Schedule:
                 models[node] = checkpoint.latest(home, CPU)["node"]["state"]["vector"].tolist()
         assert len(set(map(str, models.values()))) <= 1, f"status 0 with {models}"
         is_calm = all(fault.kind == "delay" for fault in self.faults)
-        assert not (self.closing_rounds and is_calm) or models.keys() == self.neighbours.keys()
+        if self.closing_rounds and is_calm:
+            assert models.keys() == self.neighbours.keys(), f"only {list(models)} have status 0"
 
     def _check_states(self, logs):
         """A node is given exactly what was sent, and a compact link is repaired in four rounds."""
@@ -297,7 +298,9 @@ class Schedule:
             if change.kind == "revoke" and came:
                 assert max(rounds, default=0) <= came[0], f"node {node} heard a revoked node"
             if node == change.other and not {node, change.node} & struck:
-                assert came, "a roster was not followed"
+                # A node that the roster has left alone stops in that round, which is not logged.
+                is_alone = self.attendance > 1 and not _has(logs[node], "done")
+                assert came or (is_alone and change.kind == "revoke"), "a roster was not followed"
                 is_due = change.kind == "join" and came[0] <= 8
                 assert rounds or not is_due, "a newcomer is not heard"
 

@@ -30,6 +30,7 @@ from peerward.runs import checkpoint
 from peerward.study.board import Board, lines_of
 
 STEP = 0.5
+_MEMBERS = participation.Participation.members
 
 
 class Unnamed(Exception):
@@ -126,6 +127,7 @@ class World:
 
         def connect(codec, mailbox):
             mailbox._clock = clock
+            mailbox._changed.wait = _hangs
             mailbox.allow_startup(NETWORK.patience if mailbox.round > 1 else NETWORK.startup)
             return Wire(neighbours, codec, mailbox, clock)
 
@@ -137,6 +139,14 @@ class World:
             self.follow(node)
         assert node.peer.finished.round >= node.committed, f"node {node.id} lost a finished round"
         node.boots, node.work = node.boots + 1, self.life(node)
+
+    def members(self, site):
+        """Where the members change, sites have a roster, which lists them all."""
+        schedule, roster = self.schedule, self.nodes[site.board.own.site].roster
+        if not (schedule.change and roster):
+            return _MEMBERS.fget(site)
+        is_left_out = schedule.is_revoked if roster == 2 else schedule.is_newcomer
+        return {node for node in schedule.neighbours if not is_left_out(node)}
 
     def follow(self, node):
         node.roster, neighbours = 2, self.schedule.neighbours[node.id]
@@ -288,6 +298,10 @@ def _until(is_so, seconds):
             yield
 
 
+def _hangs(*_):
+    raise AssertionError("a node waits although its policy has said that it need not")
+
+
 def _disk_is_full(_tensors, path, _metadata):
     path.write_bytes(b"half")
     raise OSError(errno.ENOSPC, "No space left on device")
@@ -299,6 +313,7 @@ def run(schedule, folder, rng):
     # The loop above does the waiting and the heartbeats, on its own clock.
     with (
         mock.patch.object(Board, "wait_until"),
+        mock.patch.object(participation.Participation, "members", property(world.members)),
         mock.patch.object(participation.threading, "Thread"),
     ):
         while not all(world.nodes[node].done for node in schedule.survivors):
