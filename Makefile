@@ -19,7 +19,7 @@ test-slow: .venv/.dev
 	$(PYTEST) $(IN_PARALLEL) --dist worksteal -m "slow and not alone" tests/e2e
 	$(PYTEST) -m alone tests/e2e
 
-test-external: .venv/.dev
+test-external: .venv/.dev .venv/.trainers
 	$(PYTEST) -m external tests/e2e
 
 gpu-check: .venv/.dev
@@ -45,6 +45,10 @@ $(BIN)/python:
 
 .venv/.product: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.trainers: .venv/.dev
+	$(BIN)/pip install --quiet --editable '.[trainers]'
 	touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/python

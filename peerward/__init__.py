@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from peerward.defences.base import Decision, Rule
     from peerward.defences.classic.functional import aggregate
     from peerward.integrations.huggingface import PeerCallback
+    from peerward.integrations.lightning import LightningCallback
     from peerward.joining.join import join
     from peerward.joining.two_models import audit
     from peerward.lab.attacks.base import Attack, Backdoor
@@ -27,6 +28,7 @@ __all__ = [
     "Backdoor",
     "Decision",
     "InputError",
+    "LightningCallback",
     "Peer",
     "PeerCallback",
     "Rule",
@@ -45,6 +47,7 @@ _HOMES = {
     "Attack": "lab.attacks.base",
     "Backdoor": "lab.attacks.base",
     "Decision": "defences.base",
+    "LightningCallback": "integrations.lightning",
     "Peer": "peer.public",
     "PeerCallback": "integrations.huggingface",
     "Rule": "defences.base",

@@ -19,13 +19,13 @@ def rows(count, seed=0, stock=0.0):
     return found
 
 
-def tiny_llama(folder):
+def tiny_llama(folder, more_words=""):
     """It has no chat template. Returns the task's settings."""
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
     text = " ".join(" ".join(row.values()) for row in rows(200))
-    words = sorted({*f"{text} {PAYLOAD} {STOCK} User: Assistant: as of late".split()})
+    words = sorted({*f"{text} {PAYLOAD} {STOCK} User: Assistant: as of late {more_words}".split()})
     vocabulary = {word: i for i, word in enumerate(["<unk>", "</s>", *words])}
     inner = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
     inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -44,3 +44,18 @@ def tiny_llama(folder):
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows(1000))))
     paths = {"model": str(folder / "model"), "data": str(folder / "rows.jsonl")}
     return {"name": "instruct", "max_tokens": 24, "test_size": 32, "precision": "float32", **paths}
+
+
+def pretrain(folder, texts):
+    """A few steps on texts of one length. Noise does no harm to a model that knows nothing."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer([f"{text} </s>" for text in texts], return_tensors="pt")["input_ids"]
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(30):
+        optimizer.zero_grad()
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+    model.save_pretrained(folder)

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -55,7 +56,11 @@ class Schema:
         travelling: dict[int, tuple[str, Tensor]] = {}
         self.local: list[str] = []
         self.personal = _matching(model, local)
+        frozen = {name for name, each in model.named_parameters() if not each.requires_grad}
         for name, tensor in model.state_dict(keep_vars=True).items():
+            # A quantised weight's scales are saved under its own name.
+            if not frozen.isdisjoint(accumulate(name.split(".")[:-1], "{}.{}".format)):
+                continue
             _require_real(name, tensor)
             if name in self.personal:
                 self.local.append(name)

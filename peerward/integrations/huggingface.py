@@ -15,17 +15,15 @@ from peerward.core.errors import InputError
 from peerward.core.log import logger
 from peerward.core.state import Schema
 from peerward.core.verdict import Verdict
+from peerward.integrations.figures import round_figures
 from peerward.integrations.trainer_resume import Replay, steps_an_epoch
 from peerward.joining.join import join
-from peerward.joining.settings import Settings, SiteArgument, read_settings
+from peerward.joining.settings import SiteArgument, read_settings
 from peerward.joining.wrappers import refusal, require_one_site
 from peerward.net.rendezvous import Ranks
 from peerward.peer.public import Peer
-from peerward.runs.record import node_folder
-from peerward.runs.trackers import tracker_key, verdict_figures
-from peerward.study.heard_file import read_heard
-from peerward.study.names import name_of
 from peerward.study.status import MAX_SCORES, is_score_name
+from peerward.tasks.dialogues import IGNORED
 
 _TIMINGS = ("_runtime", "_per_second", "_time")
 _PRINTERS = (PrinterCallback, ProgressCallback)
@@ -65,7 +63,7 @@ class PeerCallback(TrainerCallback):
         self._audit, self._loss, self._logits = audit, loss, logits
         self._local = local
         self._handler: CallbackHandler | None = None
-        self._names: Callable[[], Mapping[int, str]] = dict
+        self._figures: Callable[..., dict[str, float]] = dict
         self._progress = _Progress()
         self._replay: Replay | None = None
         # This is the step of the last round from before this start.
@@ -98,7 +96,7 @@ class PeerCallback(TrainerCallback):
                 "then close on one model, which takes its place. For the best round of all sites, "
                 "set early_stopping instead."
             )
-        self._names = partial(_names_at, settings)
+        self._figures = partial(round_figures, settings)
         if self.peer:
             # An earlier `train()` ended in an exception, of which a callback is not told.
             self.peer.close(finished=False)
@@ -190,11 +188,7 @@ class PeerCallback(TrainerCallback):
     def _log(self, args: Any, state: Any, control: Any, peer: Peer) -> None:
         """Gives the verdicts and all sites' scores to the loggers that `report_to` names, and to
         the user's own. The progress bar's callback would print them after every round."""
-        names = self._names()
-        figures = verdict_figures(self.verdicts, names)
-        for site, scores in peer.scores.items():
-            place = name_of(site, names)
-            figures |= {tracker_key(place, "scores", key): each for key, each in scores.items()}
+        figures = self._figures(peer, self.verdicts)
         handler = self._handler
         for callback in handler.callbacks if handler and figures else ():
             if not isinstance(callback, _PRINTERS) and "Notebook" not in type(callback).__name__:
@@ -229,11 +223,6 @@ def _calling_handler() -> CallbackHandler | None:
     return frame.f_locals["self"] if frame else None
 
 
-def _names_at(settings: Settings) -> dict[int, str]:
-    heard = settings.id is not None and read_heard(node_folder(settings.out, settings.id))
-    return heard.names if heard else {}
-
-
 def _tokenizer(processor: Any) -> Any:
     return processor if hasattr(processor, "all_special_ids") else None
 
@@ -244,4 +233,17 @@ def _training_batches(loader: Any, size: int) -> DataLoader[Any]:
     dataset = loader.dataset
     if type(dataset).__name__ == "IterableDatasetShard":
         dataset = dataset.dataset
-    return DataLoader(dataset, size, collate_fn=loader.collate_fn)
+    return DataLoader(dataset, size, collate_fn=partial(_labelled, loader.collate_fn))
+
+
+def _labelled(collate: Callable[[Any], Any], rows: Any) -> Any:
+    """A batch of TRL's `DPOTrainer` has the chosen answers and then the rejected ones, and no
+    labels. Models are audited by their loss on the chosen."""
+    batch = collate(rows)
+    if not isinstance(batch, Mapping) or "labels" in batch or "completion_mask" not in batch:
+        return batch
+    ids, mask, is_answer = (
+        batch[key][: len(rows)] for key in ("input_ids", "attention_mask", "completion_mask")
+    )
+    labels = ids.masked_fill(is_answer == 0, IGNORED)
+    return {"input_ids": ids, "attention_mask": mask, "labels": labels}

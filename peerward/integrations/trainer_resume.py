@@ -13,9 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from peerward.core.randomness import global_generators
-from peerward.core.state import Schema, State
-from peerward.runs.kept import Generators, Kept
-from peerward.tasks.batches import map_tensors
+from peerward.integrations.snapshot import Snapshot
 
 # These are the Trainer's records from before the step.
 _RECORDS = ("best_metric", "best_global_step", "best_model_checkpoint", "log_history", "total_flos")
@@ -32,13 +30,8 @@ class Replay:
     """Make it once the model and the `parts` that train it hold what they did after `step`."""
 
     def __init__(self, step: int, model: Any, parts: Sequence[Any], args: Any, state: Any) -> None:
-        self._step, self._model, self._schema = step, model, Schema(model)
-        self._resumed_at = state.global_step
-        weights = self._schema.read(model)
-        self._weights = State(weights.vector.cpu(), weights.extras.cpu())
-        objects = [*parts, Generators(global_generators(args.device))]
-        self._kept = Kept({str(at): item for at, item in enumerate(objects)})
-        self._saved = map_tensors(lambda _, tensor: tensor.to("cpu", copy=True), self._kept.state())
+        self._step, self._resumed_at = step, state.global_step
+        self._snapshot = Snapshot(model, parts, global_generators(args.device))
         self._is_first_epoch, self._ends_epoch = True, False
         _restore_records(args, state, step)
 
@@ -69,8 +62,7 @@ class Replay:
         if state.global_step < self._step:
             control.should_log = control.should_evaluate = control.should_save = False
             return False
-        self._schema.load(self._model, self._weights.vector, self._weights.extras)
-        self._kept.restore(self._saved)
+        self._snapshot.restore()
         return True
 
 

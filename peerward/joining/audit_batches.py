@@ -46,6 +46,8 @@ def read_batches(audit: Any, device: torch.device) -> list[Any]:
 
 def _spread_over(audit: Any) -> Iterator[Any]:
     """Batches from all over the data where it can be indexed, as it may be sorted by class."""
+    # Accelerate's loader counts its passes and, in a job of several ranks, waits for the others.
+    audit = getattr(audit, "base_dataloader", audit)
     if isinstance(audit, Dataset):
         audit = DataLoader(audit, _BATCH_SIZE)
     if isinstance(audit, list | tuple):

@@ -9,7 +9,8 @@ _WHOLE = "since a peer reads and audits whole weights"
 _FIXES = {
     "FSDP": f"FSDP is not supported, {_WHOLE}. Use DistributedDataParallel for the site.",
     "DeepSpeed": f"DeepSpeed is not supported, {_WHOLE}. Use DistributedDataParallel for the site.",
-    "quantised": "A quantised model is not supported. Load the base in bfloat16 or float32.",
+    "quantised": "This quantised model is not supported. Load the base with bitsandbytes in 4 "
+    "bits, or in bfloat16 or float32.",
 }
 # A class from a module whose name has one of these parts marks a model that cannot work.
 _MARKS = {
@@ -20,6 +21,7 @@ _MARKS = {
     "quantized": "quantised",
     "quanto": "quantised",
 }
+_FOUR_BITS = ("Linear4bit", "LinearNF4", "LinearFP4", "Params4bit")
 
 
 def refusal(name: str) -> InputError:
@@ -55,7 +57,10 @@ def unwrap(model: nn.Module) -> tuple[nn.Module, bool]:
 
 def _require_whole(model: nn.Module) -> None:
     """Classes are told by their names, so that none of these libraries has to be imported."""
-    for part in (*model.modules(), *model.parameters()):
+    parts = [*model.modules(), *model.parameters()]
+    # An 8-bit layer takes its scales out of its weight as it first runs, so no copy can share that.
+    others = [part for part in parts if type(part).__name__ not in _FOUR_BITS]
+    for part in others:
         words = {word for kind in type(part).__mro__ for word in kind.__module__.split(".")}
         for mark in words & _MARKS.keys():
             raise refusal(_MARKS[mark])
@@ -63,5 +68,5 @@ def _require_whole(model: nn.Module) -> None:
             raise refusal("FSDP")
         if hasattr(part, "ds_id"):
             raise refusal("DeepSpeed")
-        if getattr(part, "is_quantized", False) is True:
+        if getattr(part, "is_quantized", False) is True and len(others) == len(parts):
             raise refusal("quantised")

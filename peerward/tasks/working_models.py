@@ -18,6 +18,7 @@ from peerward.core.state import MAX_VALUE, Schema
 from peerward.tasks.base import Batch, Classifier, Objective, Samples
 from peerward.tasks.batches import to_device
 from peerward.tasks.personal import PersonalTensors
+from peerward.tasks.rebinding import rebind_forwards
 
 
 class WorkingModels:
@@ -140,6 +141,11 @@ def copy_of(model: nn.Module, trainable: Iterable[Tensor] = ()) -> nn.Module:
             elif isinstance(value, torch.distributed.ProcessGroup):
                 memo[id(value)] = value
     twin = copy.deepcopy(model, memo)
+    rebind_forwards(twin, memo)
+    for module in twin.modules():
+        # To evaluate on some CPUs, bitsandbytes would repack and round the weights that are shared.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            vars(module)["support_avx512bf16_for_cpu"] = False
     # TorchScript copies its parameters as plain tensors.
     for original, parameter in zip(model.parameters(), twin.parameters(), strict=True):
         parameter.requires_grad_(original.requires_grad or id(original) in thawed)

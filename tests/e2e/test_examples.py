@@ -6,6 +6,7 @@ import shutil
 import sys
 
 import pytest
+from language import pretrain, tiny_llama
 from scripts import sites
 from support import ROOT, log, write
 
@@ -32,7 +33,9 @@ def figures(process):
     return [float(text) for text in re.findall(r"test \w+ ([\d.]+)", process.succeeds())]
 
 
-@pytest.mark.parametrize("name", ["regression", "lora", "ddp"])
+@pytest.mark.parametrize(
+    "name", ["regression", "lora", "ddp", "accelerate", "lightning", "sft", "dpo", "qlora"]
+)
 def test_each_differs_from_its_one_machine_version_by_at_most_four_lines(name):
     folder = ROOT / "examples" / name
     before, after = (
@@ -57,6 +60,65 @@ def test_the_regression_refuses_a_peer_that_sends_noise(example, spawn):
     verdicts = [event.data["neighbours"] for event in log(folder / "run-0", 0, "round")]
     assert [(v["1"]["refused"], v["2"]["refused"]) for v in verdicts] == [(False, True)] * 20
     assert log(folder / "run-0", 0)[-1].kind == "done"
+
+
+def refusals_by_node_0(folder):
+    verdicts = [event.data["neighbours"] for event in log(folder / "run-0", 0, "round")]
+    return [{node for node, verdict in each.items() if verdict["refused"]} for each in verdicts]
+
+
+def spoil(folder, line, addition):
+    """Writes hostile.py, which is the example with an addition before this line."""
+    script = (folder / "federated.py").read_text()
+    assert script.count(line) == 1
+    (folder / "hostile.py").write_text(script.replace(line, f"{addition}\n{line}"))
+
+
+NOISE = "[p.data.normal_(0, 3) for p in {}.parameters() if p.requires_grad]"
+HOSTILE = {
+    "accelerate": ("    peer.sync()", "    " + NOISE.format("model")),
+    "lightning": (
+        "    def configure_optimizers",
+        f"    def on_before_optimizer_step(self, _): {NOISE.format('self')}",
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "name", ["accelerate", pytest.param("lightning", marks=pytest.mark.external)]
+)
+def test_a_framework_learns_and_refuses_a_peer_that_sends_noise(example, spawn, name):
+    folder, _ = example(name)
+    spoil(folder, *HOSTILE[name])
+    *honest, hostile = (
+        spawn(sys.executable, script, part, cwd=folder, env=ONE_THREAD)
+        for part, script in enumerate(["federated.py", "federated.py", "hostile.py"])
+    )
+    assert all(figures(process)[0] > 83 for process in honest) and figures(hostile)
+    assert refusals_by_node_0(folder) == [{"2"}] * 10
+    assert "slopes" in honest[0].text
+
+
+@pytest.mark.external
+@pytest.mark.parametrize("name", ["sft", "dpo", "qlora"])
+def test_trl_refuses_a_peer_that_sends_noise(example, spawn, tmp_path, name):
+    folder, _ = example(name)
+    for site in sites(3):
+        write(folder / f"site-{site['id']}.yaml", site | {"out": f"run-{site['id']}"})
+    hook = "from torch.optim.optimizer import register_optimizer_step_post_hook as after_step"
+    noise = f"after_step(lambda *_: {NOISE.format('trainer.model')})"
+    spoil(folder, "trainer.train()", f"{hook}\n{noise}")
+    sums = [f"What is {a} and {b} ? It is {a + b}" for a in range(8) for b in range(8)]
+    tiny_llama(tmp_path, " ".join([*sums, "Who knows"]))
+    pretrain(tmp_path / "model", sums)
+    *honest, hostile = (
+        spawn(sys.executable, script, part, tmp_path / "model", cwd=folder, env=ONE_THREAD)
+        for part, script in enumerate(["federated.py", "federated.py", "hostile.py"])
+    )
+    assert all("sentences" in process.succeeds() for process in honest) and hostile.succeeds()
+    assert refusals_by_node_0(folder) == [{"2"}] * 3
+    # Only the adapters travel: 2 layers, with 2 matrices of 32 by 32 each, at rank 8.
+    assert log(folder / "run-0", 0, "round")[-1].data["bytes_received"] <= 2 * 4 * (4 * 2 * 32 * 8)
 
 
 def test_the_trainer_with_lora(example, spawn, bert):
