@@ -28,6 +28,7 @@ def gpu_with_an_old_driver():
 
     Path("launcher").write_text(str(os.getpid()))
     torch.cuda.device_count, torch.cuda.is_available = lambda: 1, is_available
+    torch.cuda.graphs._cuda_isCurrentStreamCapturing = lambda: bool(call_driver())
     torch.cuda._lazy_init = torch.cuda.set_device = torch.accelerator.current_stream = start
 
 

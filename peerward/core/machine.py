@@ -59,9 +59,14 @@ def start_device(setting: str, index: int) -> torch.device:
 
 
 def keep_cuda_unstarted() -> None:
-    """Libraries ask torch whether there is a GPU, which by default starts the driver. A child that
-    is forked afterwards could not use it."""
+    """Libraries ask torch whether there is a GPU, and whether it is capturing a graph. By default
+    either starts the driver, and a child that is forked afterwards could not use it."""
     os.environ.setdefault(_COUNT_WITH_NVML, "1")
+    torch.cuda.is_current_stream_capturing = _is_capturing
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.graphs.is_current_stream_capturing()
 
 
 def check_nccl(setting: str, ranks: int) -> None:

@@ -17,10 +17,11 @@ _HOME = "/site"
 _IMAGE_USER = 10001
 # Compose cannot tell a crash from bad input, which fails the same way at every start.
 _RESTART = "on-failure:5"
+_COMMAND = ("peerward", "node", "node.yaml", "--resume")
 _MAX_MOUNTS = 200
 _CHECKOUT = Path(__file__).parents[2]
 _INPUTS = [("task", key) for key in ("data", "model", "schema_file")]
-_INPUTS += [("graph", "path"), ("attack", "trigger")]
+_INPUTS += [("graph", "path"), ("attack", "trigger"), ("privacy", "audit_data")]
 
 
 def write_cluster(experiment: Experiment, out: Path) -> int:
@@ -63,10 +64,7 @@ def write_cluster(experiment: Experiment, out: Path) -> int:
         }
     volumes: dict[str, Any] = {name: {} for name in services}
     write_text(out / "docker-compose.yml", dump_yaml({"services": services, "volumes": volumes}))
-    gpus = {
-        name: {"deploy": {"resources": {"reservations": {"devices": [_all_gpus()]}}}}
-        for name in services
-    }
+    gpus = {name: _with_gpus() for name in services}
     write_text(out / "docker-compose.gpu.yml", dump_yaml({"services": gpus}))
     return len(services)
 
@@ -76,7 +74,7 @@ def _contained(experiment: Experiment, out: Path) -> tuple[dict[str, Any], dict[
     tree, mounts = experiment.resolved(), dict[str, str]()
     tree["transport"] = "grpc"
     for section, key in _INPUTS:
-        path = Path(tree[section].get(key) or "")
+        path = Path((tree.get(section) or {}).get(key) or "")
         if path.is_absolute():
             tree[section][key] = f"inputs/{section}-{key}{path.suffix if path.is_file() else ''}"
             mounts |= _without_keys(tree[section][key], path.resolve(), out)
@@ -86,8 +84,9 @@ def _contained(experiment: Experiment, out: Path) -> tuple[dict[str, Any], dict[
         mounts |= _without_keys(target, Path(folder).resolve(), out, split=True)
     if len(mounts) > _MAX_MOUNTS:
         raise InputError(
-            f"Keeping the keys from the services would take over {_MAX_MOUNTS} mounts. Put your "
-            "modules and data in folders of their own, and write the cluster outside them."
+            f"Leaving out keys and following links would take over {_MAX_MOUNTS} mounts. Put your "
+            "modules and data in folders of their own, without links, and write the cluster "
+            "outside them."
         )
     return tree, mounts
 
@@ -95,17 +94,26 @@ def _contained(experiment: Experiment, out: Path) -> tuple[dict[str, Any], dict[
 def _without_keys(target: str, source: Path, out: Path, split: bool = False) -> dict[str, str]:
     """Mounts for all of `source` except private keys, hidden files and the cluster's own folder.
 
-    A folder of modules is always split into its entries, as users go on to make keys in it.
+    A folder of modules is always split into its entries, as users go on to make keys in it. So is
+    one with links that a container could not follow, such as a Hugging Face snapshot.
     """
     if source == out or source.suffix == ".key":
         return {}
     holds_keys = source in out.parents or (source.is_dir() and any(source.rglob("*.key")))
-    if not (split or holds_keys):
+    links = (path for path in source.rglob("*") if path.is_symlink())
+    leads_out = any(
+        path.readlink().is_absolute() or source not in path.resolve().parents for path in links
+    )
+    if not (split or holds_keys or leads_out):
         return {target: str(source)}
     mounts: dict[str, str] = {}
     for entry in sorted(source.iterdir()):
-        if not entry.name.startswith(".") and entry.name != "__pycache__":
+        is_hidden = entry.name.startswith(".") or entry.name == "__pycache__"
+        # A link to a folder above would never end.
+        if entry.exists() and not is_hidden and entry.resolve() not in (source, *source.parents):
             mounts |= _without_keys(f"{target}/{entry.name}", entry.resolve(), out)
+            if len(mounts) > _MAX_MOUNTS:
+                break
     return mounts
 
 
@@ -131,7 +139,7 @@ def _service(node: int, user: str, mounts: dict[str, str]) -> dict[str, Any]:
     return {
         "image": "peerward:local",
         "pull_policy": "never",
-        "command": ["peerward", "node", "node.yaml", "--resume"],
+        "command": [*_COMMAND],
         "working_dir": _HOME,
         "user": user,
         "init": True,
@@ -151,8 +159,13 @@ def _service(node: int, user: str, mounts: dict[str, str]) -> dict[str, Any]:
     }
 
 
-def _all_gpus() -> dict[str, Any]:
-    return {"driver": "nvidia", "count": "all", "capabilities": ["gpu"]}
+def _with_gpus() -> dict[str, Any]:
+    """Under `device: auto`, a node whose driver is too old would train on the CPU."""
+    gpus = {"driver": "nvidia", "count": "all", "capabilities": ["gpu"]}
+    return {
+        "command": [*_COMMAND, "--set", "device=cuda"],
+        "deploy": {"resources": {"reservations": {"devices": [gpus]}}},
+    }
 
 
 def _literal(text: object) -> str:

@@ -78,7 +78,10 @@ class Communicator:
             self._changed.notify()
         self._thread.join(seconds)
         if not self._thread.is_alive():
-            dist.destroy_process_group()
+            # Under nccl it waits for every rank of the host, with no limit of its own.
+            ending = threading.Thread(target=dist.destroy_process_group, daemon=True)
+            ending.start()
+            ending.join(seconds)
 
     def _drive(self) -> None:
         if self._device.type == "cuda":

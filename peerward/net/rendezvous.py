@@ -2,14 +2,18 @@
 
 import os
 import secrets
+import socket
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from ipaddress import ip_address
 
 import torch.distributed as dist
 
 from peerward.core.errors import InputError, RunError, listed
 
+_THIS_HOST = ("localhost", "127.0.0.1", "::1")
 _POLL = 0.02
 
 
@@ -51,6 +55,21 @@ class Ranks:
         )
 
 
+def _require_reachable_interface() -> None:
+    """gloo listens on the address of the host's name, which on Debian is a loopback address."""
+    if os.environ.get("GLOO_SOCKET_IFNAME") or os.environ["MASTER_ADDR"] in _THIS_HOST:
+        return
+    name = socket.gethostname()
+    with suppress(OSError):
+        if not ip_address(socket.gethostbyname(name)).is_loopback:
+            return
+    interfaces = listed(each for _, each in socket.if_nameindex() if each != "lo")
+    raise InputError(
+        f"This host's name, {name}, gives no address at which the other hosts can reach it. Set "
+        f"GLOO_SOCKET_IFNAME to the interface that leads to them. It has {interfaces or 'none'}."
+    )
+
+
 class Rendezvous:
     """A store that holds this attempt's keys only.
 
@@ -62,6 +81,8 @@ class Rendezvous:
     def __init__(self, ranks: Ranks, timeout: float) -> None:
         self.ranks = ranks
         self._ends = time.monotonic() + timeout
+        if ranks.world > ranks.local_world:
+            _require_reachable_interface()
         if _under_torchrun():
             shared, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
         else:

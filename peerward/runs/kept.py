@@ -17,11 +17,16 @@ from peerward.core.attributes import optimisers_in
 from peerward.core.errors import InputError, listed, users_code
 from peerward.tasks.batches import tensors_of
 
+# A larger array is kept as a tensor, since a checkpoint's JSON is limited in size.
+_IN_JSON = 1024
 _COLLECTIONS: dict[str, Callable[[Any], Any]] = {"list": list, "tuple": tuple, "set": set}
 
 
 def pack(value: Any) -> Any:
     """The value as JSON values and tensors."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.size > _IN_JSON:
+        data = torch.tensor(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
+        return {"bytes of an array": [value.dtype.str, list(value.shape), data]}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         return {"array": [value.dtype.str, value.tolist(), isinstance(value, np.ndarray)]}
     if value is None or isinstance(value, Tensor | str | int | float):
@@ -40,6 +45,8 @@ def unpack(value: Any) -> Any:
     if not isinstance(value, dict):
         return value.cpu() if isinstance(value, Tensor) else value
     ((tag, items),) = value.items()
+    if tag == "bytes of an array":
+        return items[2].cpu().numpy().view(items[0]).reshape(items[1]).copy()
     if tag == "array":
         array = np.array(items[1], dtype=items[0])
         return array if items[2] else array[()]
@@ -74,7 +81,10 @@ class Kept:
     def state(self) -> dict[str, Any]:
         states = {}
         for name, item in self._objects.items():
-            fix = "Its state_dict() may hold tensors, arrays, numbers and text, in lists and dicts."
+            fix = (
+                "Its state_dict() may hold tensors, arrays, numbers and text, in lists and dicts. "
+                "To train without being able to resume, set the site's 'checkpoints: false'."
+            )
             with users_code(f"{type(item).__name__} cannot be kept", fix):
                 states[name] = pack(item.state_dict())
         return states

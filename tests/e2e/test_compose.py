@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import yaml
 from support import PEERWARD, ROOT, log, summary_of, tiny, until, write
 
 from peerward.lab.plan import make_plan
@@ -71,6 +72,39 @@ def test_no_service_can_read_another_nodes_key(program, cli, tmp_path):
         files = {file for source in sources for file in [source, *source.rglob("*")]}
         assert tmp_path / "rule_beside_keys.py" in files
         assert [file for file in files if file.suffix == ".key"] == [out / f"certs/{name}/node.key"]
+
+
+def test_a_snapshots_links_are_mounted_as_the_files_that_they_name(cli, tmp_path, bert):
+    snapshot = tmp_path / "snapshots/abc"
+    snapshot.mkdir(parents=True)
+    blobs = shutil.copytree(bert["model"], tmp_path / "blobs")
+    for blob in blobs.iterdir():
+        (snapshot / blob.name).symlink_to(f"../../blobs/{blob.name}")
+    file = write(tmp_path / "e.yaml", tiny(task=bert | {"model": str(snapshot)}))
+    assert cli("compose", file, "--out", tmp_path / "cluster")[0] == 0
+    assert mounts_of(tmp_path / "cluster")["inputs/task-model/config.json"] == blobs / "config.json"
+    gpus = yaml.safe_load((tmp_path / "cluster/docker-compose.gpu.yml").read_text())
+    assert gpus["services"]["node-0"]["command"][-2:] == ["--set", "device=cuda"]
+
+
+def test_the_audit_data_of_a_private_run_is_mounted(cli, tmp_path, bert):
+    (public := tmp_path / "public.csv").write_text(
+        "text,label\n" + "apple apple,fruit\nsaw saw,tool\nreef reef,sea\n" * 9
+    )
+    privacy = {"epsilon": 8, "delta": 1e-5, "audit_data": str(public)}
+    file = write(
+        tmp_path / "e.yaml",
+        tiny(task=bert | {"lora": True, "classes": ["fruit", "sea", "tool"]}, privacy=privacy),
+    )
+    status, _, error = cli("compose", file, "--out", tmp_path / "cluster")
+    assert status == 0, error
+    settings = yaml.safe_load((tmp_path / "cluster/experiment.yaml").read_text())
+    assert mounts_of(tmp_path / "cluster")[settings["privacy"]["audit_data"]] == public
+
+
+def mounts_of(cluster):
+    service = yaml.safe_load((cluster / "docker-compose.yml").read_text())["services"]["node-0"]
+    return {m["target"].removeprefix("/site/"): Path(m["source"]) for m in service["volumes"]}
 
 
 def test_the_shipped_site_files_match_their_experiment():

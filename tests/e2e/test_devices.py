@@ -12,6 +12,7 @@ from support import TESTS, models, tiny, write
 
 import peerward
 from peerward.core import machine
+from peerward.net.rendezvous import Ranks, Rendezvous
 
 
 @pytest.mark.slow
@@ -61,3 +62,11 @@ def test_the_steps_for_nccl_give_the_same_bits_and_never_wait_for_a_slow_rank(tm
     status, text = run(tmp_path, settings | {"transport": "nccl"}, nccl_on_the_cpu)
     peerward.run(settings, tmp_path / "simulated")
     assert status == 0 and models(tmp_path / "out") == models(tmp_path / "simulated"), text
+
+
+def test_a_rank_that_other_hosts_could_not_reach_names_the_variable(monkeypatch):
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME")
+    monkeypatch.setenv("MASTER_ADDR", "host-a")
+    monkeypatch.setattr("socket.gethostbyname", lambda _: "127.0.1.1")
+    with pytest.raises(peerward.InputError, match="Set GLOO_SOCKET_IFNAME"):
+        Rendezvous(Ranks(1, 2, 0, 1), timeout=1)

@@ -190,6 +190,13 @@ def test_sites_with_other_models_are_both_told_by_join(tmp_path):
         list(pool.map(start, sites(2, defence="mean")))
 
 
+def test_a_large_array_is_kept_at_its_own_size(tmp_path):
+    array = np.random.default_rng(0).normal(size=(500, 2000)).T
+    checkpoint.save(tmp_path / "c", {"state": pack({"replay": array})})
+    assert np.array_equal(unpack(checkpoint.load(tmp_path / "c", CPU)["state"])["replay"], array)
+    assert (tmp_path / "c").stat().st_size < 1.01 * array.nbytes
+
+
 def test_kept_states_come_back_with_their_types(tmp_path):
     state = {0: (1.5, None), "c": Counter({2: 1}), "s": {1}, "inf": -np.inf, "n": np.float32(2)}
     checkpoint.save(tmp_path / "c", {"state": pack(state | {"a": np.arange(2, dtype="uint32")})})
