@@ -152,14 +152,18 @@ def sweep(
         list[str] | None, typer.Option(metavar="AXIS=VALUE", help="Keeps these cells.")
     ] = None,
     jobs: Annotated[int | None, typer.Option(min=1, max=1024, help="Cells at a time.")] = None,
+    part: Annotated[str | None, typer.Option(metavar="K/N", help="Runs one of N shares.")] = None,
 ) -> None:
     """Runs a grid of experiments, skipping those that are finished."""
     with launching("The same command goes on from here."):
         from peerward.lab.sweep import load_sweep
-        from peerward.launch.sweep import run_sweep
+        from peerward.launch.sweep import run_part, run_sweep
 
         cells = load_sweep(file, assignments(changes or []), assignments(only or []))
-        run_sweep(cells, out, jobs, say)
+        if part is None:
+            run_sweep(cells, out, jobs, say)
+        else:
+            run_part(cells, part, out, jobs, say)
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """Runs a sweep's cells side by side, each in a run folder of its own."""
 
 import os
+import re
 import time
 from collections import deque
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import Any
 
 import torch
 
-from peerward.core.errors import InputError, RunError
+from peerward.core.errors import InputError, RunError, brief
 from peerward.core.files import locked, make_folder, require_empty, write_json
 from peerward.core.machine import cores
 from peerward.lab.experiment import load
@@ -33,14 +34,34 @@ from peerward.tasks.base import Workload
 
 def run_sweep(cells: list[Cell], out: Path, jobs: int | None, say: Callable[[str], None]) -> None:
     """Raises, once every cell has had its turn, if any failed."""
-    if not (out / CELLS).is_dir():
-        require_empty(out)
+    _prepare(out)
     with locked(out):
-        make_folder(out / CELLS)
-        _run_cells(cells, out, jobs, say)
+        _run_cells(cells, out, jobs, say, is_whole=True)
 
 
-def _run_cells(cells: list[Cell], out: Path, jobs: int | None, say: Callable[[str], None]) -> None:
+def run_part(
+    cells: list[Cell], part: str, out: Path, jobs: int | None, say: Callable[[str], None]
+) -> None:
+    """Runs part `K/N` of the cells. The parts may run at once, so none writes the tables."""
+    match = re.fullmatch(r"\s*(\d{1,6})\s*/\s*(\d{1,6})\s*", part)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise InputError(f"--part is {brief(part)}. Write K/N with K from 1 to N, such as 2/8.")
+    unique = list({cell.key: cell for cell in cells}.values())
+    _prepare(out)
+    _run_cells(unique[int(match[1]) - 1 :: int(match[2])], out, jobs, say, is_whole=False)
+    say("Once all parts have ended, the same command without --part writes the tables.")
+
+
+def _prepare(out: Path) -> None:
+    # Another part may make the folder of cells at any moment, so that is looked for last.
+    if (out.is_file() or any(out.glob("*"))) and not (out / CELLS).is_dir():
+        require_empty(out)
+    make_folder(out / CELLS)
+
+
+def _run_cells(
+    cells: list[Cell], out: Path, jobs: int | None, say: Callable[[str], None], is_whole: bool
+) -> None:
     homes = {cell.key: _home(out, cell) for cell in cells}
     unique = {cell.key: cell for cell in cells}.values()
     for cell in unique:
@@ -79,7 +100,8 @@ def _run_cells(cells: list[Cell], out: Path, jobs: int | None, say: Callable[[st
         say(f"report: {write_report(out)}")
 
     with ExitStack() as stack:
-        stack.callback(conclude)
+        if is_whole:
+            stack.callback(conclude)
         group = stack.enter_context(Children())
         while due or running:
             for slot, (cell, child) in list(running.items()):
