@@ -19,7 +19,7 @@ test-slow: .venv/.dev
 	$(PYTEST) $(IN_PARALLEL) --dist worksteal -m "slow and not alone" tests/e2e
 	$(PYTEST) -m alone tests/e2e
 
-test-external: .venv/.dev .venv/.trainers
+test-external: .venv/.dev .venv/.external
 	$(PYTEST) -m external tests/e2e
 
 gpu-check: .venv/.dev
@@ -47,8 +47,8 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-.venv/.trainers: .venv/.dev
-	$(BIN)/pip install --quiet --editable '.[trainers]'
+.venv/.external: .venv/.dev
+	$(BIN)/pip install --quiet --editable '.[external]'
 	touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/python

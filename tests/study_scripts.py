@@ -22,7 +22,16 @@ def network(classes=3):
 
 
 def site_script(
-    site, part=0, rounds=6, pauses=(), scores=None, killed_after=0, linger=0, classes=3, **more
+    site,
+    part=0,
+    rounds=6,
+    pauses=(),
+    scores=None,
+    killed_after=0,
+    linger=0,
+    classes=3,
+    last_score=None,
+    **more,
 ):
     """It sleeps for `pauses[n]` in round n + 1, and reports `scores[n]`, or the last, after it."""
     model, seen, kept = network(classes), [], {}
@@ -42,6 +51,8 @@ def site_script(
             if peer.round == killed_after:
                 os.kill(os.getpid(), signal.SIGKILL)
         time.sleep(linger)
+    if last_score is not None:
+        peer.report(accuracy=last_score)
     save_file(model.state_dict(), "weights.safetensors")
     final = float(model[0].weight.detach().sum())
     return {"round": peer.round, "seen": seen, "scores": peer.scores, "kept": kept, "final": final}

@@ -91,7 +91,7 @@ def _score(text: str) -> tuple[str, float]:
 
 @app.command()
 def compose(file: File, out: Out, changes: Set = None) -> None:
-    """Writes an experiment as a Docker Compose cluster."""
+    """Writes an experiment as a Docker Compose cluster, and as Kubernetes manifests."""
     from peerward.launch.compose import write_cluster
 
     nodes = write_cluster(experiment_from(file, changes), out)

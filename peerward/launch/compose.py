@@ -10,6 +10,7 @@ from peerward.core.settings import dump_yaml
 from peerward.lab.experiment import Experiment
 from peerward.lab.plan import make_plan
 from peerward.lab.setup import Setup, assignments, load_workload
+from peerward.launch.kubernetes import manifests
 from peerward.study.certificates import make_cluster, node_name
 
 PORT, METRICS_PORT = 7400, 9400
@@ -40,7 +41,7 @@ def write_cluster(experiment: Experiment, out: Path) -> int:
     write_text(out / "experiment.yaml", dump_yaml(tree))
     make_cluster(out / "certs", len(plan.nodes))
     user = _key_owner(out / "certs")
-    services = {}
+    services, items = {}, []
     for node in plan.nodes:
         name = node_name(node)
         site = {
@@ -56,6 +57,11 @@ def write_cluster(experiment: Experiment, out: Path) -> int:
         write_text(out / f"{name}.yaml", dump_yaml(site))
         own = {"node.yaml": f"./{name}.yaml", "experiment.yaml": "./experiment.yaml"}
         services[name] = _service(node, user, own | {"certs": f"./certs/{name}"} | inputs)
+        ports = {"peers": PORT, "metrics": METRICS_PORT}
+        items += manifests(name, services[name], inputs, out, ports, _IMAGE_USER)
+    write_text(
+        out / "kubernetes.yaml", dump_yaml({"apiVersion": "v1", "kind": "List", "items": items})
+    )
     if (_CHECKOUT / "node" / "Dockerfile").exists():
         # One service builds the image that all of them run.
         services[node_name(0)]["build"] = {

@@ -46,7 +46,7 @@ def _with_parts(call: Any, parts: list[Any]) -> Any:
         case MethodType():
             return MethodType(*parts)
         case partial():
-            new: Any = partial(*parts, **call.keywords)
+            new: Any = partial(parts[0], *parts[1:], **call.keywords)
         case FunctionType():
             cells = tuple(map(CellType, parts))
             new = FunctionType(call.__code__, call.__globals__, None, call.__defaults__, cells)

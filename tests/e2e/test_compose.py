@@ -102,6 +102,23 @@ def test_the_audit_data_of_a_private_run_is_mounted(cli, tmp_path, bert):
     assert mounts_of(tmp_path / "cluster")[settings["privacy"]["audit_data"]] == public
 
 
+@pytest.mark.external
+def test_the_manifests_fit_the_schema_and_give_a_node_what_compose_does(cluster):
+    from kubernetes_validate import validate
+
+    text = (cluster / "kubernetes.yaml").read_text()
+    items = yaml.safe_load(text)["items"]
+    for item in items:
+        validate(item, "1.30", strict=True)
+    own = {item["kind"]: item for item in items if item["metadata"]["name"] == "node-0"}
+    pod = own["Job"]["spec"]["template"]
+    paths = {mount["mountPath"] for mount in pod["spec"]["containers"][0]["volumeMounts"]}
+    assert paths == {f"/site/{target}" for target in mounts_of(cluster)}
+    assert own["Service"]["spec"]["selector"] == pod["metadata"]["labels"]
+    assert own["ConfigMap"]["data"]["node.yaml"] == (cluster / "node-0.yaml").read_text()
+    assert len(items) == 3 * len(own) and "PRIVATE KEY" not in text
+
+
 def mounts_of(cluster):
     service = yaml.safe_load((cluster / "docker-compose.yml").read_text())["services"]["node-0"]
     return {m["target"].removeprefix("/site/"): Path(m["source"]) for m in service["volumes"]}

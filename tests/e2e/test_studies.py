@@ -61,6 +61,13 @@ def test_a_lone_site_goes_back_to_its_best_round_also_when_it_is_run_again(tmp_p
     assert again.result()["round"] == 7 and same(again.weights, weights)
 
 
+def test_a_score_that_is_reported_after_closing_is_the_sites_last(cli, tmp_path):
+    site = write(tmp_path / "site.yaml", {"id": 0, "defence": "alone", "out": "run"})
+    start(tmp_path, str(site), 0, scores=[10], last_score=77).result()
+    (own,) = json.loads(cli("status", site, "--json")[1])["sites"]
+    assert own["scores"] == {"accuracy": 77} and own["state"] == "finished"
+
+
 def test_ranks_share_scores_and_stop_together(tmp_path):
     site = {"out": str(tmp_path / "run"), "defence": "mean", "early_stopping": STOP}
     keys = {"site": site, "rounds": 30, "scores": PEAK}

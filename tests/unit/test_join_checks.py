@@ -62,6 +62,7 @@ class Unsaveable:
         ({"model": named("deepspeed.runtime.engine")}, "DeepSpeed"),
         ({"model": named("bitsandbytes.nn.modules")}, "quantised"),
         ({"model": nn.Sequential(torch.ao.nn.quantized.dynamic.Linear(8, 8), mlp())}, "quantised"),
+        ({"local": "haed.*"}, "matches no name"),
         ({"audit": None}, "Give audit="),
         ({"audit": []}, "no batches"),
         ({"audit": X}, "list of batches"),
