@@ -90,8 +90,10 @@ class WaitPolicy:
             neighbour.liveness.begin_round()
 
     def add(self, node: int, now: float) -> None:
-        """Nobody waits for a new neighbour until it has answered, unless all are starting."""
+        """Nobody waits for a new neighbour until it has answered, unless all are starting. Once
+        this node has said that all are up, its other neighbours would not wait with it."""
         is_starting = self.round <= 1 and now < self._startup_ends < math.inf
+        is_starting &= self.starting_hops() > 0 or not self.in_state(State.UP)
         liveness = Liveness(self._options, State.STARTING if is_starting else State.DOWN)
         self.neighbours = self.neighbours | {node: Neighbour(liveness)}
 

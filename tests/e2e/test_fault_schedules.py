@@ -28,7 +28,11 @@ def test_sites_on_a_path_close_on_one_model(tmp_path, sites, seed):
     schedule.check_logs(tmp_path, 1)
 
 
-@pytest.mark.parametrize("seed", [794, 1641], ids=["halves that never meet", "a forgotten site"])
+@pytest.mark.parametrize(
+    "seed",
+    [794, 1641, 3648],
+    ids=["halves that never meet", "a forgotten site", "a join in round 1"],
+)
 def test_rare_schedules(tmp_path, seed):
     rng = random.Random(seed)
     schedule = Schedule.draw(rng).among_sites(rng)

@@ -301,7 +301,9 @@ class Schedule:
                 # A node that the roster has left alone stops in that round, which is not logged.
                 is_alone = self.attendance > 1 and not _has(logs[node], "done")
                 assert came or (is_alone and change.kind == "revoke"), "a roster was not followed"
-                is_due = change.kind == "join" and came[0] <= 8
+                # A site that has never come up holds its neighbours, and theirs, for `startup`.
+                have_started = all(f.begins > 1 for f in self.faults if f is not change)
+                is_due = change.kind == "join" and came[0] <= 8 and have_started
                 assert rounds or not is_due, "a newcomer is not heard"
 
     def _among_liars(self, node):

@@ -283,6 +283,9 @@ class World:
                     self.carry(node, self.nodes[other])
                 if node.peer:
                     node.peer.study.site.beat()
+                # A site saves what it has heard every second, which matters only to a next run.
+                if node.peer and self.schedule.runs > 1 and self.now % 1 == 0:
+                    node.peer.study.site.save()
                 try:
                     next(node.work if node.peer else iter(()), None)
                 except Unfinished:
