@@ -200,12 +200,6 @@ def test_header_fuzz(node):
     assert {"malformed", "settings"} <= answers and "" not in answers
 
 
-def test_one_neighbour_cannot_make_it_skip_rounds(node):
-    with node.channel(2) as channel:
-        greet(node, channel, 2, round=4)
-        assert greet(node, channel, 2).round == 1
-
-
 def test_it_is_healthy_and_has_not_swollen(node, spawn):
     assert "serving" in spawn(*PEERWARD, "health", node.file).succeeds()
     with urllib.request.urlopen(f"http://{node.site['metrics']}/metrics") as page:
@@ -214,6 +208,13 @@ def test_it_is_healthy_and_has_not_swollen(node, spawn):
     assert 'reason="stranger",sender="other"' in text
     # Much of this is torch, which the node was still loading when it was first measured.
     assert psutil.Process(node.process.pid).memory_info().rss < node.memory + (250 << 20)
+
+
+def test_one_neighbour_cannot_make_it_skip_rounds(node):
+    """It does end the wait for those that have not come up, so the honest push must follow."""
+    with node.channel(2) as channel:
+        greet(node, channel, 2, round=4)
+        assert greet(node, channel, 2).round == 1
 
 
 def test_it_still_takes_an_honest_state_and_finishes(node):

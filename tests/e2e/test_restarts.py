@@ -58,7 +58,8 @@ def test_sites_restarted_beside_a_dead_one_go_on_and_one_redoes_the_last_round(s
     assert [script.status() for script in again] == [0] * 2
     assert "went on without node 0 (down)" in again[0].text and "without" not in again[1].text
     (tmp_path / "2/run/nodes/2/checkpoint.safetensors").unlink()
-    last = start(line[2], 12)
+    # It may have left before it heard node 1 finish, and would then pause for it.
+    last = start(line[2] | {"attendance": 1}, 12)
     assert last.status() == 0 and "round 12: went on without node 1" in last.text
 
 
