@@ -14,7 +14,7 @@ import torch
 from peerward.core.errors import RunError, Unfinished, listed
 from peerward.core.events import Dropped, Event
 from peerward.core.refusal import Refused
-from peerward.net.liveness import Cause
+from peerward.net.liveness import Cause, State
 from peerward.net.messages import Collected, Message, NetworkOptions
 from peerward.net.waiting import Arrivals, WaitPolicy
 from peerward.study.run_identity import RunIdentity
@@ -168,6 +168,11 @@ class Mailbox:
             self._members = set(neighbours)
             for node in self.policy.neighbours.keys() - self._members:
                 self.discard(node)
+
+    @property
+    def down(self) -> set[int]:
+        """The neighbours that do not answer, without those that a roster has moved elsewhere."""
+        return self.policy.in_state(State.DOWN) & self._members
 
     def discard(self, sender: int) -> None:
         """Nothing that has come from this sender will be used."""

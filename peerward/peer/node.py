@@ -156,7 +156,7 @@ class Node:
         """A node that is more than `allowed_lag` rounds behind goes to where its neighbours are,
         and sends no state in that round. Neighbours that are in step may be one round apart.
 
-        Its own state stays in the mix, unless it came up late and has never finished a round.
+        Its own state stays in the mix, unless it came up late and has only just begun.
         """
         counter, mixer = self.memory.counter, self.memory.mixer
         frontier = min(self.transport.frontier(), self.spec.last_round)
@@ -167,7 +167,11 @@ class Node:
         if is_behind:
             self.store.note(events.CaughtUp(frontier))
             self._skip_to(frontier, claimed=frontier)
-            mixer.is_newcomer |= not counter.rounds_done and self._policy.has_come_late
+            # It may have run one round before it had heard how far the others are.
+            is_new = not counter.rounds_done or (
+                counter.rounds_done == 1 and not self.memory.isolation.has_mixed
+            )
+            mixer.is_newcomer |= is_new and self._policy.has_come_late
         self._begin(events.RoundDone())
         self._sends &= not is_behind
 

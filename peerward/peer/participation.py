@@ -10,7 +10,7 @@ from peerward.core import events
 from peerward.core.errors import InputError, brief
 from peerward.core.refusal import Refused
 from peerward.core.verdict import Verdict
-from peerward.net.liveness import Cause, State
+from peerward.net.liveness import Cause
 from peerward.net.mailbox import Mailbox
 from peerward.peer.counter import Position
 from peerward.peer.spec import NodeSpec
@@ -125,7 +125,7 @@ class Participation:
                 members=sorted(self.members),
                 names=self.names,
                 finished=self._mailbox.run.finished,
-                down=sorted(silent | self._mailbox.policy.in_state(State.DOWN)),
+                down=sorted(silent | self._mailbox.down),
             ).write(self._store.folder)
 
     @property
@@ -157,8 +157,7 @@ class Participation:
         has_listened = self.is_rerun or self._clock() - self._began > SILENT_SECONDS
         silent = {site for site in self.members if has_listened and not self.board.is_up(site)}
         finished = {site for site, each in self.statuses.items() if each.phase == "finished"}
-        down = self._mailbox.policy.in_state(State.DOWN)
-        return (silent | down) - finished - {self.board.own.site}
+        return (silent | self._mailbox.down) - finished - {self.board.own.site}
 
     def _present_elsewhere(self) -> int:
         return sum(

@@ -201,6 +201,7 @@ def test_a_late_name_and_a_healed_partition_carry_states_within_patience(hosts, 
             "defence": "mean",
             "training": {"rounds": 5000},
             "network": {"patience": patience},
+            "attendance": 1,
         }
         named = ("sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', names)
         nodes.append(
@@ -227,4 +228,4 @@ def test_a_late_name_and_a_healed_partition_carry_states_within_patience(hosts, 
     until(partial(both_mix_after, time.time()), patience)
     for node in nodes:
         node.terminate()
-        node.succeeds()
+        assert node.wait(60) == 75

@@ -102,7 +102,7 @@ def test_a_latecomer_is_not_held_to_the_first_model(tmp_path):
 @pytest.mark.slow
 @pytest.mark.alone
 def test_an_exception_keeps_the_last_round_and_tells_the_neighbours(tmp_path):
-    keys = sites(2, defence="mean")
+    keys = sites(2, defence="mean", attendance=1)
     failed, other = start_all(tmp_path, keys, {0: {"fail_at": 2}})
     assert "a bug in the user's loop" in failed.error()
     assert other.result()["verdicts"] == [{"0": False}] * 2 + [{}] * 4

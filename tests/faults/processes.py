@@ -19,7 +19,7 @@ import torch
 from relay import Relay
 
 from faults.schedules import LONGEST, NETWORK, ROUNDS, Schedule, trained
-from peerward.core.errors import Unfinished
+from peerward.core.errors import RunError, Unfinished
 from peerward.core.files import write_text
 from peerward.launch.children import Children
 from peerward.net.dist import DistTransport
@@ -143,6 +143,11 @@ class Cluster:
         try:
             self.train(node, peer)
         except Unfinished:
+            peer.record_end(finished=False)
+            return
+        except RunError:
+            if not (self.schedule.is_revoked(node) and peer.transport.exclusion()):
+                raise
             peer.record_end(finished=False)
             return
         peer.record_end(finished=True)
