@@ -1,12 +1,11 @@
 """A callback that makes a Hugging Face `Trainer` a peer."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
-from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback
 from transformers.trainer_callback import CallbackHandler, PrinterCallback, ProgressCallback
@@ -14,11 +13,11 @@ from transformers.trainer_callback import CallbackHandler, PrinterCallback, Prog
 from peerward.core.errors import InputError
 from peerward.core.log import logger
 from peerward.core.state import Schema
-from peerward.core.verdict import Verdict
+from peerward.integrations.base import BaseCallback
 from peerward.integrations.figures import round_figures
 from peerward.integrations.trainer_resume import Replay, steps_an_epoch
 from peerward.joining.join import join
-from peerward.joining.settings import SiteArgument, read_settings
+from peerward.joining.settings import read_settings
 from peerward.joining.wrappers import refusal, require_one_site
 from peerward.net.rendezvous import Ranks
 from peerward.peer.public import Peer
@@ -38,7 +37,7 @@ _PARTS = (
 )
 
 
-class PeerCallback(TrainerCallback):
+class PeerCallback(BaseCallback, TrainerCallback):
     """Syncs after every epoch, or after every `every` steps, and once more when training ends.
 
     `audit` defaults to the Trainer's own training data, and `loss` to the model's own. The other
@@ -47,29 +46,13 @@ class PeerCallback(TrainerCallback):
     Each evaluation is reported to the other sites, and training ends when they stop early.
     """
 
-    def __init__(
-        self,
-        site: SiteArgument = None,
-        *,
-        every: int | None = None,
-        audit: Any = None,
-        loss: Callable[[nn.Module, Any], Tensor] | None = None,
-        logits: Callable[[nn.Module, Any], Any] | Literal[False] | None = None,
-        local: Sequence[str] | str | None = None,
-    ) -> None:
-        if every is not None and (not isinstance(every, int) or every < 1):
-            raise InputError(f"every is {every!r}. Give a number of steps, or leave it out.")
-        self._site, self._every = site, every
-        self._audit, self._loss, self._logits = audit, loss, logits
-        self._local = local
-        self._handler: CallbackHandler | None = None
-        self._figures: Callable[..., dict[str, float]] = dict
-        self._progress = _Progress()
-        self._replay: Replay | None = None
-        # This is the step of the last round from before this start.
-        self._began_at, self._is_resumed = 0, False
-        self.peer: Peer | None = None
-        self.verdicts: dict[int, Verdict] = {}
+    _figures: Callable[..., dict[str, float]]
+    _progress: "_Progress"
+    _handler: CallbackHandler | None = None
+    _replay: Replay | None = None
+    # This is the step of the last round from before this start.
+    _began_at = 0
+    _is_resumed = False
 
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if args.deepspeed:

@@ -1,26 +1,25 @@
 """A callback that makes a Lightning `Trainer` a peer."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor, nn
 
 from peerward.core.errors import InputError
 from peerward.core.randomness import generators_in, global_generators
-from peerward.core.verdict import Verdict
+from peerward.integrations.base import BaseCallback
 from peerward.integrations.figures import round_figures
 from peerward.integrations.lightning_resume import TrainerPlace
 from peerward.integrations.snapshot import Snapshot
 from peerward.joining.audit_batches import read_batches
 from peerward.joining.join import join
-from peerward.joining.settings import Settings, SiteArgument, read_settings
+from peerward.joining.settings import Settings, read_settings
 from peerward.joining.wrappers import refusal
 from peerward.net.rendezvous import Ranks
-from peerward.peer.public import Peer
 from peerward.runs.record import node_folder
 from peerward.runs.stored import CHECKPOINT
 from peerward.study.status import MAX_SCORES, is_score_name
@@ -33,7 +32,7 @@ _BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_afte
 _ROUNDS = "peerward_rounds"
 
 
-class LightningCallback(*_BASES):  # type: ignore[misc]
+class LightningCallback(BaseCallback, *_BASES):  # type: ignore[misc]
     """Syncs after each epoch's last batch, or after every `every` steps, and before validation.
 
     `audit` defaults to the Trainer's own training data, and `loss` to the module's `training_step`.
@@ -43,26 +42,9 @@ class LightningCallback(*_BASES):  # type: ignore[misc]
     early.
     """
 
-    def __init__(
-        self,
-        site: SiteArgument = None,
-        *,
-        every: int | None = None,
-        audit: Any = None,
-        loss: Callable[[nn.Module, Any], Tensor] | None = None,
-        logits: Callable[[nn.Module, Any], Any] | Literal[False] | None = None,
-        local: Sequence[str] | str | None = None,
-    ) -> None:
-        if every is not None and (not isinstance(every, int) or every < 1):
-            raise InputError(f"every is {every!r}. Give a number of steps, or leave it out.")
-        self._site, self._every = site, every
-        self._audit, self._loss, self._logits = audit, loss, logits
-        self._local = local
-        self._settings: Settings
-        self._place: TrainerPlace
-        self._snapshot: Snapshot | None = None
-        self.peer: Peer | None = None
-        self.verdicts: dict[int, Verdict] = {}
+    _settings: Settings
+    _place: TrainerPlace
+    _snapshot: Snapshot | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit":
