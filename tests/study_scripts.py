@@ -55,7 +55,26 @@ def site_script(
         peer.report(accuracy=last_score)
     save_file(model.state_dict(), "weights.safetensors")
     final = float(model[0].weight.detach().sum())
-    return {"round": peer.round, "seen": seen, "scores": peer.scores, "kept": kept, "final": final}
+    shared = {"round": peer.round, "scores": peer.scores, "names": peer.names}
+    return shared | {"seen": seen, "kept": kept, "final": final}
+
+
+def never_syncs(site, part):
+    with peerward.join(network(), site):
+        return {"joined": True}
+
+
+def own_buffer(site, part):
+    """Each site has its own class weights in a buffer."""
+    model = network()
+    model.register_buffer("class_weight", torch.tensor([1.0, 1.0 + 4 * part, 1.0]))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with peerward.join(model, site) as peer:
+        for _ in range(3):
+            train(model, optimizer, [points(96, seed=part)])
+            peer.sync()
+    save_file(model.state_dict(), "weights.safetensors")
+    return {"round": peer.round}
 
 
 def two_folds(site, part, linger):

@@ -21,7 +21,7 @@ from peerward.joining.settings import read_settings
 from peerward.joining.wrappers import refusal, require_one_site
 from peerward.net.rendezvous import Ranks
 from peerward.peer.public import Peer
-from peerward.study.status import MAX_SCORES, is_score_name
+from peerward.study.status import reportable
 from peerward.tasks.dialogues import IGNORED
 
 _TIMINGS = ("_runtime", "_per_second", "_time")
@@ -46,7 +46,6 @@ class PeerCallback(BaseCallback, TrainerCallback):
     Each evaluation is reported to the other sites, and training ends when they stop early.
     """
 
-    _figures: Callable[..., dict[str, float]]
     _progress: "_Progress"
     _handler: CallbackHandler | None = None
     _replay: Replay | None = None
@@ -79,7 +78,6 @@ class PeerCallback(BaseCallback, TrainerCallback):
                 "then close on one model, which takes its place. For the best round of all sites, "
                 "set early_stopping instead."
             )
-        self._figures = partial(round_figures, settings)
         if self.peer:
             # An earlier `train()` ended in an exception, of which a callback is not told.
             self.peer.close(finished=False)
@@ -149,10 +147,10 @@ class PeerCallback(BaseCallback, TrainerCallback):
             name.removeprefix("eval_"): value
             for name, value in (parts.get("metrics") or {}).items()
             if name.startswith("eval_") and not name.endswith(_TIMINGS)
-            if isinstance(value, int | float) and is_score_name(name)
+            if isinstance(value, int | float)
         }
         if self.peer and not self._replay:
-            self.peer.report(**dict(list(scores.items())[:MAX_SCORES]))
+            self.peer.report(**reportable(scores))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if not args.load_best_model_at_end:
@@ -171,7 +169,7 @@ class PeerCallback(BaseCallback, TrainerCallback):
     def _log(self, args: Any, state: Any, control: Any, peer: Peer) -> None:
         """Gives the verdicts and all sites' scores to the loggers that `report_to` names, and to
         the user's own. The progress bar's callback would print them after every round."""
-        figures = self._figures(peer, self.verdicts)
+        figures = round_figures(peer, self.verdicts)
         handler = self._handler
         for callback in handler.callbacks if handler and figures else ():
             if not isinstance(callback, _PRINTERS) and "Notebook" not in type(callback).__name__:

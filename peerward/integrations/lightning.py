@@ -22,7 +22,7 @@ from peerward.joining.wrappers import refusal
 from peerward.net.rendezvous import Ranks
 from peerward.runs.record import node_folder
 from peerward.runs.stored import CHECKPOINT
-from peerward.study.status import MAX_SCORES, is_score_name
+from peerward.study.status import reportable
 
 # Lightning comes as two packages, and each takes only callbacks of its own class.
 _PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
@@ -110,7 +110,7 @@ class LightningCallback(BaseCallback, *_BASES):  # type: ignore[misc]
         elif self._is_due(trainer):
             self._place.note()
             self.verdicts = self.peer.sync()
-            figures = round_figures(self._settings, self.peer, self.verdicts)
+            figures = round_figures(self.peer, self.verdicts)
             for logger in trainer.loggers if figures else ():
                 logger.log_metrics(figures, trainer.global_step)
         trainer.should_stop |= self.peer.should_stop
@@ -127,9 +127,7 @@ class LightningCallback(BaseCallback, *_BASES):  # type: ignore[misc]
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self.peer and not trainer.sanity_checking:
-            metrics = trainer.callback_metrics.items()
-            scores = [(name, value) for name, value in metrics if is_score_name(name)]
-            self.peer.report(**dict(scores[:MAX_SCORES]))
+            self.peer.report(**reportable(trainer.callback_metrics))
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         """The site's own EarlyStopping may have ended training between two rounds."""

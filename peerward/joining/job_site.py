@@ -88,6 +88,10 @@ class JobSite(Peer):
         return self._peer.scores if self._peer else self._scores
 
     @property
+    def names(self) -> dict[int, str]:
+        return self._names
+
+    @property
     def should_stop(self) -> bool:
         return self._should_stop
 
@@ -123,9 +127,10 @@ class JobSite(Peer):
             peer and [peer.id, peer.neighbours, peer.round, peer.rounds_done]
         )
         self._neighbours = tuple(neighbours)
-        self._should_stop, scores = job.share_value(
-            peer and [peer.should_stop, list(peer.scores.items())]
+        self._should_stop, scores, names = job.share_value(
+            peer and [peer.should_stop, list(peer.scores.items()), list(peer.names.items())]
         )
+        self._names: dict[int, str] = dict(names)
         self._scores: dict[int, dict[str, float]] = dict(scores)
 
     def _share_model(self, job: Job, load: Callable[[State], None]) -> None:

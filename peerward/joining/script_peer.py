@@ -97,6 +97,10 @@ class ScriptPeer(Peer):
         return self._study.site.all_scores()
 
     @property
+    def names(self) -> dict[int, str]:
+        return self._study.site.names
+
+    @property
     def should_stop(self) -> bool:
         return self.node.should_stop
 
@@ -212,7 +216,7 @@ class ScriptPeer(Peer):
             isolation = finished and self.node.isolation
             self._end(finished)
         if failure := f"Node {self.id} {isolation}." if isolation else self._failure:
-            text = with_names(failure, self._study.site.names)
+            text = with_names(failure, self.names)
             raise RunError(f"{text} Its model is in {self._store.folder}.")
 
     def close_at_exit(self) -> None:

@@ -136,8 +136,7 @@ class Setup:
                 models.model.eval(), self.workload.test[: scorer.options.sample]
             )
         names = [*scored["metrics"], *["accuracy"] * (scored["accuracy"] is not None)]
-        # A metric such as the AUC needs both classes among the test rows.
-        if name not in (*names, "auc"):
+        if name not in names:
             raise unknown("early_stopping.score", name, names)
 
     def agreement(self) -> dict[str, str]:

@@ -15,7 +15,7 @@ from peerward.lab.attacks.base import Attack
 from peerward.lab.evaluate import Scorer
 from peerward.peer.node import Node
 from peerward.privacy.trainer import PrivateTrainer
-from peerward.study.status import MAX_SCORES, is_score_name
+from peerward.study.status import reportable
 from peerward.tasks.base import Data, OwnOptimizer, Recipe, TrainingHook
 from peerward.tasks.training import Optimiser, train
 
@@ -160,8 +160,7 @@ class Trainer:
         node.store.note(scored)
         if node.study:
             accuracy = {} if scored.accuracy is None else {"accuracy": scored.accuracy}
-            named = [each for each in (accuracy | scored.metrics).items() if is_score_name(each[0])]
-            node.study.report(dict(named[:MAX_SCORES]), node.current)
+            node.study.report(reportable(accuracy | scored.metrics), node.current)
 
     def _loaded_model(self) -> nn.Module:
         return self.node.spec.models.load(self.node.state.vector, self.node.state.extras)

@@ -49,6 +49,11 @@ class Peer(ABC):
 
     @property
     @abstractmethod
+    def names(self) -> dict[int, str]:
+        """By id, the names that a study file or a roster gives the sites."""
+
+    @property
+    @abstractmethod
     def should_stop(self) -> bool:
         """Under `early_stopping`, it turns true after the same round at every honest site."""
 

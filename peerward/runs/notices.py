@@ -39,6 +39,9 @@ def notice(event: Event) -> str | None:
             return f"mixed node {event.sender}{event.text.removeprefix('mixed')}"
         case events.Changed():
             return f"goes on with {event.key} changed from {event.was} to {event.now}"
+        case events.Missing(reason="finished"):
+            lost = "so what this site trains from here on does not reach it"
+            return f"went on without node {event.sender} (finished), {lost}"
         case events.Missing():
             return f"went on without node {event.sender} ({event.reason})"
         case events.Waiting(attendance=int()):
@@ -132,9 +135,7 @@ class SiteObserver:
 
     def _notify(self, event: Event, text: str) -> None:
         line = f"round {event.round}: {text}"
-        has_finished = isinstance(event, events.Missing) and event.reason == "finished"
-        is_trouble = isinstance(event, _TROUBLES) and not has_finished
-        level = logging.WARNING if is_trouble else logging.INFO
+        level = logging.WARNING if isinstance(event, _TROUBLES) else logging.INFO
         if not isinstance(event, events.Dropped):
             self._once(text, level, line)
         elif self._is_due(kind := (event.sender, event.reason), event.time):

@@ -3,7 +3,8 @@
 It is built from a list of what may go in, so it holds no model, sample, trigger or word.
 """
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -23,6 +24,11 @@ Phase = Literal["training", "paused", "closing", "finished", "unfinished"]
 
 def is_score_name(name: str) -> bool:
     return 0 < len(name) <= 100 and name.isprintable()
+
+
+def reportable(scores: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a trainer's scores that a status has room for."""
+    return dict([each for each in scores.items() if is_score_name(each[0])][:MAX_SCORES])
 
 
 class Sent(BaseModel):

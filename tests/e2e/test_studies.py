@@ -11,7 +11,15 @@ import torch
 from plugins import points
 from scripts import Script, ranks, same, sites
 from studies import make_card, sign
-from study_scripts import equivocator, interrupted, site_script, trainer_script, two_folds
+from study_scripts import (
+    equivocator,
+    interrupted,
+    never_syncs,
+    own_buffer,
+    site_script,
+    trainer_script,
+    two_folds,
+)
 from support import PEERWARD, free_ports, log, tiny, until, write
 
 STOP = {"score": "accuracy", "mode": "max", "patience": 2}
@@ -48,7 +56,7 @@ def test_six_sites_stop_together_with_one_model_beside_a_liar_and_a_restart(cli,
     assert {(each.best, each.score) for each in stops} == {(3, stops[0].score)}
     assert 30 <= stops[0].score <= 34
     # Site 3 is no neighbour of site 0.
-    assert results[0]["scores"]["3"] == {"accuracy": 27}
+    assert results[0]["scores"]["3"] == {"accuracy": 27} and results[0]["names"]["3"] == "Site3"
 
 
 def test_a_lone_site_goes_back_to_its_best_round_also_when_it_is_run_again(tmp_path):
@@ -167,6 +175,21 @@ def test_a_site_pauses_for_a_neighbour_that_is_down_and_not_for_one_that_has_fin
     assert "refused" not in steady.text + back.text and "(down)" not in steady.text
 
 
+def test_a_site_does_not_finish_beside_a_script_that_never_syncs(tmp_path):
+    keys = sites(2, defence="mean", network={"startup": 5, "patience": 1})
+    steady, idle = start(tmp_path, keys[0], 0), start(tmp_path, keys[1], 1, never_syncs)
+    assert "It has waited for node 1" in steady.error() and idle.wait()
+    assert not log(tmp_path / "0/run", 0, "done")
+
+
+def test_a_buffer_that_each_site_keeps_is_no_distance_between_them(tmp_path):
+    keys = sites(2, defence="mean", closing_rounds=2)
+    scripts = [start(tmp_path, site, n, own_buffer) for n, site in enumerate(keys)]
+    assert all(each.result() and "One model" in each.text for each in scripts)
+    assert log(tmp_path / "0/run", 0, "closing")[-1].distances == {1: 0}
+    assert [float(each.weights["class_weight"][1]) for each in scripts] == [1, 5]
+
+
 def test_a_newcomer_joins_the_neighbours_that_are_up(tmp_path):
     keys = sites(4, defence="mean", network={"patience": 2})
     for site in keys[:2]:
@@ -232,6 +255,13 @@ def test_a_node_without_attendance_stops_unfinished_and_may_resume_with_other_se
         "defence=median",
     )
     assert again.wait(60) == 2
+
+
+def test_early_stopping_by_a_score_that_the_task_lacks_is_refused(spawn, tmp_path):
+    stop = {"score": "auc", "mode": "max", "patience": 2}
+    file, _ = node_files(tmp_path, 2, task="user_models:regression", early_stopping=stop)
+    node = spawn(*PEERWARD, "node", file)
+    assert node.wait(60) == 2 and "'auc'" in node.text and "rmse" in node.text
 
 
 def test_a_private_site_shares_no_score_unless_it_says_so(spawn, tmp_path):

@@ -173,6 +173,14 @@ def test_a_restart_keeps_the_best_checkpoint(tmp_path, bert, kill):
     assert torch.equal(flat(resumed.model), flat(whole.model))
 
 
+def test_it_says_that_closing_takes_the_place_of_the_trainers_best_model(tmp_path, bert, capsys):
+    settings = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
+    for closing_rounds in (0, 2):
+        site = alone(tmp_path / str(closing_rounds), closing_rounds=closing_rounds)
+        trainer_of(classifier(bert), tmp_path, [peerward.PeerCallback(site)], **settings).train()
+        assert ("one model, which takes its place" in capsys.readouterr().err) == closing_rounds / 2
+
+
 def test_a_second_train_says_that_nothing_is_left_and_does_not_pass_for_another(
     tmp_path, bert, capsys
 ):
