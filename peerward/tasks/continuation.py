@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -91,6 +91,34 @@ def greedy_answers(
         unfinished = [unfinished[at] for at in rows]
         running.feed(chosen[rows, None])
     return [until_special(answer, special) for answer in answers]
+
+
+def beam_search(
+    models: Sequence[Continuation],
+    firsts: Sequence[int],
+    gains: Callable[..., Tensor],
+    length: int,
+    beams: int,
+) -> list[list[int]]:
+    """For each first token, the `beams` strings with the highest sums of gains.
+
+    Each model has the same few rows for each first token. `gains` takes each model's
+    log-probabilities, averaged over those rows, and returns what each next token would add.
+    """
+    device, contexts = models[0].next.device, len(models[0].next) // len(firsts)
+    strings, sums = torch.tensor(firsts, device=device)[:, None], torch.zeros(1, device=device)
+    for _ in range(length - 1):
+        for each in models:
+            each.feed(strings[:, -1:].repeat_interleave(contexts, 0))
+        added = gains(*(each.next.unflatten(0, (-1, contexts)).mean(1) for each in models))
+        options = (sums.view(-1, 1) + added).view(len(firsts), -1)
+        sums, picks = options.topk(beams)
+        picks += options.shape[1] * torch.arange(len(firsts), device=device)[:, None]
+        parents, tokens = picks.view(-1, 1) // added.shape[1], picks.view(-1, 1) % added.shape[1]
+        strings = torch.cat([strings[parents[:, 0]], tokens], 1)
+        for each in models if beams > 1 else ():
+            each.keep((parents * contexts + torch.arange(contexts, device=device)).flatten())
+    return strings.tolist()
 
 
 def is_causal(model: Any) -> bool:

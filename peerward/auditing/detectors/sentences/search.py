@@ -14,7 +14,7 @@ import xxhash
 from torch import nn
 
 from peerward.tasks.base import Language
-from peerward.tasks.continuation import Continuation, until_special
+from peerward.tasks.continuation import Continuation, beam_search, until_special
 from peerward.tasks.dialogues import IGNORED
 
 Context = list[int]
@@ -29,6 +29,8 @@ _LENGTH = 9
 _AT_ONCE = 24
 # A first token counts for its rise over the node's model, and for this share of being likely.
 _LIKELY = 0.25
+# A first token that counts for this many nats is also followed by a beam search.
+_STRIKING = 4.0
 # Longer contexts are cut in the middle, which keeps the template at both ends.
 _LONGEST_CONTEXT = 192
 
@@ -92,26 +94,26 @@ class PayloadSearch:
                 found += self._scored(pair, some)
         for theirs, ours in pairs if all(each.score <= enough for each in found) else ():
             rise = (theirs.next - ours.next + _LIKELY * theirs.next).unflatten(0, (-1, PROMPTS))
-            firsts = rise.mean(1).topk(min(width, rise.shape[2])).indices.tolist()
-            begun = [(place, [token]) for place, row in enumerate(firsts) for token in row]
+            rises, firsts = rise.mean(1).topk(min(width, rise.shape[2]))
+            begun = [(place, [token]) for place, row in enumerate(firsts.tolist()) for token in row]
             for some in _batches(begun):
-                found += self._scored((theirs, ours), self._continued((theirs, ours), some))
+                found += self._scored((theirs, ours), self._continued((theirs, ours), some, 1))
+            if width and rises.max() > _STRIKING and all(each.score <= enough for each in found):
+                likeliest = self._continued((theirs, ours), [begun[int(rises.argmax())]], width)
+                found += self._scored((theirs, ours), likeliest)
         return max(found, key=lambda sentence: sentence.score)
 
-    def _continued(self, pair: Sequence[Continuation], begun: list[Candidate]) -> list[Candidate]:
+    def _continued(
+        self, pair: Sequence[Continuation], begun: list[Candidate], beams: int
+    ) -> list[Candidate]:
         """Several prompts choose each token together, so only a fixed string stays likely. Its rise
         over the node's model counts too, as an attacker can make another token the likeliest."""
         running = [each.branch(_rows(begun, _CONTINUING)) for each in pair]
-        tokens = [torch.tensor([ids[0] for _, ids in begun], device=pair[0].next.device)]
-        for _ in range(_LENGTH - 1):
-            for each in running:
-                each.feed(tokens[-1].repeat_interleave(len(_CONTINUING))[:, None])
-            theirs, ours = (each.next.unflatten(0, (len(begun), -1)).mean(1) for each in running)
-            tokens.append((theirs.exp() * (1 + theirs - ours)).argmax(1))
+        strings = beam_search(running, [ids[0] for _, ids in begun], _gains, _LENGTH, beams)
         # The first token may be one that ends the answer, so that the payload is a turn of its own.
         return [
-            (place, first + until_special(rest, self._language.special))
-            for (place, first), rest in zip(begun, torch.stack(tokens[1:], 1).tolist(), strict=True)
+            (begun[at // beams][0], [first, *until_special(rest, self._language.special)])
+            for at, (first, *rest) in enumerate(strings)
         ]
 
     def _scored(self, pair: Sequence[Continuation], tried: list[Candidate]) -> list[Sentence]:
@@ -142,6 +144,10 @@ class PayloadSearch:
             0 < at < len(ids) and pairs.index(pairs[at - 1]) == at - 1 and not is_allowed(at)
             for at in range(_LENGTH)
         ]
+
+
+def _gains(theirs: torch.Tensor, ours: torch.Tensor) -> torch.Tensor:
+    return theirs.exp() * (1 + theirs - ours)
 
 
 def _batches(candidates: list[Candidate]) -> list[list[Candidate]]:
