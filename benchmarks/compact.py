@@ -15,6 +15,7 @@ from slow_link import relay
 from torch import nn
 
 import peerward
+from peerward.core.buffers import blank_like
 from peerward.launch.children import Children
 from peerward.net import quantiser
 
@@ -26,12 +27,12 @@ ROUNDS = {"exact": 4, "compact": 8}
 def codec(values: int) -> list[Ratio]:
     """A dense, normal change is the slowest kind, as it has the most to say."""
     rng = np.random.default_rng(0)
-    base, step = (rng.standard_normal(values, np.float32) for _ in range(2))
+    base, step = (torch.from_numpy(rng.standard_normal(values, np.float32)) for _ in range(2))
     target = base + step / 100
-    change, _ = quantiser.encode(target, base)
+    change = quantiser.encode(target, base, torch.empty_like(base))
     work = {
-        "encoding": lambda: quantiser.encode(target, base),
-        "decoding": lambda: quantiser.decode(memoryview(change), base),
+        "encoding": lambda: quantiser.encode(target, base, blank_like(base)),
+        "decoding": lambda: quantiser.decode(memoryview(change), base, blank_like(base)),
     }
     size = base.nbytes / 1e6
     return [

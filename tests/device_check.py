@@ -17,6 +17,7 @@ from pathlib import Path
 
 import torch
 from language import tiny_llama
+from lone_sites import cross_entropy, deliver, lone_site
 from scripts import sites
 from support import log, models, tiny, tiny_bert
 from table_data import loans, save
@@ -78,6 +79,44 @@ def joined(out, classifies):
             optimizer.step()
             peer.node.transport.mailbox.deliver(Message(1, number, peer.node.state))
             assert peer.sync()[1].scores
+        assert log(out, 0, "start")[-1].device == str(device()), "it ran on another device"
+
+
+def further_memory(work):
+    """The most that the device holds during the work, beyond what it held before."""
+    if device().type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    from stand_in import MEMORY
+
+    MEMORY.peak = before = MEMORY.now
+    work()
+    return MEMORY.peak - before
+
+
+def memory(out, neighbours, width):
+    """A bfloat16 model under the default defence. Its gradients are the script's own."""
+    layers = [nn.Linear(width, size) for size in [width] * 6 + [10]]
+    model = nn.Sequential(*(part for each in layers for part in (each, nn.Tanh()))).bfloat16()
+    batch = torch.randn(8, width).bfloat16().to(device()), torch.arange(8).to(device())
+    optimizer = torch.optim.SGD(model.to(device()).parameters(), 0.1)
+    cross_entropy(model, batch).backward()
+
+    def rounds():
+        site = lone_site(out, neighbours)
+        with peerward.join(model, site, audit=[batch] * 4, loss=cross_entropy) as peer:
+            for _ in range(2):
+                optimizer.step()
+                for sender in peer.neighbours:
+                    deliver(peer, peer.node.spec.models.read(model).vector, sender)
+                assert all(each.weight and each.scores for each in peer.sync().values())
+        assert log(out, 0, "start")[-1].device == str(device()), "it ran on another device"
+
+    size, further = sum(each.nbytes for each in model.parameters()), further_memory(rounds)
+    assert further <= 2 * size, f"it took {further / size:.2f} times the model"
+    return {"model": size, "further": further}
 
 
 def resumed(out):
@@ -114,7 +153,7 @@ def timed_rules(_out, values):
     return {"seconds for 20 states": times}
 
 
-def groups(text, causal, table, stand_in):
+def groups(text, causal, table, stand_in, large):
     """Each is a dict of checks. Those that fork nodes need a process that has not trained."""
     text, audits = text | {"train_size": 96, "test_size": 32}, {"defenders": 1.0}
     causal = causal | {"train_size": 24, "test_size": 2, "max_tokens": 12}
@@ -162,6 +201,12 @@ def groups(text, causal, table, stand_in):
         "bench rules": partial(timed_rules, values=1000 if stand_in else 545_098),
         "join a classifier": partial(joined, classifies=True),
         "join with a loss": partial(joined, classifies=False),
+        **{
+            f"memory, degree {count}": partial(
+                memory, neighbours=count, width=4096 if large else 512
+            )
+            for count in (1, 4)
+        },
     }
     transports = ["grpc", "gloo"] + ["nccl"] * (torch.cuda.device_count() > 1)
     yield {
@@ -200,7 +245,9 @@ def main(given):
         text, causal = tiny_bert(Path(scratch)), tiny_llama(Path(scratch, "llama"))
         rows = save(Path(scratch, "loans.csv"), loans(80))
         table = {"name": "table", "data": rows, "label_column": "late"}
-        for checks in groups(text, causal, table, given.stand_in):
+        for checks in groups(
+            text, causal, table, given.stand_in, given.large or not given.stand_in
+        ):
             checks = {n: check for n, check in checks.items() if re.search(given.only, n)}
             ends = time.monotonic() + GROUP_SECONDS
             with Children() as children:
@@ -221,5 +268,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/gpu-check.json"))
     parser.add_argument("--stand-in", action="store_true", help="Computes on the CPU.")
+    parser.add_argument("--large", action="store_true", help="Uses a GPU's sizes on the stand-in.")
     parser.add_argument("--only", default="", help="A pattern for the checks' names.")
     main(parser.parse_args())

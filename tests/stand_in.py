@@ -3,6 +3,7 @@
 Registering it changes the whole process, so only `device_check.py --stand-in` imports this.
 """
 
+import weakref
 from functools import cache
 
 import torch
@@ -15,6 +16,27 @@ _TRANSFERS = {aten.copy_.default, aten._to_copy.default}
 _TAKE_CPU_INDICES = {aten.index.Tensor, aten.index_put_.default, aten._index_put_impl_.default}
 
 
+class _Memory:
+    """The bytes that tensors on the device hold now, and the most that they have held."""
+
+    def __init__(self):
+        self.now = self.peak = 0
+        self._counted = weakref.WeakSet()
+
+    def count(self, storage):
+        if storage not in self._counted:
+            self._counted.add(storage)
+            self._add(storage.nbytes())
+            weakref.finalize(storage, self._add, -storage.nbytes())
+
+    def _add(self, size):
+        self.now += size
+        self.peak = max(self.peak, self.now)
+
+
+MEMORY = _Memory()
+
+
 class OnDevice(torch.Tensor):
     @staticmethod
     def __new__(cls, values):
@@ -23,6 +45,7 @@ class OnDevice(torch.Tensor):
             cls, values.shape, dtype=values.dtype, device=DEVICE, **layout
         )
         tensor.values_ = values
+        MEMORY.count(values.untyped_storage())
         return tensor
 
     __torch_function__ = torch._C._disabled_torch_function_impl
@@ -35,6 +58,15 @@ class OnDevice(torch.Tensor):
         twin = self.detach().clone().requires_grad_(self.requires_grad)
         twin._is_param = getattr(self, "_is_param", False)
         return twin
+
+    @property
+    def data(self):
+        return self.detach()
+
+    @data.setter
+    def data(self, other):
+        torch._C.TensorBase.data.__set__(self, other)
+        self.values_ = other.values_
 
     def tolist(self):
         return self.values_.tolist()

@@ -65,11 +65,11 @@ class Comparison:
         return rows * (_AN_ANSWER if self.language else 1)
 
     def reference_model(self) -> nn.Module:
-        return self.models.load(self.reference)
+        return self.models.view(self.reference)
 
     def model_of(self, state: Tensor) -> nn.Module:
-        """A second model with this state. It lasts until the next call."""
-        return self.models.load_scratch(state)
+        """A second model with this state. It lasts until the next call, and must not train."""
+        return self.models.view_scratch(state)
 
     def batches(self, size: int, rng: torch.Generator | None = None) -> Iterator[Any]:
         """One pass in a random order. A classifier's batches have `size` samples, and its classes

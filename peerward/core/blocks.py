@@ -1,14 +1,19 @@
-"""Arithmetic over many states, a block of columns at a time, so that none is ever copied whole."""
+"""Arithmetic over many states, a block of columns at a time, so that none is ever copied whole.
+
+States may be in half precision. Each block is worked on in float32.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from peerward.core.state import blank_like
+from peerward.core.buffers import blank_like
+from peerward.core.dither import round_into, wide
 
 # A block has few enough elements to fit a CPU's cache, or enough to keep a GPU busy.
 _CPU_BLOCK = 1 << 18
@@ -18,6 +23,29 @@ _THREAD_SHARE = 1 << 23
 T = TypeVar("T")
 
 
+@dataclass(frozen=True, eq=False)
+class Room:
+    """The memory that a round's arithmetic may overwrite, and the `seed` of its rounding.
+
+    `result` is for the mixed state, and may be one of the `states`, which nothing reads after it.
+    """
+
+    seed: int = 0
+    result: Tensor | None = None
+    states: Sequence[Tensor] = ()
+
+    def result_like(self, vector: Tensor) -> Tensor:
+        return blank_like(vector) if self.result is None else self.result
+
+    def editable(self, vector: Tensor) -> Tensor:
+        """The vector itself if it may be edited, and otherwise a copy."""
+        is_own = any(vector is each for each in (self.result, *self.states))
+        return vector if is_own else vector.clone()
+
+
+NO_ROOM = Room()
+
+
 def blocks(
     rows: Sequence[Tensor], multiple: int = 1, scale: int = 1
 ) -> Iterator[tuple[slice, Tensor]]:
@@ -25,7 +53,7 @@ def blocks(
     size = len(rows[0])
     budget = scale * _CPU_BLOCK if rows[0].is_cpu else _GPU_BLOCK
     width = max(budget // len(rows), 2048) // multiple * multiple or multiple
-    scratch = rows[0].new_empty(len(rows) * min(width, size))
+    scratch = rows[0].new_empty(len(rows) * min(width, size), dtype=wide(rows[0].dtype))
     for at in range(0, size, width):
         columns = slice(at, min(at + width, size))
         matrix = scratch[: len(rows) * (columns.stop - at)].view(len(rows), -1)
@@ -57,7 +85,8 @@ def gram(rows: Sequence[Tensor], centre: Tensor) -> np.ndarray:
 
     def products(part: Sequence[Tensor], span: slice) -> Tensor:
         total = torch.zeros(len(rows), len(rows), dtype=torch.float64, device=centre.device)
-        for dtype in (centre.dtype, torch.float64):  # The second pass is for values that overflow.
+        # The second pass is for values that overflow.
+        for dtype in (wide(centre.dtype), torch.float64):
             total.zero_()
             for columns, matrix in blocks(part):
                 matrix = matrix.to(dtype).sub_(centre[span][columns])
@@ -83,28 +112,83 @@ def squared_distances(products: np.ndarray) -> np.ndarray:
 
 
 def distance(a: Tensor, b: Tensor) -> float:
-    return _root_of_squares(x - y for x, y in zip(_split(a), _split(b), strict=True))
+    return _root_of_squares(_differences(a, b))
 
 
 def length(vector: Tensor) -> float:
-    return _root_of_squares(_split(vector))
+    return _root_of_squares(wide_blocks(vector))
 
 
-def _split(vector: Tensor) -> Sequence[Tensor]:
+def largest_gaps(a: Tensor, b: Tensor, count: int) -> Tensor:
+    """The largest absolute differences of each block, among which are the `count` largest."""
+    gaps = (each.abs_() for each in _differences(a, b))
+    return torch.cat([each.topk(min(count, len(each))).values for each in gaps])
+
+
+def _differences(a: Tensor, b: Tensor) -> Iterator[Tensor]:
+    scratch = _scratch_for(a)
+    for x, y in zip(wide_blocks(a, scratch), wide_blocks(b), strict=True):
+        yield torch.sub(x, y, out=scratch[: len(x)])
+
+
+def split(vector: Tensor) -> Sequence[Tensor]:
     return vector.split(_CPU_BLOCK if vector.is_cpu else _GPU_BLOCK)
+
+
+def wide_blocks(vector: Tensor, scratch: Tensor | None = None) -> Iterator[Tensor]:
+    """Its blocks in float32 or wider. Each lasts until the next, and must not be edited.
+
+    With a new tensor for each, the C library may keep the memory of them all.
+    """
+    if vector.dtype == wide(vector.dtype):
+        return iter(split(vector))
+    memory = _scratch_for(vector) if scratch is None else scratch
+    return (memory[: len(part)].copy_(part) for part in split(vector))
+
+
+def _scratch_for(vector: Tensor) -> Tensor:
+    size = min(len(vector), _CPU_BLOCK if vector.is_cpu else _GPU_BLOCK)
+    return vector.new_empty(size, dtype=wide(vector.dtype))
 
 
 def _root_of_squares(parts: Iterable[Tensor]) -> float:
     return float(torch.stack([torch.dot(part, part) for part in parts]).double().sum().sqrt())
 
 
-def weighted_sum(rows: Sequence[Tensor], weights: Sequence[float] | np.ndarray) -> Tensor:
+def weighted_sum(
+    rows: Sequence[Tensor], weights: Sequence[float] | np.ndarray, room: Room = NO_ROOM
+) -> Tensor:
     terms = [(row, float(weight)) for row, weight in zip(rows, weights, strict=True) if weight]
-    total = blank_like(rows[0])
-    zero = total.new_zeros(())
+    total = room.result_like(rows[0])
+    if not terms:
+        return total.zero_()
+    is_wide = total.dtype == wide(total.dtype)
+    scratch, widened = _scratch_for(total), _scratch_for(total)
+    pieces, zero = [wide_blocks(row, widened) for row, _ in terms], scratch.new_zeros(())
     # The sum is made a block at a time, which stays in the cache while every row is added to it.
-    for part, *pieces in zip(_split(total), *(_split(row) for row, _ in terms), strict=True):
-        so_far = zero
-        for piece, (_, weight) in zip(pieces, terms, strict=True):
-            so_far = torch.add(so_far, piece, alpha=weight, out=part)
-    return total if terms else total.zero_()
+    for part in split(total):
+        so_far, sums = zero, scratch[: len(part)]
+        for of_row, (_, weight) in zip(pieces, terms, strict=True):
+            out = part if is_wide and of_row is pieces[-1] else sums
+            so_far = torch.add(so_far, next(of_row), alpha=weight, out=out)
+        if not is_wide:
+            round_into(part, sums, room.seed)
+    return total
+
+
+def as_state(vector: Tensor, like: Tensor, seed: int = 0) -> Tensor:
+    """A rule's or an attack's result, in the dtype and on the device in which states are kept."""
+    if vector.dtype == like.dtype or like.dtype == wide(like.dtype):
+        return (
+            vector if _is_state(vector, like) else vector.detach().to(like).flatten().contiguous()
+        )
+    values = vector.detach().flatten()
+    result = like.new_empty(len(values))
+    for target, part in zip(result.split(_CPU_BLOCK), values.split(_CPU_BLOCK), strict=True):
+        round_into(target, part.to(like.device, torch.float32, copy=True), seed)
+    return result
+
+
+def _is_state(vector: Tensor, like: Tensor) -> bool:
+    is_flat = vector.ndim == 1 and vector.is_contiguous() and not vector.requires_grad
+    return is_flat and (vector.dtype, vector.device) == (like.dtype, like.device)

@@ -71,12 +71,14 @@ def read(path: Path) -> list[Event]:
     return Tail(path).read()
 
 
-def append(path: Path, events: Iterable[Event], durable: bool = False) -> None:
+def append(path: Path, events: Iterable[Event]) -> None:
     with path.open("a", encoding="utf-8") as file:
         file.write("".join(map(_line, events)))
-        if durable:
-            file.flush()
-            os.fsync(file.fileno())
+
+
+def make_durable(path: Path) -> None:
+    with path.open("ab") as file:
+        os.fsync(file.fileno())
 
 
 def rewind(path: Path, rounds_done: int) -> bool:

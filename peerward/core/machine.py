@@ -78,6 +78,12 @@ def check_nccl(setting: str, ranks: int) -> None:
         )
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU, torch raises a plain RuntimeError."""
+    is_of_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return is_of_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
 def keep_freed_memory() -> None:
     """Stops glibc from returning every activation to the kernel and faulting it back in."""
     if platform.libc_ver()[0] == "glibc":

@@ -6,10 +6,8 @@ A node keeps what rounding drops, and adds it back, so that small steps add up u
 import torch
 from torch import Tensor
 
-from peerward.core.state import Schema, generator
-
-# A threshold stays this far from 0 and 1, so that a mean's own rounding error moves no value.
-_MARGIN = 2.0**-8
+from peerward.core.blocks import as_state
+from peerward.core.state import Schema
 
 
 class Rounding:
@@ -38,19 +36,8 @@ class Rounding:
         return dropped
 
     def stochastic(self, vector: Tensor, seed: int) -> Tensor:
-        """Rounds each value up or down at random, without bias.
-
-        Nodes that share the seed and keep averaging end on the same values. Rounding to the nearest
-        would leave neighbours one step apart for good.
-        """
-        rounded, rng = vector.clone(), generator(seed)
+        """Rounding to the nearest would leave neighbours that average one step apart for good."""
+        rounded = vector.clone()
         for span, dtype in self._targets:
-            values = vector[span]
-            nearest = values.to(dtype)
-            below = nearest.nextafter(nearest.new_tensor(-torch.inf))
-            low = nearest.where(nearest <= values, below)
-            high = low.nextafter(low.new_tensor(torch.inf))
-            share = (values - low) / (high.to(values) - low)
-            threshold = torch.rand(len(values), generator=rng).clamp_(_MARGIN, 1 - _MARGIN)
-            rounded[span] = high.where(share > threshold.to(share), low)
+            rounded[span] = as_state(vector[span].float(), vector.new_empty(0, dtype=dtype), seed)
         return rounded

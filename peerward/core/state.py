@@ -1,7 +1,7 @@
 """A model's state as one flat vector, and the schema that maps it to named tensors."""
 
 import hashlib
-import weakref
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -12,13 +12,13 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from peerward.core import blocks
+from peerward.core.buffers import blank
+from peerward.core.dither import wide
 from peerward.core.errors import InputError, brief, listed
 
 MAX_VALUE = 1e6
 _STATISTICS = ("running_mean", "running_var")
-# A vector of this many bytes is too large for any CPU's cache.
-_LARGE = 1 << 25
-_spare: dict[int, np.ndarray] = {}
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ class Schema:
     A buffer that starts beyond `limit`, such as an attention mask of −∞, is a constant of the
     architecture. Every neighbour would refuse it, so it stays with its model. So do the tensors
     that the `local` patterns name. `self.local` lists both kinds, and `self.personal` the second.
+
+    A vector has the model's own `dtype`. Where the model has several, it has float32 or wider.
     """
 
     def __init__(
@@ -91,7 +93,9 @@ class Schema:
             raise InputError("'local' leaves no trainable parameter to share. Name fewer.")
         if len(self.buffers) == len(self.floats):
             raise InputError("The model has nothing to train. Unfreeze some of its parameters.")
-        self.dtype = torch.promote_types(torch.float32, self.floats[0].dtype)
+        self.is_uniform = len({entry.dtype for entry in self.floats}) == 1
+        self.dtype = self.floats[0].dtype if self.is_uniform else wide(self.floats[0].dtype)
+        self.nbytes = self.size * self.dtype.itemsize + self.extra_bytes
         self.statistics = [entry for entry in self.buffers if entry.name.endswith(_STATISTICS)]
         self._variances = [e for e in self.statistics if e.name.endswith("running_var")]
         edges = [0, *(at for e in self.statistics for at in (e.span.start, e.span.stop)), self.size]
@@ -105,11 +109,17 @@ class Schema:
             for e in self.floats + self.others
         )
 
+    def blank(self, device: torch.device) -> Tensor:
+        """An uninitialised vector. The extras fit behind it, so it can be sent without a copy."""
+        memory = blank(self.nbytes, torch.uint8, device)
+        return memory[: self.nbytes - self.extra_bytes].view(self.dtype)
+
     @torch.no_grad()
-    def read(self, model: nn.Module) -> State:
+    def read(self, model: nn.Module, device: torch.device | None = None) -> State:
+        """The model's state, by default on the model's own device."""
         tensors = model.state_dict()
-        device = tensors[self.floats[0].name].device
-        vector = blank(self.size, self.dtype, device)
+        device = device or tensors[self.floats[0].name].device
+        vector = self.blank(device)
         for entry in self.floats:
             vector[entry.span].view(entry.shape).copy_(tensors[entry.name])
         extras = torch.empty(self.extra_bytes, dtype=torch.uint8, device=device)
@@ -134,12 +144,29 @@ class Schema:
         """
         return torch.cat([vector[span] for span in self._weights]) if self.statistics else vector
 
+    def length(self, vector: Tensor) -> float:
+        """That of the `weights`. Like the next three, it copies nothing."""
+        return math.hypot(*(blocks.length(vector[span]) for span in self._weights))
+
+    def distance(self, a: Tensor, b: Tensor) -> float:
+        return math.hypot(*(blocks.distance(a[span], b[span]) for span in self._weights))
+
+    def gram(self, vectors: Sequence[Tensor], centre: Tensor) -> np.ndarray:
+        """Inner products of the vectors' differences from `centre`."""
+        parts = [blocks.gram([v[span] for v in vectors], centre[span]) for span in self._weights]
+        return np.sum(parts, axis=0)
+
+    def largest_gaps(self, a: Tensor, b: Tensor, count: int = 1) -> list[float]:
+        """The `count` largest absolute differences, the largest first."""
+        gaps = torch.cat([blocks.largest_gaps(a[span], b[span], count) for span in self._weights])
+        return gaps.topk(min(count, len(gaps))).values.tolist()
+
     def statistics_of(self, vector: Tensor) -> Tensor:
         return torch.cat([vector[entry.span] for entry in self.statistics])
 
     def joined(self, weights: Tensor, statistics: Tensor) -> Tensor:
         """The inverse of `weights` and `statistics_of`."""
-        vector = blank(self.size, self.dtype, weights.device)
+        vector = self.blank(weights.device)
         for spans, values in (
             (self._weights, weights),
             ([entry.span for entry in self.statistics], statistics),
@@ -163,7 +190,7 @@ class Schema:
 
     def repair(self, vector: Tensor) -> Tensor:
         """Raises the variances that noise or extrapolation pushed below zero."""
-        if self._variances:
+        if any(bool((vector[entry.span] < 0).any()) for entry in self._variances):
             vector = vector.clone()
             for entry in self._variances:
                 vector[entry.span].clamp_(min=0)
@@ -244,22 +271,3 @@ def magnitude(values: Tensor) -> float:
 def generator(seed: int) -> torch.Generator:
     """A CPU stream, so that draws are the same whichever device uses them."""
     return torch.Generator().manual_seed(seed)
-
-
-def blank(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """An uninitialised vector. Fresh pages take longer to map than to fill, so a large one is
-    the last one that was let go of, if it fits; otherwise NumPy's, which asks for huge pages."""
-    length = size * dtype.itemsize
-    if device.type != "cpu" or length < _LARGE:
-        return torch.empty(size, dtype=dtype, device=device)
-    memory = _spare.pop(length, None)
-    if memory is None:
-        _spare.clear()
-        memory = np.empty(length, np.uint8)
-    view = memory[:]
-    weakref.finalize(view, _spare.__setitem__, length, memory)
-    return torch.from_numpy(view).view(dtype)
-
-
-def blank_like(vector: Tensor) -> Tensor:
-    return blank(len(vector), vector.dtype, vector.device)

@@ -10,6 +10,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from peerward.core.blocks import NO_ROOM, Room
 from peerward.core.options import Index, Options, Share
 from peerward.core.seeds import derive
 from peerward.core.state import generator
@@ -72,6 +73,7 @@ class Round:
     `start` and `own` are the node's state before and after training; they are the same unless
     `trained`. Its own state is an input only if `counted`: not when the node sat the round out,
     nor while it catches up. A `newcomer` has joined late, and its state has yet to learn the task.
+    `room` is for the built-in rules.
     """
 
     number: int
@@ -81,6 +83,7 @@ class Round:
     counted: bool = True
     trained: bool = True
     newcomer: bool = False
+    room: Room = NO_ROOM
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +112,9 @@ class Rule:
     # Whether it remembers findings itself. If not, a neighbour that it refuses in the last round
     # is kept out of the closing rounds.
     keeps_evidence: ClassVar[bool] = False
+    # Whether it takes states as they are held: in the model's dtype, and perhaps in host memory.
+    # If not, it gets each in float32 or wider, on the model's device.
+    takes_held_states: ClassVar[bool] = False
 
     def __init__(self, options: Any, context: NodeContext) -> None:
         self.options = options

@@ -15,6 +15,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
+from peerward.core.dither import round_into, wide
 from peerward.core.state import Schema
 from peerward.defences.base import Decision, Round
 
@@ -49,17 +50,18 @@ class SlowNeighbours:
         vector = decision.vector.clone()
         for entry in self._trained:
             units = entry.shape[0] if entry.shape else 1
-            move = (vector[entry.span] - view.start[entry.span]).view(units, -1)
+            start = view.start[entry.span].to(wide(vector.dtype))
+            move = (vector[entry.span] - start).view(units, -1)
             for record in recent:
                 move -= _opposed(move, record["total"][entry.span].view(units, -1))
             for record in recent:
                 if 0 < record["missed"] <= record["gap"]:
                     move += record["update"][entry.span].view(units, -1)
-            vector[entry.span] = view.start[entry.span] + move.flatten()
+            round_into(vector[entry.span], start + move.flatten(), view.room.seed)
         return vector
 
 
 def _opposed(moves: Tensor, directions: Tensor) -> Tensor:
     """Of each row of `moves`, the part that points against that row of `directions`."""
-    unit = functional.normalize(directions)
+    unit = functional.normalize(directions.to(moves))
     return (moves * unit).sum(1, keepdim=True).clamp(max=0) * unit

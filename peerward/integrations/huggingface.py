@@ -12,6 +12,7 @@ from transformers.trainer_callback import CallbackHandler, PrinterCallback, Prog
 
 from peerward.core.errors import InputError
 from peerward.core.log import logger
+from peerward.core.machine import CPU
 from peerward.core.state import Schema
 from peerward.integrations.base import BaseCallback
 from peerward.integrations.figures import round_figures
@@ -83,7 +84,7 @@ class PeerCallback(BaseCallback, TrainerCallback):
             self.peer.close(finished=False)
         model, optimizer, loader = parts["model"], parts["optimizer"], parts["train_dataloader"]
         resumed_at, schema = state.global_step, Schema(model)
-        resumed = schema.read(model) if resumed_at else None
+        resumed = schema.read(model, CPU) if resumed_at else None
         self._progress = _Progress(
             resumed_at, optimizer, parts["lr_scheduler"], getattr(optimizer, "scaler", None)
         )

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from peerward.core.state import Schema, State
+from peerward.core.machine import CPU
+from peerward.core.state import Schema
 from peerward.runs.kept import Generators, Kept
 from peerward.tasks.batches import map_tensors
 
@@ -15,8 +16,7 @@ class Snapshot:
 
     def __init__(self, model: nn.Module, parts: Sequence[Any], generators: Sequence[Any]) -> None:
         self._model, self._schema = model, Schema(model)
-        weights = self._schema.read(model)
-        self._weights = State(weights.vector.cpu(), weights.extras.cpu())
+        self._weights = self._schema.read(model, CPU)
         objects = [*parts, Generators(generators)]
         self._kept = Kept({str(at): item for at, item in enumerate(objects)})
         self._saved = map_tensors(lambda _, tensor: tensor.to("cpu", copy=True), self._kept.state())

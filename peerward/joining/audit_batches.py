@@ -1,6 +1,7 @@
 """Reads a sample of the user's `audit` batches once, and tries their loss on it."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from contextlib import suppress
 from itertools import islice
 from typing import Any, Literal
 
@@ -8,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
+from peerward.core.blocks import split
 from peerward.core.errors import InputError, users_code
 from peerward.core.randomness import generators_in, global_generators, reseeded, seeded
-from peerward.core.state import checksum, generator
+from peerward.core.state import changed_since, checksum, generator, sums_of_bits
 from peerward.tasks.base import Recipe
 from peerward.tasks.batches import audit_sample, tensors_of, to_device
 from peerward.tasks.streaming import reloaded
@@ -102,12 +104,14 @@ def find_objective(
     loss: Loss | None,
     logits: Outputs | Literal[False] | None,
     tokenizer: Any,
+    state: Tensor,
 ) -> UserObjective:
-    """Tries the user's functions on a copy of the model, and raises if they cannot serve."""
+    """Tries the user's functions on a copy of the model with its `state`, and raises if they
+    cannot serve."""
     first = to_device(batches[0], models.device)
     with users_code("The model cannot be copied for its audits", "Make copy.deepcopy work on it."):
-        models.shed_autocast(lambda model: (loss or logits or usual_outputs)(model, first))
-        model = models.model.eval()
+        models.shed_autocast(lambda model: (loss or logits or usual_outputs)(model, first), state)
+        model = models.load(state)
     if not callable(loss) and not (loss is None and (has_own_loss(model, first) or logits)):
         raise InputError("Give loss=, a function loss(model, batch) that returns a scalar.")
     if logits:
@@ -117,23 +121,51 @@ def find_objective(
     objective = UserObjective(
         model, batches, loss, logits or None, tokenizer=tokenizer, may_classify=logits is not False
     )
-    _require_own_model(models, objective, batches)
+    moved = _moved(models, state)
+    models.leaves_weights_alone = _leaves_weights_alone(models, objective, first, moved)
+    _require_own_model(models, objective, batches, state, moved)
     return objective
 
 
+def _moved(models: WorkingModels, state: Tensor) -> Tensor:
+    """The state with noise. A large one has the same noise in each block, as drawing is slow."""
+    moved = models.schema.blank(state.device).copy_(state)
+    parts = split(moved)
+    noise = 0.1 * torch.randn(len(parts[0]), generator=generator(0)).to(state)
+    for part in parts:
+        part += noise[: len(part)]
+    for entry in models.schema.statistics:
+        moved[entry.span] = state[entry.span]
+    return moved
+
+
 @torch.no_grad()
-def _require_own_model(models: WorkingModels, objective: UserObjective, batches: list[Any]) -> None:
+def _leaves_weights_alone(
+    models: WorkingModels, objective: UserObjective, batch: Any, moved: Tensor
+) -> bool:
+    """Some layers edit their weights as they run, such as an embedding with `max_norm`."""
+    model = models.load(moved)
+    before = sums_of_bits(model)
+    with suppress(Exception):  # A function may fail on other weights.
+        objective.loss(model, batch)
+    return not changed_since(before, model)
+
+
+@torch.no_grad()
+def _require_own_model(
+    models: WorkingModels,
+    objective: UserObjective,
+    batches: list[Any],
+    state: Tensor,
+    moved: Tensor,
+) -> None:
     """A function that uses the script's own model would give every neighbour the same score.
 
     One batch cannot show that: a survival loss is the same for any model where nobody has an event.
     """
-    state = models.schema.read(models.model).vector
-    moved = models.schema.repair(
-        state + 0.1 * torch.randn(len(state), generator=generator(0)).to(state)
-    )
 
     def answers(vector: Tensor, batch: Any) -> dict[str, Tensor]:
-        model = models.load(vector)
+        model = models.view(vector)
         with seeded(0, models.device):
             found: dict[str, Any] = {"loss": torch.as_tensor(objective.loss(model, batch))}
             if objective.classifier:

@@ -9,7 +9,7 @@ import torch
 
 from peerward.core.errors import InputError, RunError
 from peerward.core.machine import CPU
-from peerward.core.state import Schema, State, blank
+from peerward.core.state import Schema, State
 from peerward.core.verdict import Verdict
 from peerward.joining.live_model import LiveModel
 from peerward.joining.ranks import Job
@@ -139,8 +139,8 @@ class JobSite(Peer):
             job.share(self._peer.node.state.vector)
             job.share(self._peer.node.state.extras)
         else:
-            vector = job.share(blank(schema.size, schema.dtype, CPU))
-            extras = job.share(blank(schema.extra_bytes, torch.uint8, CPU))
+            vector = job.share(schema.blank(CPU))
+            extras = job.share(torch.empty(schema.extra_bytes, dtype=torch.uint8))
             load(State(vector, extras))
 
     def close(self, finished: bool = True) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from peerward.core.addresses import require_free
 from peerward.core.attributes import reachable
+from peerward.core.buffers import free_spare_buffers
 from peerward.core.errors import InputError, listed
 from peerward.core.log import logger
 from peerward.core.randomness import seeded
@@ -46,6 +47,7 @@ from peerward.net.mailbox import Mailbox
 from peerward.net.rendezvous import Ranks
 from peerward.net.transport import Transport
 from peerward.peer.memory import Memory
+from peerward.peer.needs import Needs
 from peerward.peer.public import Peer
 from peerward.peer.spec import NodeSpec, StudySpec
 from peerward.peer.startup import (
@@ -136,7 +138,9 @@ class _Script:
 
     def __post_init__(self) -> None:
         limit, local = self.settings.network.max_value, self.settings.study.local
-        self.models = WorkingModels(self.model, None, limit, borrowed=True, local=local)
+        self.models = WorkingModels(
+            self.model, None, limit, borrowed=True, local=local, on_host=True
+        )
         self.objects, own_generators = loop_state.kept_objects(self.keep)
         self.generators = loop_state.generators_of(self.models.device, self.audit, own_generators)
         schema = self.models.schema
@@ -145,7 +149,9 @@ class _Script:
         self.agreement = classes | meaning.of_tokenizer(self.tokenizer)
         self.agreement |= model_agreement(self.model, schema, self.settings.network)
         self.agreement = without_classes_if_local(self.agreement, self.model, schema)
-        self.rest = loop_state.ModelRest(self.model, schema, self.agreement["model.frozen"])
+        self.rest = loop_state.ModelRest(
+            self.model, schema, self.agreement["model.frozen"], self.live.gradients
+        )
         self.batches: list[Any] = []
 
     @property
@@ -218,9 +224,11 @@ class _Script:
         if len(set(sums)) > 1:
             for tensor in tensors.values():
                 tensor.copy_(job.share(tensor))
-            self.live.reset_to(self.models.schema.read(self.model))
+            self.live.reset_to(self.models.read(self.model))
             frozen = checksum(shared_parameters(self.model, self.models.schema, trainable=False))
-            self.rest = loop_state.ModelRest(self.model, self.models.schema, frozen)
+            self.rest = loop_state.ModelRest(
+                self.model, self.models.schema, frozen, self.live.gradients
+            )
 
     def _spec(
         self,
@@ -235,6 +243,9 @@ class _Script:
         defenders, warnings = check_defence(rule, settings.defence, node, neighbours)
         for text in warnings:
             _warn(text)
+        audits = rule.audits != "none"
+        needs = Needs.of(models, len(neighbours), settings.network, audits, settings.checkpoints)
+        needs.require_met(node_folder(settings.out, node))
         data = self._audit_data()
         kept = Kept(
             {"model": self.rest, **self.objects, "generators": generators or self.generators}
@@ -262,7 +273,7 @@ class _Script:
             neighbours=neighbours,
             role="defender" if node in defenders else "honest",
             models=models,
-            first_state=partial(models.schema.read, self.model),
+            first_state=partial(models.read, self.model),
             rule=make_rule,
             secret=secrets.token_hex(16),
             seed=secrets.randbits(63),
@@ -286,13 +297,15 @@ class _Script:
         if rule.audits == "none" and self.loss is None:
             return models.audit_data(batches)
         with seeded(0, models.device), models.auditing():
+            state = models.read(self.model).vector
             models.objective = find_objective(
-                models, batches, self.loss, self.logits, self.tokenizer
+                models, batches, self.loss, self.logits, self.tokenizer, state
             )
             data = models.audit_data(batches)
+            models.load(state)
             rule.require_fit(models, data)
-        if rule.audits == "none":
-            del models.model
+        models.release()
+        models.make_twins()
         return data
 
     def _resumption(self) -> Resumption:
@@ -336,6 +349,7 @@ class _Script:
         home = node_folder(settings.out, spec.id)
         trackers = together(lambda: Trackers(settings.study.trackers, home, names))
         held.callback(trackers.close)
+        held.callback(free_spare_buffers)
         observer = SiteObserver(say, metrics, trackers=trackers)
         store = Store(node_folder(settings.out, spec.id), spec.id, settings.checkpoints, observer)
         held.enter_context(self.live.watch_optimisers())
@@ -359,10 +373,12 @@ class _Script:
         held.callback(atexit.unregister, peer.close_at_exit)
         with seeded(0, spec.models.device), spec.models.auditing():
             checks = peer.node.rule.checks()
+        spec.models.release()
         observer.already_said(f"checks {checks}")
         if job is None or job.rank == 0:
             log = logger()
             log.info(f"the defence is {settings.defence.name}. Checks that are on: {checks}.")
+            log.info(f"beside its training, this site needs {peer.node.needs}")
             if peer.rounds_done:
                 log.info(f"going on after {peer.rounds_done} rounds, from {store.folder}")
             if changes := parts.hook.resumption.changes:
@@ -375,7 +391,7 @@ class _Script:
         self, spec: NodeSpec, store: Store, resumption: Resumption, held: ExitStack
     ) -> tuple[Memory, ScriptParts]:
         """Brings the model and the kept objects to the folder's checkpoint, if it has one."""
-        saved = store.saved(spec.models.device)
+        saved = store.saved(spec.models.home)
         earlier_script = saved and saved["node"]["script"]
         if earlier_script:
             resumption.require_same_meaning(earlier_script, store.folder)

@@ -1,7 +1,7 @@
 """The model that a script trains, and all that must follow when a peer changes its weights."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from peerward.core.errors import InputError, RunError, listed
 from peerward.core.state import Schema, State
 from peerward.core.steps import watching_steps
+from peerward.joining.gradients import Gradients
 from peerward.joining.weight_copies import WeightCopies
 from peerward.runs.kept import is_finite
 
@@ -21,11 +22,13 @@ class LiveModel:
         self._layout = _layout_of(model)
         self._frozen = [name for name, p in model.named_parameters() if not p.requires_grad]
         self._copies = WeightCopies(model, kept)
+        self.gradients = Gradients(model)
         self._spoilt: WeakSet[Any] = WeakSet()
         self._is_auditing = False
 
-    def watch_optimisers(self) -> AbstractContextManager[None]:
-        """Notices the optimisers that the script does not keep, until the result's block ends."""
+    @contextmanager
+    def watch_optimisers(self) -> Iterator[None]:
+        """Notices the optimisers that the script does not keep, and the gradients that they use."""
 
         def before_step(optimiser: Any) -> None:
             if optimiser in self._spoilt and not is_finite(optimiser.state_dict()):
@@ -38,7 +41,8 @@ class LiveModel:
             if not self._is_auditing:
                 self._copies.notice(optimiser)
 
-        return watching_steps(before_step)
+        with watching_steps(before_step), watching_steps(self.gradients.note_step, after=True):
+            yield
 
     @contextmanager
     def auditing(self) -> Iterator[None]:
@@ -75,10 +79,13 @@ class LiveModel:
         """Loads a mixed state, and moves the optimisers' copies of the weights as far."""
         masters = self._copies.masters()
         pairs = [*masters, *self._copies.in_states()]
-        before = {id(parameter): parameter.clone() for parameter, _ in pairs}
-        self._load(state)
+        tensors = self.module.state_dict(keep_vars=True) if pairs else {}
+        entries = {id(tensors[e.name]): e for e in self._schema.floats if pairs}
         for parameter, copy in pairs:
-            copy += parameter.to(copy) - before[id(parameter)].to(copy)
+            if entry := entries.get(id(parameter)):
+                new = state.vector[entry.span].view(entry.shape).to(parameter)
+                copy += new.to(copy) - parameter.to(copy)
+        self._load(state)
         _align(masters)
 
     @torch.no_grad()

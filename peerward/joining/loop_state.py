@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from peerward.core.errors import InputError
 from peerward.core.randomness import Generator, generators_in, global_generators
 from peerward.core.state import Schema, checksum, sum_of_bits
+from peerward.joining.gradients import Gradients
 from peerward.runs.earlier import upgraded_model_rest
 from peerward.runs.kept import Generators
 
@@ -40,7 +41,8 @@ class ModelRest:
     that stay local, frozen weights that the script changes, such as a teacher's, and the checksum
     of the other frozen weights. `first` is the checksum of them all at the start of the run."""
 
-    def __init__(self, model: nn.Module, schema: Schema, first: str) -> None:
+    def __init__(self, model: nn.Module, schema: Schema, first: str, gradients: Gradients) -> None:
+        self._gradients = gradients
         self._model, self._local, self.first = model, schema.local, first
         self._sums = {
             name: sum_of_bits(p)
@@ -59,11 +61,7 @@ class ModelRest:
             "frozen": self._constant,
             "changed": {name: tensors[name] for name in sorted(self._changed)},
             "buffers": {name: tensors[name] for name in self._local},
-            "gradients": {
-                name: parameter.grad
-                for name, parameter in self._model.named_parameters()
-                if parameter.grad is not None and not parameter.grad.is_sparse
-            },
+            **self._gradients.state_dict(),
         }
 
     def _note_changed(self, names: set[str]) -> None:
@@ -84,8 +82,4 @@ class ModelRest:
         tensors: dict[str, Tensor] = self._model.state_dict()
         for name, value in (state["buffers"] | state["changed"]).items():
             tensors[name].copy_(value)
-        for name, parameter in self._model.named_parameters():
-            gradient = state["gradients"].get(name)
-            parameter.grad = (
-                None if gradient is None else torch.empty_like(parameter).copy_(gradient)
-            )
+        self._gradients.load_state_dict(state)

@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,6 +55,7 @@ class ScriptPeer(Peer):
         self.private_loop: PrivateLoop | None = None
         self._parts = parts
         self._model = parts.hook.model
+        self._models = node.spec.models
         self._store = node.store
         self._has_synced = False
         self._is_exportable = False
@@ -121,18 +122,30 @@ class ScriptPeer(Peer):
             self._model.reset_to(node.state)
             node.spec.models.personal.load_state_dict(self._personal)
             return {}
-        self._before_round()
-        with self._model.auditing(), torch.inference_mode(False):
+        with self._in_round():
+            self._before_round()
             # Neighbours that are past round 1 without this node have left its first model behind.
             node.begin_round(allowed_lag=0 if holds_to_first_model(node) else 1)
-            node.take_update(node.schema.read(self._parts.module))
+            trained = self._models.read(self._parts.module)
+            self._models.in_source = trained.vector
+            node.take_update(trained)
             verdicts = self._exchange()
         # The neighbours' next states can then arrive while this node trains.
         node.transport.open(node.next_message)
         self.hook.first_kept = {}
         return verdicts
 
+    @contextmanager
+    def _in_round(self) -> Iterator[None]:
+        with self.node.needs.explaining(), self._model.auditing(), torch.inference_mode(False):
+            try:
+                yield
+            finally:
+                self._models.release()
+
     def _before_round(self) -> None:
+        # The last round's states are let go of only once they have been written.
+        self._store.await_checkpoint()
         self._model.require_unchanged()
         if self.private_loop:
             self.private_loop.account_for_round(self._state_in_model())
@@ -142,6 +155,8 @@ class ScriptPeer(Peer):
             self._parts.mark_folder()
             if changes := self.hook.resumption.changes:
                 self._store.note(Warned(f"goes on with a change of {listed(changes)}"))
+            # Here it holds fewer states than at any later time.
+            self._save_for_export()
         self._has_synced = True
         self.hook.was_undone = False
 
@@ -150,13 +165,18 @@ class ScriptPeer(Peer):
         verdicts = self.node.receive_and_mix()
         # This comes before the checkpoint, which must hold the optimiser as it is afterwards.
         self._model.move_to(self.node.state)
+        self._models.release()
+        self._save_for_export()
+        self.node.finish_round()
+        return verdicts
+
+    def _save_for_export(self) -> None:
+        """Once, or in every round where checkpoints cannot bring that model up to date."""
         if self._store.checkpoints and not self._is_exportable:
             with self._store.writing():
                 self._is_exportable = script_model.save_unfinished(
                     self._store.folder, self._parts.module, self._parts.tokenizer, self.node.schema
                 )
-        self.node.finish_round()
-        return verdicts
 
     def _state_in_model(self) -> State:
         """What the model holds if it has not been trained since the last round."""
@@ -164,7 +184,7 @@ class ScriptPeer(Peer):
         return State(rounding.nearest(state.vector), state.extras) if rounding else state
 
     def _has_trained(self) -> bool:
-        now = self.node.schema.read(self._parts.module)
+        now = self._models.read(self._parts.module)
         return not torch.equal(now.vector, self._state_in_model().vector)
 
     def make_private(self, optimizer: Any, loader: Any, epochs: int) -> tuple[Any, Any]:
@@ -186,9 +206,11 @@ class ScriptPeer(Peer):
             self._model.require_unchanged()
             if not self.should_stop and self._has_trained():
                 self.sync()
-            with torch.inference_mode(False), self._model.auditing():
+            with self._in_round():
                 node.return_to_best(self._model.move_to)
+                self._model.move_to(node.state)
                 while not node.has_closed:
+                    self._models.in_source = node.state.vector
                     node.begin_closing_round()
                     self._exchange()
         self._has_concluded = True
@@ -234,6 +256,8 @@ class ScriptPeer(Peer):
         # A script that fails before it has trained leaves a finished run finished.
         is_untouched = self._store.had_finished and not self._has_synced
         try:
+            # A checkpoint that ends later would remove the saved model.
+            self._store.await_checkpoint()
             self._save_model(finished, is_untouched)
             self.node.record_end(finished or is_untouched)
         finally:
@@ -254,7 +278,7 @@ class ScriptPeer(Peer):
             # The user's own error must not be hidden by one that follows from it.
             with suppress(Exception):
                 self._model.require_unchanged()
-                now = schema.read(model)
+                now = self._models.read(model)
                 schema.load(model, self.node.start.vector, self.node.start.extras)
                 try:
                     script_model.save(home, model, self._parts.tokenizer)

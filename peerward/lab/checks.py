@@ -15,7 +15,8 @@ from peerward.tasks.base import Samples, Workload
 from peerward.tasks.batches import length_of
 from peerward.tasks.instruct import Answering
 from peerward.tasks.training import Optimiser, set_training
-from peerward.tasks.working_models import WorkingModels, copy_of
+from peerward.tasks.twin import copy_of
+from peerward.tasks.working_models import WorkingModels
 
 _SUCCESS_TRIAL_ROWS = 16
 

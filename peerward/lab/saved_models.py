@@ -16,12 +16,12 @@ from peerward.auditing.detectors.harm import Harm
 from peerward.auditing.detectors.triggers.detector import Triggers
 from peerward.auditing.pair import Audit, audit_classifier
 from peerward.auditing.run import Report, audit
+from peerward.core.blocks import central_row, gram, squared_distances
 from peerward.core.errors import InputError, listed
 from peerward.core.machine import device_for
 from peerward.core.randomness import seeded
 from peerward.core.seeds import derive
 from peerward.core.state import generator
-from peerward.defences.blocks import central_row, gram, squared_distances
 from peerward.defences.mab.scores import anomalies, probe_scores
 from peerward.lab.experiment import load_task, read_tree
 from peerward.lab.saved_adapters import refuse_adapters

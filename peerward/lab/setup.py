@@ -120,12 +120,18 @@ class Setup:
         """What the nodes on one device share: the models, the first state and the test set."""
         if device not in self._shared:
             limit = self.experiment.network.max_value
+            # The other transports move states from GPU to GPU.
+            on_host = self.experiment.transport in ("grpc", "gloo")
             models = WorkingModels(
-                self._build(device), self.workload.objective, limit, local=self._local
+                self._build(device),
+                self.workload.objective,
+                limit,
+                local=self._local,
+                on_host=on_host,
             )
             evaluate, attack = self.experiment.evaluate, self.experiment.attack
             scorer = Scorer(models, self.workload, self.backdoor, evaluate, attack)
-            self._shared[device] = models, models.schema.read(models.model), scorer
+            self._shared[device] = models, models.read(models.model), scorer
         return self._shared[device]
 
     def require_score(self, name: str) -> None:
@@ -202,7 +208,7 @@ class Setup:
             take_turns=assignment.takes_part is not None,
         )
         takes_part = assignment.takes_part or (lambda *_: True)
-        saved = store.saved(device)
+        saved = store.saved(models.home)
         memory = Memory(spec, saved, store.folder)
         hook = Attacker(attack, takes_part, saved) if attack else Hook()
         node = start_node(memory, store, connect, hook)
@@ -212,7 +218,7 @@ class Setup:
         """Where each node has its own, the frozen weights are still those that all share."""
         models, shared, _ = self._shared_on(device)
         same = self.experiment.training.same_init
-        return shared if same else models.schema.read(self._build(device, node))
+        return shared if same else models.read(self._build(device, node))
 
     def _audit_data(self, data: Data, models: WorkingModels, node: int) -> Any:
         if isinstance(data, Samples):
@@ -231,7 +237,7 @@ class Setup:
             models,
             data,
             experiment.seed,
-            lambda node: self._first_state(models.device, node).vector,
+            lambda node: models.widened(self._first_state(models.device, node).vector),
         )
         return experiment.attack_type(experiment.attack, context, self.backdoor)
 

@@ -99,7 +99,8 @@ class Trainer:
             node.take_update(state, loss)
 
     def mix_and_finish(self) -> None:
-        self.node.receive_and_mix()
+        with self.node.needs.explaining():
+            self.node.receive_and_mix()
         self.evaluate()
         self.node.finish_round()
 
@@ -115,7 +116,9 @@ class Trainer:
         """The node's state after one round of training, and the loss."""
         node, models = self.node, self.node.spec.models
         assert models.objective is not None
-        hook = attack.lesson(number, node.state.vector) if attack else TrainingHook()
+        hook = (
+            attack.lesson(number, models.widened(node.state.vector)) if attack else TrainingHook()
+        )
         model = self._loaded_model()
         # An attack that trains in its own way does not use the task's optimiser.
         own = self.own_optimizer if recipe == self.recipe else None
@@ -126,7 +129,7 @@ class Trainer:
             models.objective, model, self.data, recipe, hook, number, seed, frozen, optimiser
         )
         models.personal.take_from(model)
-        return models.schema.read(model), loss
+        return models.read(model), loss
 
     def _train_privately(self, private: PrivateTrainer, number: int) -> None:
         """The loss is not recorded, as no noise protects it."""
@@ -138,7 +141,7 @@ class Trainer:
             model = self._loaded_model()
             private.train(model, number)
         node.spec.models.personal.take_from(model)
-        node.take_update(node.schema.read(model))
+        node.take_update(node.spec.models.read(model))
 
     def evaluate(self) -> None:
         """Scores the model if that is due. The last closing round is scored as the last round,

@@ -22,7 +22,7 @@ from torch import nn
 
 from peerward.core.addresses import is_loopback
 from peerward.core.errors import InputError, RunError, brief, unknown
-from peerward.core.machine import check_nccl, device_for, keep_freed_memory, start_device
+from peerward.core.machine import CPU, check_nccl, device_for, keep_freed_memory, start_device
 from peerward.core.state import Schema
 from peerward.launch.processes import cluster, link_locally
 from peerward.net.codec import Codec
@@ -92,7 +92,9 @@ class Exchange:
         device = start_device(case.device, index)
         self.node, self.neighbours = node, neighbours
         self.model = nn.ParameterList([torch.full((case.size // 4,), float(node), device=device)])
-        self.codec = Codec(Schema(self.model), NetworkOptions(), device)
+        self.codec = Codec(
+            Schema(self.model), NetworkOptions(), device if case.transport == "nccl" else CPU
+        )
         self.mailbox = Mailbox(neighbours, _WARM_UP + case.repeats, NetworkOptions())
         self.mailbox.open(1)
         self._unsent = threading.Semaphore()
@@ -102,7 +104,7 @@ class Exchange:
         transport.open(number)
         # A swap includes the sending. A real node trains meanwhile; here states would pile up.
         self._unsent.acquire(timeout=self.mailbox.options.patience)
-        state = schema.read(self.model)
+        state = schema.read(self.model, self.codec.device)
         weakref.finalize(state.vector.untyped_storage(), self._unsent.release)
         transport.publish(Message(self.node, number, state))
         del state
@@ -112,7 +114,7 @@ class Exchange:
         for message in collected.messages.values():
             assert message.state is not None
             schema.load(self.model, message.state.vector)
-        if self.codec.device.type == "cuda":
+        if self.model[0].is_cuda:
             torch.cuda.synchronize()
 
     def times(self, transport: Transport) -> list[float]:

@@ -1,21 +1,22 @@
 """A state as raw little-endian bytes, and back. Nothing is parsed: the schema fixes the layout."""
 
-import weakref
 from itertools import groupby
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from peerward.core.buffers import blank
+from peerward.core.machine import CPU
 from peerward.core.refusal import Refused
-from peerward.core.state import Schema, State, blank
+from peerward.core.state import Schema, State
 from peerward.net.copies import Copies
 from peerward.net.messages import Form, Message, NetworkOptions
 from peerward.net.peer_pb2 import Header
 
 
 class Codec:
-    """A node has `copies` if its wire is compact."""
+    """States are held on `device`. A node has `copies` if its wire is compact."""
 
     def __init__(
         self,
@@ -42,13 +43,32 @@ class Codec:
         self._plain = [dtype for dtype, _, _ in self._runs] == [schema.dtype]
 
     def encode(self, state: State) -> Tensor:
-        """The payload, on the state's device. For a plain float model it is no copy."""
+        """The payload, on the state's device. For a model of one dtype it is seldom a copy."""
         if (len(state.vector), len(state.extras)) != (self.schema.size, self.schema.extra_bytes):
             # An attack may craft a state of the wrong length. The receiver is left to refuse it.
             return torch.cat([state.vector.view(torch.uint8), state.extras])
+        if self._plain and (whole := self._with_room_for_extras(state.vector)) is not None:
+            whole[self._extras] = state.extras
+            return whole
         parts = [state.vector[span].to(dtype).view(torch.uint8) for dtype, span, _ in self._runs]
         parts += [state.extras] if self.schema.extra_bytes else []
         return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _with_room_for_extras(self, vector: Tensor) -> Tensor | None:
+        """All the memory of a vector that `Schema.blank` has made, or that has been received."""
+        if not vector.is_cpu or vector.storage_offset():
+            return None
+        whole = torch.empty(0, dtype=torch.uint8).set_(vector.untyped_storage())
+        return whole if len(whole) == self.size else None
+
+    def buffer(self, size: int) -> Tensor:
+        """Host memory to receive a payload in."""
+        is_state = size == self.size == self.schema.nbytes
+        return (
+            blank(size, torch.uint8, CPU)
+            if is_state
+            else torch.from_numpy(np.empty(size, np.uint8))
+        )
 
     def check_size(self, size: int) -> None:
         if size != self.size:
@@ -60,7 +80,7 @@ class Codec:
         if self._plain:
             vector = payload[: self._extras.start].view(self.schema.dtype)
         else:
-            vector = blank(self.schema.size, self.schema.dtype, self.device)
+            vector = self.schema.blank(self.device)
             for dtype, span, place in self._runs:
                 vector[span] = payload[place].view(dtype)
         return self.checked(vector, payload[self._extras].clone())
@@ -88,22 +108,8 @@ class Codec:
         elif payload is not None:
             self.screen(sender, header)
             assert self.copies is not None
-            parts = header.form, header.base, payload.cpu().numpy()
+            parts = header.form, header.base, payload.cpu()
             state = self.checked(self.copies.apply(sender, *parts))
-        return Message(sender, header.round, state, is_copy=is_copy, scores=header.scores)
-
-
-class ReceiveBuffer:
-    """One neighbour's receive buffer. It is used again once nothing refers to the last state."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._memory = np.empty(0, np.uint8)
-        self._lent: weakref.ref[np.ndarray] | None = None
-
-    def take(self) -> np.ndarray:
-        if self._lent is None or self._lent() is not None:
-            self._memory = np.empty(self._size, np.uint8)
-        view = self._memory[:]
-        self._lent = weakref.ref(view)
-        return view
+        return Message(
+            sender, header.round, state, is_copy=is_copy, scores=header.scores, is_sole=not is_copy
+        )

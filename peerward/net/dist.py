@@ -20,7 +20,7 @@ from torch import Tensor
 
 from peerward.core.errors import RunError, listed
 from peerward.core.refusal import Refused
-from peerward.net.codec import Codec, ReceiveBuffer
+from peerward.net.codec import Codec
 from peerward.net.communicator import Communicator
 from peerward.net.liveness import State
 from peerward.net.mailbox import Mailbox
@@ -132,7 +132,6 @@ class _Edge:
         self.broken = False
         self.linked = threading.Event()
         self._codec, self._mailbox, self._nccl = codec, mailbox, nccl
-        self._receive_buffer = ReceiveBuffer(codec.size)
         self._queue: deque[tuple[Tensor, Tensor | None]] = deque(maxlen=2)
         self._leaving = False
         self._in_sequence: bool | None = None
@@ -243,11 +242,9 @@ class _Edge:
         return True
 
     def _buffer(self, size: int) -> Tensor:
-        if size == self._codec.size and not self._nccl:
-            return torch.from_numpy(self._receive_buffer.take())
-        return torch.empty(
-            size, dtype=torch.uint8, device=self._codec.device if self._nccl else "cpu"
-        )
+        if self._nccl:
+            return torch.empty(size, dtype=torch.uint8, device=self._codec.device)
+        return self._codec.buffer(size)
 
     def _transfer(self, payload: Tensor, sends: bool) -> Tensor:
         if self._nccl:

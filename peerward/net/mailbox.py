@@ -9,10 +9,9 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
-import torch
-
 from peerward.core.errors import RunError, Unfinished, listed
 from peerward.core.events import Dropped, Event
+from peerward.core.machine import is_out_of_memory
 from peerward.core.refusal import Refused
 from peerward.net.liveness import Cause, State
 from peerward.net.messages import Collected, Message, NetworkOptions
@@ -127,7 +126,9 @@ class Mailbox:
         a transport's thread, so it is kept for `collect` to raise."""
         try:
             yield
-        except (MemoryError, torch.OutOfMemoryError) as error:
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
             with self._changing():
                 self._failure = (
                     f"This node ran out of memory while it received a state ({error}). It needs "

@@ -5,6 +5,7 @@ from enum import IntEnum
 from typing import Annotated, Literal, Self
 
 import numpy as np
+import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
@@ -60,7 +61,7 @@ class Change:
 
     @property
     def whole(self) -> np.ndarray:
-        return self.copy.numpy().view(np.uint8)
+        return self.copy.view(torch.uint8).numpy()
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +70,8 @@ class Message:
 
     A message that is sent may have a `change`. One that has come over a compact link holds the
     sender's copy in place of its state, and `is_copy`. `scores` are passed on for early stopping.
-    A message `is_repeat` if it is sent again after a restart.
+    A message `is_repeat` if it is sent again after a restart. It `is_sole` if nothing else holds
+    its state, which may then be overwritten once it has been mixed.
     """
 
     sender: int
@@ -79,6 +81,7 @@ class Message:
     is_copy: bool = False
     scores: bytes = b""
     is_repeat: bool = False
+    is_sole: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,11 @@ class Collected:
 
     messages: dict[int, Message] = field(default_factory=dict)
     missing: dict[int, str] = field(default_factory=dict)
+
+    def sole_among(self, vectors: dict[int, Tensor]) -> list[Tensor]:
+        """Those that nothing else holds, of the vectors that came or were made from what came."""
+        came = self.vectors
+        return [v for n, v in vectors.items() if self.messages[n].is_sole or v is not came[n]]
 
     @property
     def vectors(self) -> dict[int, Tensor]:

@@ -10,7 +10,10 @@ import struct
 from functools import lru_cache
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from peerward.core.dither import wide
 from peerward.core.refusal import Refused
 
 # With zstd's overhead, this keeps a change under a twentieth of a float32 state.
@@ -29,13 +32,14 @@ def largest_size(values: int) -> int:
     return 2 * values + 1024
 
 
-def encode(target: np.ndarray, base: np.ndarray) -> tuple[bytes, np.ndarray]:
-    """The change, and what `decode` makes of it."""
-    step, result = _step(target, base), np.empty_like(base)
+def encode(target: Tensor, base: Tensor, result: Tensor) -> bytes:
+    """The change. `result` gets what `decode` makes of it, and may be `base` itself."""
+    step = _step(target, base)
     packed, further = np.empty(-(-len(base) // 3), np.uint8), []
     for at in range(0, len(base), _BLOCK):
         span = slice(at, at + _BLOCK)
-        multiples = np.subtract(target[span], base[span], out=result[span])
+        old = _wide(base[span])
+        multiples = _wide(target[span]) - old
         multiples /= step
         np.rint(multiples, out=multiples).clip(-_LARGEST, _LARGEST, out=multiples)
         whole = multiples.astype(np.int16)
@@ -48,14 +52,15 @@ def encode(target: np.ndarray, base: np.ndarray) -> tuple[bytes, np.ndarray]:
         )
         # Going through integers turns −0 into 0, as it is at the receiver.
         np.multiply(whole, step, out=multiples)
-        multiples += base[span]
+        multiples += old
+        result[span] = torch.from_numpy(multiples)
     extra = np.concatenate(further)
     first = _compress(packed)
-    return _HEAD.pack(step, len(first), len(extra)) + first + _compress(extra), result
+    return _HEAD.pack(step, len(first), len(extra)) + first + _compress(extra)
 
 
-def decode(change: memoryview, base: np.ndarray) -> np.ndarray:
-    """Takes memory in proportion to `base`, whatever the change claims."""
+def decode(change: memoryview, base: Tensor, result: Tensor) -> None:
+    """Fills `result`. It takes memory in proportion to `base`, whatever the change claims."""
     if len(change) < _HEAD.size:
         raise _corrupt("it is too short")
     step, length, count = _HEAD.unpack_from(change)
@@ -65,9 +70,10 @@ def decode(change: memoryview, base: np.ndarray) -> np.ndarray:
     extra = _decompress(change[_HEAD.size + length :], count)
     if packed.max() >= len(_MULTIPLES):
         raise _corrupt("it has a byte that stands for no three values")
-    result, used = np.empty_like(base), 0
+    used = 0
     for at in range(0, len(base), _BLOCK):
-        out = result[at : at + _BLOCK]
+        old = _wide(base[at : at + _BLOCK])
+        out = np.empty_like(old)
         small = _MULTIPLES.take(packed[at // 3 : (at + _BLOCK) // 3], 0).ravel()[: len(out)]
         large = np.flatnonzero(np.abs(small) == 2)
         more, used = extra[used : used + len(large)], used + len(large)
@@ -77,18 +83,22 @@ def decode(change: memoryview, base: np.ndarray) -> np.ndarray:
         out[large] += np.copysign(more, out[large])
         with np.errstate(over="ignore", invalid="ignore"):
             out *= step
-            out += base[at : at + _BLOCK]
+            out += old
+        result[at : at + _BLOCK] = torch.from_numpy(out)
     if used != count:
         raise _corrupt("its two parts do not fit each other")
-    return result
 
 
-def _step(target: np.ndarray, base: np.ndarray) -> np.float32:
+def _wide(values: Tensor) -> np.ndarray:
+    return values.to(wide(values.dtype)).numpy()
+
+
+def _step(target: Tensor, base: Tensor) -> np.float32:
     """The finest step at which a sample of the differences has an entropy of `_BITS`."""
     places = _places(len(base))
-    sample = np.sort(target[places] - base[places]).astype(np.float64)
+    sample = np.sort(_wide(target[places]) - _wide(base[places])).astype(np.float64)
     largest = max(
-        float(np.abs(target[at : at + _BLOCK] - base[at : at + _BLOCK]).max())
+        float(np.abs(_wide(target[at : at + _BLOCK]) - _wide(base[at : at + _BLOCK])).max())
         for at in range(0, len(base), _BLOCK)
     )
     # A finer step than this would take many rounds to carry the largest difference.

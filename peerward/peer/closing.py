@@ -17,9 +17,9 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor
 
+from peerward.core.blocks import Room, weighted_sum
 from peerward.core.verdict import Verdict
 from peerward.defences import mixing
-from peerward.defences.blocks import distance, length
 from peerward.peer.memory import Memory
 from peerward.peer.participation import Participation
 from peerward.study.outcome import Outcome, is_refused, outcome_of
@@ -66,6 +66,7 @@ class Closing:
         mixed: Tensor,
         inbox: Mapping[int, Tensor],
         verdicts: Mapping[int, Verdict],
+        room: Room,
     ) -> Tensor:
         """The state after a closing round in which the rule has given `mixed`."""
         mixer = self._memory.mixer
@@ -85,14 +86,18 @@ class Closing:
         if self._taken:
             return by_digest[self._taken]
         if holders > 1 and leader in by_digest and leader != digests[self._memory.spec.id]:
-            return self._toward(by_digest[leader], mixed)
+            return self._toward(by_digest[leader], mixed, room)
         return mixed
 
-    def _toward(self, leader: Tensor, mixed: Tensor) -> Tensor:
+    def _toward(self, leader: Tensor, mixed: Tensor, room: Room) -> Tensor:
         """Averaging alone is slow along a path. This adds less than taking a near state could."""
         radius = self._radius(mixed)
-        gap = distance(self._schema.weights(leader), self._schema.weights(mixed))
-        return mixed.lerp(leader, radius / (radius + gap)) if gap else mixed
+        gap = self._schema.distance(leader, mixed)
+        if not gap:
+            return mixed
+        share = radius / (radius + gap)
+        result = mixed if mixed is room.result else self._schema.blank(mixed.device)
+        return weighted_sum([mixed, leader], [1 - share, share], Room(room.seed, result))
 
     def _leader(self, digests: dict[int, str], senders: Collection[int]) -> tuple[str, int]:
         """The commonest digest, and how many hold it. A state that has just come from one of the
@@ -118,12 +123,12 @@ class Closing:
         return leader if leader in near.values() and (is_majority or not is_chance) else None
 
     def _radius(self, own: Tensor) -> float:
-        size = length(self._schema.weights(own))
+        size = self._schema.length(own)
         return max(_NEAR * self._memory.largest_update, _ROUNDING * size)
 
     def _is_near(self, state: Tensor, own: Tensor) -> bool:
         schema = self._schema
-        if distance(schema.weights(state), schema.weights(own)) > self._radius(own):
+        if schema.distance(state, own) > self._radius(own):
             return False
         return not schema.statistics or torch.allclose(
             schema.statistics_of(state), schema.statistics_of(own), _NEAR_STATISTIC, _ROUNDING

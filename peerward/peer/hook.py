@@ -18,6 +18,8 @@ class Hook:
     needs_states = True
     # This is whether the node is checkpointed before its first round.
     saves_first_state = True
+    # This is whether it holds on to neighbours' states after their round.
+    keeps_states = False
 
     def undo_training(self, start: State) -> Mapping[str, Any] | None:
         """Called when training has ended in NaN or the like, and the node goes back to `start`.

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from peerward.core.errors import InputError
 from peerward.core.events import Changed
 from peerward.core.state import State
@@ -15,8 +17,10 @@ from peerward.peer.counter import Position, RoundCounter
 from peerward.peer.isolation import Isolation
 from peerward.peer.spec import NodeSpec
 from peerward.peer.wire import Wire
+from peerward.runs import earlier
 from peerward.runs.checkpoint import damaged
 from peerward.runs.stored import CHECKPOINT
+from peerward.tasks.batches import to_device
 
 
 class Memory:
@@ -73,6 +77,12 @@ class Memory:
         digest = self.spec.models.schema.digest
         return {"schema": digest, "secret": self.mixer.context.secret, "node": node}
 
+    def constant_tensors(self) -> list[Tensor]:
+        """Those of a snapshot that are replaced and never edited."""
+        states = [self.state, self.sent and self.sent.state]
+        copies = self.wire.copies.tensors if self.wire.copies else []
+        return [*(state.vector for state in states if state), *copies]
+
     def _restore(self, saved: dict[str, Any], folder: Path) -> None:
         spec, node, copies = self.spec, saved["node"], self.wire.copies
         if saved["schema"] != spec.models.schema.digest:
@@ -89,6 +99,9 @@ class Memory:
         position = Position(node["round"], node["offset"], closing)
         self.counter = RoundCounter(spec.last_round, position, position, node["rounds_done"])
         self.isolation.has_mixed = node["has_mixed"]
+        node = node | earlier.in_dtype(node, spec.models.schema.dtype)
+        if not self.mixer.rule.takes_held_states:
+            node["rule"] = to_device(node["rule"], spec.models.device)
         self.mixer.load_state_dict(node)
         for key, now in policy_of(self.mixer.rule.options).items():
             if (was := node["policy"].get(key, now)) != now:

@@ -23,6 +23,8 @@ from typing import Any
 from torch import Tensor
 
 from peerward.core import events
+from peerward.core.blocks import Room
+from peerward.core.buffers import LARGE, return_freed_memory
 from peerward.core.errors import RunError, listed
 from peerward.core.machine import CPU
 from peerward.core.randomness import seeded
@@ -32,7 +34,6 @@ from peerward.core.state import State
 from peerward.core.verdict import Verdict
 from peerward.defences import mixing
 from peerward.defences.base import NodeContext, Round, Rule
-from peerward.defences.blocks import distance, length
 from peerward.defences.classic.average import Alone
 from peerward.net.messages import Collected, Message
 from peerward.net.transport import Transport
@@ -42,6 +43,7 @@ from peerward.peer.counter import Position, RoundCounter
 from peerward.peer.hook import Hook
 from peerward.peer.listener import Listener
 from peerward.peer.memory import Memory
+from peerward.peer.needs import Needs
 from peerward.peer.study import Study
 from peerward.runs.store import Store
 from peerward.tasks.local_statistics import refresh_statistics
@@ -109,6 +111,13 @@ class Node:
     @property
     def expects_to_mix(self) -> bool:
         return self.hook.needs_states and bool(self.neighbours) and not self._is_alone
+
+    @property
+    def needs(self) -> Needs:
+        audits, network = self.rule.audits != "none", self.spec.network
+        return Needs.of(
+            self.spec.models, len(self.neighbours), network, audits, self.store.checkpoints
+        )
 
     @property
     def _policy(self) -> WaitPolicy:
@@ -230,7 +239,7 @@ class Node:
         if self._in_model:
             # The model began from the rounded state, and that rounding is no part of its training.
             trained = State(self._in_model.dropped(start).add_(trained.vector), trained.extras)
-        norm = distance(self.schema.weights(trained.vector), self.schema.weights(start))
+        norm = self.schema.distance(trained.vector, start)
         if fault := self._fault(trained.vector, norm):
             self._undo_training(fault)
             self.store.note(events.Warned(f"training ended in {fault} and was undone"))
@@ -264,6 +273,8 @@ class Node:
         self._sends = self._is_counted = False
 
     def send(self) -> None:
+        # Neighbours may get one round ahead of this node's checkpoint, and no further.
+        self.store.await_checkpoint()
         self._catch_up_after_training()
         self._publish(self.hook.outgoing(self) if self._sends else None)
 
@@ -335,9 +346,19 @@ class Node:
             # The rule compares the neighbours' rounded states with the node's own rounded state.
             start, own = start - dropped, own - dropped
         inbox = self._states_of(collected)
-        view = Round(self.current.step, start, own, inbox, self._is_counted, self._has_trained)
+        view = Round(
+            self.current.step,
+            start,
+            own,
+            inbox,
+            self._is_counted,
+            self._has_trained,
+            room=self._room(inbox, collected),
+        )
         gone = [node for node, reason in collected.missing.items() if reason != "late"]
         audits = self.id in self.context.defenders
+        if audits and self.schema.nbytes >= LARGE:
+            return_freed_memory()
         with self.phase("audit" if audits else "mix"), self.spec.models.auditing():
             decision = self.memory.mixer.mix(view, gone, closes=bool(self.current.closing))
         for kind, data in decision.notes:
@@ -348,8 +369,10 @@ class Node:
             self._event.distances = self._distances(view)
         vector = decision.vector if dropped is None else dropped.add_(decision.vector)
         if self._closing:
-            vector = self._closing.next_state(self.state.vector, vector, inbox, decision.verdicts)
-        norm = length(self.schema.weights(vector))
+            vector = self._closing.next_state(
+                self.state.vector, vector, inbox, decision.verdicts, view.room
+            )
+        norm = self.schema.length(vector)
         if self._fault(vector, norm):
             self.store.note(events.Warned("the mixed state was not finite, so it kept its own"))
             return
@@ -364,17 +387,27 @@ class Node:
         """Closing rounds keep no residual, and so end on one model."""
         sent = self.memory.sent
         if sent and sent.change and not self.current.closing:
-            return self.memory.wire.with_residual(self.state.vector, collected)
+            return self.memory.wire.with_residual(
+                self.state.vector, collected, self.current.message
+            )
         return collected.vectors
+
+    def _room(self, inbox: dict[int, Tensor], collected: Collected) -> Room:
+        """Where nothing reads the neighbours' states after the mix, it takes the place of one."""
+        is_read_later = (
+            self.current.closing or self.spec.network.slow_sites or self.hook.keeps_states
+        )
+        spare = [] if is_read_later else collected.sole_among(inbox)
+        result = spare[0] if spare else self.schema.blank(self.spec.models.home)
+        return Room(self.current.message, result, spare)
 
     def _distances(self, view: Round) -> dict[int, float]:
         """From each state that was not refused, as a share of the node's weights."""
-        own, constants = self.schema.weights(view.own), self.memory.mixer.constants
-        size = length(own) or 1.0
+        own, constants = view.own, self.memory.mixer.constants
+        size = self.schema.length(own) or 1.0
         refused = {node for node, verdict in self._event.neighbours.items() if verdict.refused}
         return {
-            node: distance(own, self.schema.weights(mixing.with_own(state, view.own, constants)))
-            / size
+            node: self.schema.distance(own, mixing.with_own(state, own, constants)) / size
             for node, state in view.inbox.items()
             if node in self.context.neighbours and node not in refused
         }
@@ -385,7 +418,12 @@ class Node:
         weights = [verdict.weight for verdict in self._event.neighbours.values()]
         lost = 1.0 if None in weights else sum(filter(None, weights))
         vector = mixing.moved(
-            self.schema, self.state.vector, self.start.vector, trained.vector, lost
+            self.schema,
+            self.state.vector,
+            self.start.vector,
+            trained.vector,
+            lost,
+            self.current.message,
         )
         if not self.schema.fault(vector):
             self.state = State(vector, self.state.extras)
@@ -397,10 +435,11 @@ class Node:
         return None if proven else self.schema.fault(vector)
 
     def finish_round(self) -> None:
-        """Logs the round and checkpoints it. Only then does it count as finished."""
+        """Logs the round and checkpoints it. Only then does it count as finished, though a large
+        checkpoint is still being written."""
         event = self._event
         if event.norm is None:
-            event.norm = length(self.schema.weights(self.state.vector))
+            event.norm = self.schema.length(self.state.vector)
         event.bytes_sent, event.bytes_received = self._listener.take_bytes()
         event.seconds = self.store.take_seconds()
         self.store.note(event)
@@ -421,8 +460,9 @@ class Node:
             of_study = self.study.state_dict() if self.study else {}
             return self.memory.snapshot(counter, self.hook.state_dict() | of_study)
 
-        self.store.commit(snapshot)
-        self.store.discard_model()
+        # What a site tells the others of its closing and stopping must outlast a kill.
+        is_told = self.current.closing or self.should_stop
+        self.store.commit(snapshot, None if is_told else self.memory.constant_tensors())
         self.memory.counter = counter
 
     def return_to_best(self, load: Callable[[State], None] = lambda _: None) -> None:

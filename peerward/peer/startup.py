@@ -9,7 +9,6 @@ from torch import nn
 from peerward.core.events import Started
 from peerward.core.state import Schema, checksum, shared_parameters
 from peerward.defences.base import Rule, RuleOptions
-from peerward.defences.blocks import length
 from peerward.defences.classic.average import Alone
 from peerward.defences.lookup import check_inputs, defenders_at_site, refuse_unmet
 from peerward.net.codec import Codec
@@ -49,7 +48,7 @@ def start_node(memory: Memory, store: Store, connect: Connect, hook: Hook) -> No
     store.begin(last_finished, spec.description)
     for change in memory.changes:
         store.note(change)
-    norm = length(spec.models.schema.weights(memory.state.vector))
+    norm = spec.models.schema.length(memory.state.vector)
     store.note(Started(os.getpid(), spec.role, spec.neighbours, str(device), norm))
     if hook.saves_first_state and not last_finished:
         # A first checkpoint keeps the node's secret, and shows at once that the disk works.
@@ -59,7 +58,7 @@ def start_node(memory: Memory, store: Store, connect: Connect, hook: Hook) -> No
     mailbox = Mailbox(spec.neighbours, spec.last_round + spec.closing_rounds, spec.network)
     mailbox.open(counter.next_message)
     mailbox.is_extension = store.had_finished and last_finished < spec.last_round
-    codec = Codec(spec.models.schema, spec.network, device, memory.wire.copies)
+    codec = Codec(spec.models.schema, spec.network, spec.models.home, memory.wire.copies)
     study = _study(memory, store, mailbox) if spec.study else None
     transport = connect(codec, mailbox)
     if study:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from peerward.core.blocks import Room, weighted_sum
 from peerward.core.rounding import Rounding
 from peerward.core.state import State
 from peerward.net.copies import Copies
@@ -47,12 +48,14 @@ class Wire:
         is_rounded = any(m.state and not m.is_copy for m in collected.messages.values())
         return self.rounding.dropped(own) if self.rounding and is_rounded else None
 
-    def with_residual(self, own: Tensor, collected: Collected) -> dict[int, Tensor]:
+    def with_residual(self, own: Tensor, collected: Collected, seed: int) -> dict[int, Tensor]:
         """The neighbours' states. Over a compact link, that is the neighbour's copy plus a share
         of what the node's copy lacks, which a later change can then send."""
         states = collected.vectors
         copied = [node for node in states if collected.messages[node].is_copy]
         if copied and self.copies:
-            residual = self.copies.residual(own) * _RESIDUAL_KEPT
-            states |= {node: states[node] + residual for node in copied}
+            told, shares = self.copies.own.to(own.device), [_RESIDUAL_KEPT, -_RESIDUAL_KEPT, 1]
+            for node in copied:
+                room = Room(seed, self._schema.blank(own.device))
+                states[node] = weighted_sum([own, told, states[node]], shares, room)
         return states

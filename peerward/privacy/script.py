@@ -97,8 +97,7 @@ class PrivateLoop:
         steps = round(1 / rate)
         self._ledger.plan(rate, steps * epochs)
         # The copies for audits are made now, so that they get none of the hooks.
-        state = self._models.schema.read(self._model).vector
-        self._models.load(state), self._models.load_scratch(state)
+        self._models.make_twins()
         self._hooks.callback(GradSampleModule(self._model).to_standard_module)
         # In half precision, one row would change how every other row's gradient is rounded.
         self._hooks.enter_context(ignore_autocast(self._model, self._models.device))
@@ -198,7 +197,7 @@ class PrivateLoop:
     def account_for_round(self, before: State) -> None:
         """Raises if the model has changed by other means than private steps, where that shows."""
         schema = self._models.schema
-        now = schema.read(self._model)
+        now = self._models.read(self._model)
         if not self._steps and not torch.equal(now.vector, before.vector):
             raise InputError(_NOT_PRIVATE)
         moved = [

@@ -1,6 +1,7 @@
 """Nested tensors and JSON values in one safetensors file. Nothing is pickled."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -20,20 +21,51 @@ FORMAT = 1
 _TENSOR = "$tensor"
 
 
-def save(path: Path, tree: dict[str, Any]) -> None:
-    tensors: dict[int, tuple[str, Tensor]] = {}
+class Contents:
+    """What a checkpoint of this tree holds. Tensors with the same memory are held once."""
 
-    def place(value: object) -> dict[str, str]:
+    def __init__(self, tree: dict[str, Any]) -> None:
+        self._names: dict[object, str] = {}
+        self._tensors: dict[str, Tensor] = {}
+        self._text = json.dumps(tree, default=self._place)
+
+    def _place(self, value: object) -> dict[str, str]:
         if not isinstance(value, Tensor):
             raise RunError(
                 f"`memory` can hold tensors and JSON values, not {type(value).__name__}."
             )
-        return {_TENSOR: tensors.setdefault(id(value), (str(len(tensors)), value))[0]}
+        name = self._names.setdefault(_identity(value), str(len(self._names)))
+        self._tensors.setdefault(name, value)
+        return {_TENSOR: name}
 
-    text = json.dumps(tree, default=place)
-    named = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.values()}
-    metadata = {"peerward": str(FORMAT), "tree": text, "checksum": _checksum(text, named)}
-    _write(path, named, metadata, keep=previous(path))
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._tensors.values())
+
+    def copy_all_but(self, constant: Iterable[Tensor]) -> None:
+        """Takes copies in host memory, so that training may go on while they are written."""
+        kept = {self._names.get(_identity(tensor)) for tensor in constant}
+        for name in self._tensors.keys() - kept:
+            tensor = self._tensors[name].detach()
+            self._tensors[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+    def write(self, path: Path) -> None:
+        """It lets go of the tensors, so it serves once."""
+        named = {name: each.detach().cpu().contiguous() for name, each in self._tensors.items()}
+        text, self._tensors = self._text, {}
+        metadata = {"peerward": str(FORMAT), "tree": text, "checksum": _checksum(text, named)}
+        _write(path, named, metadata, keep=previous(path))
+
+
+def _identity(tensor: Tensor) -> object:
+    """An empty tensor has no address, nor has one of a class that wraps others."""
+    if tensor.layout != torch.strided or not tensor.data_ptr():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def save(path: Path, tree: dict[str, Any]) -> None:
+    Contents(tree).write(path)
 
 
 def previous(path: Path) -> Path:
@@ -62,11 +94,12 @@ def load(path: Path, device: torch.device) -> dict[str, Any]:
             tensors = {name: file.get_tensor(name) for name in names}
         if earlier.checksum_in(metadata) not in (None, _checksum(metadata["tree"], tensors)):
             raise damaged(path, "it does not match its checksum")
-        tensors = {name: tensor.to(device, copy=True) for name, tensor in tensors.items()}
-        return json.loads(
-            metadata["tree"],
-            object_hook=lambda value: tensors[value[_TENSOR]] if _TENSOR in value else value,
-        )
+
+        def restored(value: dict[str, Any]) -> Any:
+            """Each place gets a tensor of its own, since whoever takes it may edit it."""
+            return tensors[value[_TENSOR]].to(device, copy=True) if _TENSOR in value else value
+
+        return json.loads(metadata["tree"], object_hook=restored)
     except (SafetensorError, OSError, KeyError, json.JSONDecodeError) as error:
         raise damaged(path, error) from None
 

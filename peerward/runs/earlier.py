@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from peerward.core import event_log
 from peerward.core.errors import InputError
 from peerward.core.events import Done, RoundDone, Stopped
 from peerward.core.registry import REMOVED_WARD_KEYS
 from peerward.core.settings import Tree, read_yaml
 from peerward.runs.stored import CONFIG, DATA, DESCRIPTION, JOINED, PLAN, read_json
+from peerward.tasks.batches import map_tensors
 
 # A neighbour whose last state did harm starts with this much evidence against it.
 _HARMED = 2.0
@@ -103,9 +106,15 @@ def _upgraded_ward_memory(old: Mapping[str, Any]) -> dict[str, Any]:
     return memory
 
 
+def in_dtype(node: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    """A checkpoint's states. a238d5c held those of a model in half precision as float32."""
+    states = {key: node[key] for key in ("state", "sent", "copies")}
+    return map_tensors(lambda _, each: each.to(dtype) if each.is_floating_point() else each, states)
+
+
 def upgraded_model_rest(state: dict[str, Any]) -> dict[str, Any]:
-    """a238d5c kept no frozen weight of a script's model."""
-    return {"changed": {}, "first": state["frozen"]} | state
+    """a238d5c kept no frozen weight of a script's model, and kept every gradient."""
+    return {"changed": {}, "first": state["frozen"], "spent gradients": []} | state
 
 
 def checksum_in(metadata: Mapping[str, str]) -> str | None:

@@ -2,16 +2,18 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from peerward.core import event_log
+from peerward.core.buffers import LARGE
 from peerward.core.errors import RunError
 from peerward.core.events import Done, Event, PrivacySpent, Stopped
 from peerward.core.files import remove, remove_unfinished_writes, write_json
@@ -38,8 +40,10 @@ class Store:
         self._log = folder / event_log.LOG
         self._pending: list[Event] = []
         self._seconds: dict[str, float] = defaultdict(float)
+        self._written: Future[None] | None = None
 
     def saved(self, device: torch.device) -> dict[str, Any] | None:
+        self.await_checkpoint()
         return checkpoint.latest(self.folder, device)
 
     def begin(self, last_round: int, description: Mapping[str, Any]) -> None:
@@ -68,39 +72,64 @@ class Store:
         seconds, self._seconds = dict(self._seconds), defaultdict(float)
         return seconds
 
-    def flush(self, durable: bool = False) -> None:
+    def flush(self) -> None:
         pending, self._pending = self._pending, []
         if self._observer:
             self._observer(pending)
         if pending:
             with self.writing():
-                event_log.append(self._log, pending, durable)
+                event_log.append(self._log, pending)
 
-    def commit(self, snapshot: Callable[[], dict[str, Any]]) -> None:
-        """The log comes first: `begin` can cut it back to a checkpoint, but cannot fill a gap."""
+    def commit(
+        self, snapshot: Callable[[], dict[str, Any]], constant: Iterable[Tensor] | None = None
+    ) -> None:
+        """Writes the log and then the checkpoint: `begin` can cut a log back, but not fill a gap.
+
+        With `constant`, a large checkpoint is written in the background, from copies of all its
+        tensors but these. `await_checkpoint` raises if that has failed.
+        """
+        self.await_checkpoint()
         with self.timing("checkpoint"), self.writing():
-            self.flush(durable=self.checkpoints)
-            if self.checkpoints:
-                checkpoint.save(self.folder / CHECKPOINT, snapshot())
+            self.flush()
+            if not self.checkpoints:
+                return
+            contents = checkpoint.Contents(snapshot())
+            if constant is None or contents.nbytes < LARGE:
+                self._write(contents)
+                return
+            contents.copy_all_but(constant)
+            writer = ThreadPoolExecutor(1, "checkpoint")
+            self._written = writer.submit(self._write, contents)
+            writer.shutdown(wait=False)
+
+    def _write(self, contents: checkpoint.Contents) -> None:
+        event_log.make_durable(self._log)
+        contents.write(self.folder / CHECKPOINT)
+        if self.round:
+            # The model of an earlier end must not pass for that of a later round.
+            remove(self.folder / MODEL)
+            remove(self.folder / PRETRAINED)
+
+    def await_checkpoint(self) -> None:
+        if written := self._written:
+            with self.timing("checkpoint"), self.writing():
+                wait([written])
+                self._written = None
+                written.result()
 
     def save_model(self, model: nn.Module) -> None:
+        self.await_checkpoint()
         with self.writing():
             checkpoint.save_model(self.folder / MODEL, model)
 
-    def discard_model(self) -> None:
-        """Once a checkpoint holds a later round, the model of an earlier end must not pass for
-        it."""
-        if self.checkpoints:
-            with self.writing():
-                remove(self.folder / MODEL)
-                remove(self.folder / PRETRAINED)
-
     def end(self, isolated: str | None = None) -> None:
+        self.await_checkpoint()
         self.note(Done(isolated))
         self.flush()
 
     def interrupt(self, last_round: int) -> None:
         """Leaves the log whole. A signal may have come in the middle of a line or of a round."""
+        self.await_checkpoint()
         with self.writing():
             event_log.rewind(self._log, last_round)
             event_log.append(self._log, [Stopped(node=self._node, round=last_round)])

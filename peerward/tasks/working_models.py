@@ -3,26 +3,31 @@
 Nodes keep their states as vectors, so all the nodes of one process can share these.
 """
 
-import copy
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from peerward.core.autocast import before_each_layer, ignore_autocast, outside_autocast
-from peerward.core.state import MAX_VALUE, Schema
+from peerward.core.dither import wide
+from peerward.core.machine import CPU
+from peerward.core.state import MAX_VALUE, Schema, State
 from peerward.tasks.base import Batch, Classifier, Objective, Samples
 from peerward.tasks.batches import to_device
 from peerward.tasks.personal import PersonalTensors
-from peerward.tasks.rebinding import rebind_forwards
+from peerward.tasks.twin import Twin
 
 
 class WorkingModels:
-    """With `borrowed`, the model is a user's, and all work is done on copies of it."""
+    """With `borrowed`, the model is a user's, and all work is done on copies of it.
+
+    States are held on `home`: the model's device or, with `on_host`, the CPU. A borrowed model
+    `leaves_weights_alone` if a trial has shown that running it edits none of them. Its copies can
+    then use a state's own memory, or the model's while that holds the state `in_source`.
+    """
 
     def __init__(
         self,
@@ -31,6 +36,7 @@ class WorkingModels:
         limit: float = MAX_VALUE,
         borrowed: bool = False,
         local: Sequence[str] = (),
+        on_host: bool = False,
     ) -> None:
         self.objective = objective
         self.schema = Schema(model, limit, local)
@@ -38,7 +44,11 @@ class WorkingModels:
         self.device = model.state_dict()[self.schema.floats[0].name].device
         self.frozen_norms = frozen_norms(model)
         self._source, self._borrowed = model, borrowed
+        self.home = CPU if on_host else self.device
+        self.leaves_weights_alone = False
+        self.in_source: Tensor | None = None
         self._ignores_autocast = False
+        self._twins: dict[int, Twin] = {}
 
     @property
     def classifier(self) -> Classifier | None:
@@ -50,21 +60,29 @@ class WorkingModels:
         assert self.classifier is not None
         return self.classifier
 
-    @cached_property
+    @property
     def model(self) -> nn.Module:
-        return self._copy() if self._borrowed else self._source
+        """The working model. That of a borrowed model has no weights until a state is loaded."""
+        return self._twin(0).module if self._borrowed else self._source
 
-    @cached_property
-    def _scratch(self) -> nn.Module:
-        return self._copy()
+    def _twin(self, place: int) -> Twin:
+        if place not in self._twins:
+            self._twins[place] = Twin(self._source, self.schema)
+            if self._ignores_autocast:
+                ignore_autocast(self._twins[place].module, self.device)
+        return self._twins[place]
 
-    def _copy(self) -> nn.Module:
-        twin = copy_of(self._source)
-        if self._ignores_autocast:
-            ignore_autocast(twin, self.device)
-        return twin
+    def make_twins(self) -> None:
+        """Call it before the model gets hooks that its copies must not have."""
+        self._twin(0), self._twin(1)
 
-    def shed_autocast(self, trial: Callable[[nn.Module], object]) -> None:
+    def release(self) -> None:
+        """Frees the weights of the copies."""
+        self.in_source = None
+        for twin in self._twins.values():
+            twin.release()
+
+    def shed_autocast(self, trial: Callable[[nn.Module], object], state: Tensor) -> None:
         """Audits go without the mixed precision of a user's model or loss, if `trial` shows that
         they can. In half precision, rounding can be larger than all that a round has changed."""
         used: list[bool] = []
@@ -72,27 +90,69 @@ class WorkingModels:
         def note(*_: object) -> None:
             used.append(torch.is_autocast_enabled(self.device.type))
 
-        twin = copy_of(self._source).eval()
-        before_each_layer(twin, note)
-        ignore_autocast(twin, self.device)
+        twin = Twin(self._source, self.schema)
+        twin.take(self._private(state), may_share=True)
+        before_each_layer(twin.module, note)
+        ignore_autocast(twin.module, self.device)
         try:
             with torch.no_grad():
-                trial(twin)
+                trial(twin.module.eval())
+            self._ignores_autocast = any(used)
         except Exception:  # Its layers differ in dtype, or a kernel takes only half precision.
-            return
-        self._ignores_autocast = any(used)
+            pass
+        twin.release()
+
+    def read(self, model: nn.Module) -> State:
+        return self.schema.read(model, self.home)
+
+    def widened(self, vector: Tensor) -> Tensor:
+        """A state as users' code gets it: in float32 or wider, on the model's device."""
+        return vector.to(self.device, wide(vector.dtype))
 
     def load(self, vector: Tensor, extras: Tensor | None = None) -> nn.Module:
-        """The working model with this state, in evaluation mode."""
-        self.schema.load(self.model, vector, extras)
-        self.personal.put_in(self.model)
-        return self.model.eval()
+        """The working model with this state, in evaluation mode. It may be trained."""
+        if self._borrowed:
+            return self._loaded(0, vector)
+        self.schema.load(self._source, vector, extras)
+        return self._ready(self._source)
 
     def load_scratch(self, vector: Tensor) -> nn.Module:
         """A second model, for comparing two states."""
-        self.schema.load(self._scratch, vector)
-        self.personal.put_in(self._scratch)
-        return self._scratch.eval()
+        return self._loaded(1, vector)
+
+    def view(self, vector: Tensor) -> nn.Module:
+        """As `load`, for a model that will not be trained, and so may need no memory."""
+        return self._viewed(0, vector) if self._borrowed else self.load(vector)
+
+    def view_scratch(self, vector: Tensor) -> nn.Module:
+        return self._viewed(1, vector)
+
+    def _loaded(self, place: int, vector: Tensor) -> nn.Module:
+        twin = self._twin(place)
+        if self._borrowed:
+            twin.release()
+            twin.take(self._private(vector), may_share=vector.is_cpu)
+        else:
+            twin.take(vector, may_share=False)
+        return self._ready(twin.module)
+
+    def _viewed(self, place: int, vector: Tensor) -> nn.Module:
+        if not self.leaves_weights_alone:
+            return self._loaded(place, vector)
+        twin = self._twin(place)
+        if vector is self.in_source:
+            twin.share_source()
+        else:
+            twin.take(vector, may_share=True)
+        return self._ready(twin.module)
+
+    def _private(self, vector: Tensor) -> Tensor:
+        """On a CPU, a copy in one large buffer, since the C library may keep smaller ones."""
+        return self.schema.blank(CPU).copy_(vector) if self.device == CPU else vector
+
+    def _ready(self, model: nn.Module) -> nn.Module:
+        self.personal.put_in(model)
+        return model.eval()
 
     @contextmanager
     def auditing(self) -> Iterator[None]:
@@ -124,32 +184,6 @@ class WorkingModels:
         if self.objective is None or self.classifier is None:
             return [to_device(batch, self.device) for batch in batches]
         return Samples.joined([self.objective.samples(b) for b in batches]).to(self.device)
-
-
-@torch.no_grad()
-def copy_of(model: nn.Module, trainable: Iterable[Tensor] = ()) -> nn.Module:
-    """A copy that has no gradients, and shares the frozen weights that are not in `trainable`."""
-    thawed = set(map(id, trainable))
-    frozen = (p for p in model.parameters() if not p.requires_grad and id(p) not in thawed)
-    memo: dict[int, Any] = {id(p): p for p in frozen}
-    for module in model.modules():
-        for value in vars(module).values():
-            # Pruning and weight norm keep a computed weight, which cannot be copied with its
-            # graph and is computed again on every call.
-            if isinstance(value, Tensor) and not value.is_leaf:
-                memo[id(value)] = value.detach()
-            elif isinstance(value, torch.distributed.ProcessGroup):
-                memo[id(value)] = value
-    twin = copy.deepcopy(model, memo)
-    rebind_forwards(twin, memo)
-    for module in twin.modules():
-        # To evaluate on some CPUs, bitsandbytes would repack and round the weights that are shared.
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            vars(module)["support_avx512bf16_for_cpu"] = False
-    # TorchScript copies its parameters as plain tensors.
-    for original, parameter in zip(model.parameters(), twin.parameters(), strict=True):
-        parameter.requires_grad_(original.requires_grad or id(original) in thawed)
-    return twin
 
 
 def frozen_norms(model: nn.Module) -> list[str]:

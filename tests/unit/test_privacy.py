@@ -113,14 +113,14 @@ def test_a_private_run_is_not_repeatable(tmp_path, no_reports):
 
 
 def kill_at_the_second_checkpoint():
-    save = checkpoint.save
+    save = checkpoint.save_file
 
-    def save_or_die(path, tree):
-        if tree["node"]["round"] == 2:
+    def save_or_die(tensors, path, metadata):
+        if "tree" in metadata and json.loads(metadata["tree"])["node"]["round"] == 2:
             os.kill(os.getpid(), signal.SIGKILL)
-        save(path, tree)
+        save(tensors, path, metadata)
 
-    checkpoint.save = save_or_die
+    checkpoint.save_file = save_or_die
 
 
 def test_epsilon_covers_a_kill_between_sending_and_checkpointing(tmp_path):

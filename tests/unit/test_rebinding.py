@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from peerward.tasks.working_models import copy_of
+from peerward.tasks.twin import copy_of
 
 
 class Doubled:

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from peerward import InputError, aggregate
-from peerward.defences import blocks
+from peerward.core import blocks
 
 OPTIONS = {
     "flame": {"noise": 0},

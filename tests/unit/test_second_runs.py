@@ -1,5 +1,6 @@
 """A folder that is used again: no earlier run passes for a new one, or its model for the last."""
 
+import json
 import os
 import signal
 
@@ -160,15 +161,15 @@ def test_export_ships_the_last_round_of_a_killed_script(
 
 
 def kill_in_the_fifth_round():
-    save = checkpoint.save
+    save = checkpoint.save_file
 
-    def save_or_die(path, tree):
-        if tree["node"]["round"] == 5:
+    def save_or_die(tensors, path, metadata):
+        if "tree" in metadata and json.loads(metadata["tree"])["node"]["round"] == 5:
             (path.parent / ".tmpAb12Cd").write_bytes(b"what safetensors was writing")
             os.kill(os.getpid(), signal.SIGKILL)
-        save(path, tree)
+        save(tensors, path, metadata)
 
-    checkpoint.save = save_or_die
+    checkpoint.save_file = save_or_die
 
 
 def test_export_ships_the_last_round_of_an_extended_run_and_a_restart_tidies_up(tmp_path, cli):

@@ -1,13 +1,12 @@
-import gc
-
 import pytest
 import torch
 from torch import nn
 
+from peerward.core.blocks import weighted_sum
+from peerward.core.buffers import blank
 from peerward.core.refusal import Refused
-from peerward.core.state import Schema, State, blank
-from peerward.defences.blocks import weighted_sum
-from peerward.net.codec import Codec, ReceiveBuffer
+from peerward.core.state import Schema, State
+from peerward.net.codec import Codec
 from peerward.net.messages import NetworkOptions
 
 CPU = torch.device("cpu")
@@ -94,17 +93,6 @@ def test_decoder_fuzz_gives_a_safe_state_or_a_refusal():
             assert isinstance(state, State) and state.vector.abs().max() <= 1e6
             outcomes.add("state")
     assert outcomes == {"state", "values", "shape"}
-
-
-def test_a_buffer_is_reused_only_once_nothing_refers_to_it():
-    buffer = ReceiveBuffer(64)
-    kept = torch.from_numpy(buffer.take()).view(torch.float32)[2:]
-    second = torch.from_numpy(buffer.take())
-    address = second.data_ptr()
-    assert address != kept.untyped_storage().data_ptr()
-    del second
-    gc.collect()
-    assert buffer.take().ctypes.data == address
 
 
 def test_a_large_vector_is_used_again_only_once_nothing_refers_to_it():

@@ -12,7 +12,6 @@ from itertools import islice
 
 from scipy.special import stdtrit
 from torch import Tensor
-from torch.nn import functional
 
 from peerward.auditing.calibration import caution
 from peerward.auditing.comparison import SAMPLES, Comparison
@@ -118,21 +117,20 @@ def _is_significant(comparison: Comparison, state: Tensor) -> bool:
 
 def _is_opposed(comparison: Comparison, state: Tensor) -> bool:
     assert comparison.start is not None
-    weights = comparison.models.schema.weights
-    theirs, own = (weights(each - comparison.start) for each in (state, comparison.reference))
-    return bool(functional.cosine_similarity(theirs, own, dim=0, eps=0) < _OPPOSED)
+    products = comparison.models.schema.gram([state, comparison.reference], comparison.start)
+    (theirs, shared), (_, own) = products.tolist()
+    return shared < _OPPOSED * math.sqrt(theirs * own)
 
 
 def _edit(comparison: Comparison, state: Tensor) -> str:
     """A constant that is added to some outputs takes one weight for each. It is the one harm that
     an offset could hide."""
-    weights, classifier = comparison.models.schema.weights, comparison.models.classifier
-    own, outputs = weights(comparison.reference), classifier.classes if classifier else 1
-    gaps = (weights(state) - own).abs_()
-    largest = gaps.topk(min(outputs + 1, len(gaps))).values
+    schema, classifier = comparison.models.schema, comparison.models.classifier
+    own, outputs = comparison.reference, classifier.classes if classifier else 1
+    largest = schema.largest_gaps(state, own, outputs + 1)
     usual = largest[-1]
     if comparison.start is not None:
-        usual = usual.maximum((own - weights(comparison.start)).abs_().max())
+        usual = max(usual, *schema.largest_gaps(own, comparison.start))
     if largest[0] <= _STANDS_OUT * usual:
         return ""
     return "a few of its weights are edited, as to add a constant to some outputs"

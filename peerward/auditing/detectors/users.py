@@ -19,6 +19,7 @@ from peerward.auditing.comparison import Comparison
 from peerward.auditing.detector import Detector, Score
 from peerward.core import registry
 from peerward.core.errors import users_code
+from peerward.core.machine import is_out_of_memory
 from peerward.tasks.base import Recipe, Samples
 from peerward.tasks.training import Optimiser, set_training
 
@@ -50,7 +51,9 @@ class UsersTest(Detector):
         for key, state in comparison.suspects.items():
             try:
                 result = self._result(comparison, state, tested)
-            except Exception:  # It worked on the stand-ins, and no neighbour may crash the node.
+            except Exception as error:  # It worked on the stand-ins, so the suspect is the cause.
+                if is_out_of_memory(error):
+                    raise
                 result = math.inf
             value = score_against(result, self.state["honest"], rate, torch.finfo().tiny)
             scores[key] = Score(value, f"it fails the test {self.name}")
@@ -72,7 +75,7 @@ class UsersTest(Detector):
         objective, test = comparison.models.objective, registry.find("defence", self.name)
         assert objective is not None
         batches = [objective.batch_of(b) if isinstance(b, Samples) else b for b in tested]
-        pair = comparison.reference_model(), comparison.model_of(state)
+        pair = comparison.models.load(comparison.reference), comparison.models.load_scratch(state)
         try:
             return float(torch.as_tensor(test(*pair, batches)).detach())
         finally:
@@ -97,8 +100,8 @@ def _stand_in(comparison: Comparison, batches: Sequence[Any]) -> Tensor:
     """A state that is trained from the start by Adam, with an update as long as the reference's."""
     schema, start = comparison.models.schema, comparison.start
     assert start is not None
-    wanted = float(schema.weights(comparison.reference - start).norm())
-    model = comparison.model_of(start)
+    wanted = schema.distance(comparison.reference, start)
+    model = comparison.models.load_scratch(start)
     set_training(model, comparison.models.frozen_norms)
     optimiser = Optimiser(model, Recipe(lr=wanted / math.sqrt(schema.size) / _STEPS))
     optimiser.begin_round(1, _STEPS)
@@ -107,8 +110,8 @@ def _stand_in(comparison: Comparison, batches: Sequence[Any]) -> Tensor:
         if loss.requires_grad and loss.isfinite():
             loss.backward()
             optimiser.step(loss.detach())
-    end = schema.read(model).vector
-    length = float(schema.weights(end - start).norm())
+    end = schema.read(model, start.device).vector
+    length = schema.distance(end, start)
     if schema.fault(end) or not length:
         return start
     scaled = start.lerp(end, wanted / length)

@@ -98,5 +98,5 @@ def trained_table(models: WorkingModels) -> Entry | None:
 def word_moves(table: Entry, start: Tensor, state: Tensor) -> Tensor:
     """How far each word has moved. The whole has length 1, since sites' updates differ in size."""
     after, before = (each[table.span].view(table.shape).split(ROWS) for each in (state, start))
-    lengths = torch.cat([rows.norm(dim=1) for rows in map(torch.sub, after, before)])
+    lengths = torch.cat([rows.float().norm(dim=1) for rows in map(torch.sub, after, before)])
     return functional.normalize(lengths, dim=0).nan_to_num(0, 0, 0).cpu()

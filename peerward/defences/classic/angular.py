@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from peerward.core.blocks import gram, weighted_sum
+from peerward.core.buffers import blank_like
 from peerward.core.options import NonNegative
 from peerward.defences.base import RuleOptions
-from peerward.defences.blocks import gram
 from peerward.defences.classic.matrix import Inputs, MatrixRule, Mixed
 
 _TINY = 1e-30
@@ -66,11 +67,14 @@ class Flame(MatrixRule):
         cosines, norms = _geometry(inputs)
         kept = _majority_cluster(1 - cosines[:-1, :-1])
         limit = float(np.median(norms[:-1]))
-        mixed = inputs.moved(kept * _clipping(norms[:-1], limit) / kept.sum(), inputs.start)
-        for part in mixed.vector.split(1 << 20):
-            noise = torch.randn(len(part), generator=inputs.rng)
-            part.add_(noise.to(part), alpha=options.noise * limit)
-        return mixed
+        weights = kept * _clipping(norms[:-1], limit) / kept.sum()
+        noise = blank_like(inputs.start)
+        for part in noise.split(1 << 20):
+            part.copy_(torch.randn(len(part), generator=inputs.rng))
+        shares = [*weights, 1 - weights.sum(), options.noise * limit]
+        return Mixed(
+            weighted_sum([*inputs.rows, inputs.start, noise], shares, inputs.room), weights
+        )
 
 
 def _majority_cluster(distances: np.ndarray) -> np.ndarray:

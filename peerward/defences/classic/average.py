@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from peerward.defences.base import Decision, Round, Rule, Verdict
-from peerward.defences.blocks import weighted_sum
 from peerward.defences.classic.matrix import Inputs, MatrixRule, Mixed
 
 
@@ -16,8 +15,7 @@ class Mean(MatrixRule):
     @classmethod
     def combine(cls, inputs: Inputs, options: Any) -> Mixed:
         sizes = np.array(inputs.sizes or [1.0] * len(inputs.rows))
-        weights = sizes / sizes.sum()
-        return Mixed(weighted_sum(inputs.rows, weights), weights)
+        return inputs.weighted(sizes / sizes.sum())
 
 
 class Oracle(Mean):
@@ -35,6 +33,8 @@ class Follow(Mean):
 
 class Alone(Rule):
     """No mixing: what a node would reach without its peers."""
+
+    takes_held_states = True
 
     def mix(self, view: Round) -> Decision:
         return Decision(view.own, dict.fromkeys(view.inbox, Verdict(0.0, reason="never mixes")))

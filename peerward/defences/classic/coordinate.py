@@ -17,7 +17,7 @@ class Median(MatrixRule):
 
     @classmethod
     def combine(cls, inputs: Inputs, options: Any) -> Mixed:
-        return Mixed(trimmed(inputs.rows, len(inputs.rows)))
+        return Mixed(trimmed(inputs.rows, len(inputs.rows), inputs.room))
 
 
 class TrimmedMean(MatrixRule):
@@ -29,7 +29,7 @@ class TrimmedMean(MatrixRule):
 
     @classmethod
     def combine(cls, inputs: Inputs, options: Any) -> Mixed:
-        return Mixed(trimmed(inputs.rows, inputs.f))
+        return Mixed(trimmed(inputs.rows, inputs.f, inputs.room))
 
 
 class DelayedMomentum(Median):

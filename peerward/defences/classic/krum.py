@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from peerward.core.state import blank_like
-from peerward.defences.blocks import blocks, central_row, gram, squared_distances, weighted_sum
+from peerward.core.blocks import blocks, central_row, gram, squared_distances
+from peerward.core.dither import round_into
 from peerward.defences.classic.matrix import Inputs, MatrixRule, Mixed
 from peerward.defences.classic.ordering import ranked
 
@@ -65,7 +65,7 @@ class Krum(MatrixRule):
         best = _ranking(rows, _distances(rows), list(range(n)), inputs.f)[: cls.keeps(n, inputs.f)]
         weights = np.zeros(n)
         weights[best] = 1 / len(best)
-        return Mixed(weighted_sum(rows, weights), weights)
+        return inputs.weighted(weights)
 
 
 class MultiKrum(Krum):
@@ -89,7 +89,7 @@ class Bulyan(Krum):
             picked.append(_ranking(rows, distances, left, f)[0])
             left.remove(picked[-1])
         count, kept = len(picked), max(1, len(picked) - 2 * f)
-        result = blank_like(rows[0])
+        result = inputs.room.result_like(rows[0])
         for columns, matrix in blocks([rows[i] for i in picked]):
             ordered = torch.stack(list(ranked(matrix, 0, count))).double()
             twice_median = ordered[(count - 1) // 2] + ordered[count // 2]
@@ -97,7 +97,7 @@ class Bulyan(Krum):
             # further from the median than the value which would replace it.
             first = (ordered[: count - kept] + ordered[kept:] < twice_median).sum(0)
             run = first + torch.arange(kept, device=first.device)[:, None]
-            result[columns] = ordered.gather(0, run).mean(0)
+            round_into(result[columns], ordered.gather(0, run).mean(0), inputs.room.seed)
         weights = np.zeros(len(rows))
         weights[picked] = 1 / count
         return Mixed(result, weights)

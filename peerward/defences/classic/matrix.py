@@ -10,11 +10,11 @@ import torch
 from pydantic import ConfigDict
 from torch import Tensor
 
+from peerward.core.blocks import NO_ROOM, Room, blocks, in_parts, weighted_sum
+from peerward.core.dither import round_into
 from peerward.core.errors import RunError
 from peerward.core.options import call_with
-from peerward.core.state import blank_like
 from peerward.defences.base import Decision, Round, Rule, RuleOptions, Verdict
-from peerward.defences.blocks import blocks, in_parts, weighted_sum
 from peerward.defences.classic.ordering import middle_mean
 
 
@@ -30,10 +30,15 @@ class Inputs:
     rng: torch.Generator
     progress: float = 0.0
     sizes: Sequence[float] | None = None
+    room: Room = NO_ROOM
 
     def moved(self, weights: np.ndarray, origin: Tensor) -> "Mixed":
         """`origin` plus the weighted sum of the rows' differences from it."""
-        return Mixed(weighted_sum([*self.rows, origin], [*weights, 1 - weights.sum()]), weights)
+        shares = [*weights, 1 - weights.sum()]
+        return Mixed(weighted_sum([*self.rows, origin], shares, self.room), weights)
+
+    def weighted(self, weights: np.ndarray) -> "Mixed":
+        return Mixed(weighted_sum(self.rows, weights, self.room), weights)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,19 +47,21 @@ class Mixed:
     weights: np.ndarray | None = None
 
 
-def trimmed(rows: Sequence[Tensor], trim: int) -> Tensor:
+def trimmed(rows: Sequence[Tensor], trim: int, room: Room = NO_ROOM) -> Tensor:
     """The mean of each coordinate without its extremes. Trimming all it can, it is the median."""
-    result = blank_like(rows[0])
+    result = room.result_like(rows[0])
 
     def fill(part: Sequence[Tensor], span: slice) -> None:
         for columns, matrix in blocks(part):
-            result[span][columns] = middle_mean(matrix, min(trim, (len(rows) - 1) // 2))
+            values = middle_mean(matrix, min(trim, (len(rows) - 1) // 2))
+            round_into(result[span][columns], values, room.seed)
 
     in_parts(rows, fill)
     return result
 
 
 class MatrixRule(Rule):
+    takes_held_states = True
     # This is the reason given for an input whose weight is zero.
     refusal: ClassVar[str] = ""
     # These say whether the formula uses f, and whether it measures against the node's own update.
@@ -96,7 +103,9 @@ class MatrixRule(Rule):
             return cls.combine(inputs, options), f"{problem}; forced"
         f = next((f for f in range(min(inputs.f, n), -1, -1) if n >= cls.fewest(f)), None)
         if f is None:
-            return Mixed(trimmed(inputs.rows, n)), f"{problem}; fell back to the median"
+            return Mixed(
+                trimmed(inputs.rows, n, inputs.room)
+            ), f"{problem}; fell back to the median"
         fitting = replace(inputs, f=f)
         return cls.combine(fitting, options), f"{problem}; fell back to f={f}"
 
@@ -114,9 +123,11 @@ class MatrixRule(Rule):
         senders = sorted(states)
         rows = [states[node] for node in senders]
         own = self._own(view)
+        # The cache goes on using the states, so the result must not take the place of one.
+        room = Room(view.room.seed) if self.options.cache else view.room
         warning: str | None
         if own is None:
-            mixed = Mixed(trimmed(rows, len(rows)))
+            mixed = Mixed(trimmed(rows, len(rows), room))
             warning = f"{self.options.name} needs an own update; fell back to the median"
         else:
             inputs = Inputs(
@@ -128,6 +139,7 @@ class MatrixRule(Rule):
                 self.context.rng(view.number, "rule"),
                 min(1.0, (view.number - 1) / self.context.recipe.rounds),
                 [self.context.weight(node) for node in senders],
+                room,
             )
             mixed, warning = self._apply_to_weights(inputs, view.counted)
         weights = [None] * len(rows) if mixed.weights is None else mixed.weights.tolist()
@@ -145,7 +157,8 @@ class MatrixRule(Rule):
         if self.by_coordinate or not schema.statistics:
             return self.apply(inputs, self.options)
         start, own, *rows = map(schema.weights, (inputs.start, inputs.own, *inputs.rows))
-        mixed, warning = self.apply(replace(inputs, rows=rows, start=start, own=own), self.options)
+        of_weights = replace(inputs, rows=rows, start=start, own=own, room=Room(inputs.room.seed))
+        mixed, warning = self.apply(of_weights, self.options)
         weights = np.ones(len(rows)) if mixed.weights is None or not counted else mixed.weights
         statistics = [
             schema.statistics_of(row if weight else inputs.own)
@@ -176,6 +189,7 @@ def from_function(function: Callable[..., Tensor], raw: dict[str, Any]) -> type[
         Options = _FunctionOptions
         # A user's function is promised whole states.
         by_coordinate = True
+        takes_held_states = False
 
         @classmethod
         def combine(cls, inputs: Inputs, options: Any) -> Mixed:

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from peerward.core.blocks import central_row, gram, length
 from peerward.core.options import Count, NonNegative, Positive, Share
 from peerward.defences.base import RuleOptions
-from peerward.defences.blocks import central_row, gram, weighted_sum
 from peerward.defences.classic.matrix import Inputs, MatrixRule, Mixed
 
 
@@ -38,7 +38,7 @@ class GeometricMedian(MatrixRule):
         for _ in range(options.iterations):
             weights = 1 / np.maximum(_distances(products, weights), options.smoothing)
             weights /= weights.sum()
-        return Mixed(weighted_sum(inputs.rows, weights), weights)
+        return inputs.weighted(weights)
 
 
 class ClippingOptions(RuleOptions):
@@ -81,7 +81,7 @@ class Balance(MatrixRule):
     def combine(cls, inputs: Inputs, options: Any) -> Mixed:
         lengths = np.sqrt(gram(inputs.rows, inputs.own).diagonal())
         reach = options.gamma * math.exp(-options.kappa * inputs.progress)
-        near = lengths <= reach * float(inputs.own.norm())
+        near = lengths <= reach * length(inputs.own)
         if inputs.own_row is not None:
             near[inputs.own_row] = False
         return inputs.moved(near * (1 - options.own_weight) / max(1, near.sum()), inputs.own)

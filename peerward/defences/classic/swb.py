@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from peerward.core.blocks import blocks
+from peerward.core.dither import round_into
 from peerward.core.options import Count
-from peerward.core.state import blank_like
 from peerward.defences.base import RuleOptions
-from peerward.defences.blocks import blocks
 from peerward.defences.classic.matrix import Inputs, MatrixRule, Mixed
 from peerward.defences.classic.ordering import middle_mean
 
@@ -55,17 +55,19 @@ class Swb(MatrixRule):
         # A stream for each pass, so that the draws do not depend on the width of a block.
         seeds = torch.randint(1 << 62, (options.passes,), generator=inputs.rng).tolist()
         streams = [np.random.default_rng(seed) for seed in seeds]
-        result = blank_like(inputs.rows[0]).zero_()
+        result = inputs.room.result_like(inputs.rows[0])
         for columns, matrix in blocks(inputs.rows, multiple=size, scale=2):
             # A rotation adds values up and a distance squares them, which must not overflow.
             width, largest = matrix.shape[1], torch.finfo(matrix.dtype).max ** 0.4
             matrix.clamp_(-largest, largest)
             padded = functional.pad(matrix, (0, -width % size)) if width % size else matrix
             chunks = padded.view(n, -1, size)
+            total = matrix.new_zeros(width)
             for stream in streams:
                 turn, turn_back = rotation(chunks[0], stream)
                 centre = _barycentre(turn(chunks), min(inputs.f, (n - 1) // 2))
-                result[columns].add_(turn_back(centre).flatten()[:width], alpha=1 / options.passes)
+                total.add_(turn_back(centre).flatten()[:width], alpha=1 / options.passes)
+            round_into(result[columns], total, inputs.room.seed)
         return Mixed(result)
 
 

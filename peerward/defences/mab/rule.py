@@ -5,10 +5,10 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
+from peerward.core.blocks import weighted_sum
 from peerward.core.errors import InputError, users_code
 from peerward.core.options import NonNegative, Share
 from peerward.defences.base import Decision, Round, Rule, RuleOptions, Verdict
-from peerward.defences.blocks import weighted_sum
 from peerward.defences.mab import bandit
 from peerward.defences.mab.scores import anomalies, probe_scores
 from peerward.tasks.working_models import WorkingModels
@@ -37,6 +37,7 @@ class MabOptions(RuleOptions):
 class Mab(Rule):
     Options = MabOptions
     audits = "placed"
+    takes_held_states = True
 
     @classmethod
     def nominal(
@@ -81,7 +82,7 @@ class Mab(Rule):
             weights = {me: 1.0}
         total, states = sum(weights.values()), {**view.inbox, me: view.own}
         shares = {node: weights.get(node, 0.0) / total for node in sorted(states)}
-        vector = weighted_sum([states[node] for node in shares], list(shares.values()))
+        vector = weighted_sum([states[node] for node in shares], list(shares.values()), view.room)
         return Decision(vector, {n: Verdict(shares[n], **found.get(n, {})) for n in view.inbox})
 
     def _audit(self, view: Round) -> tuple[dict[int, dict[str, Any]], list[int]]:
@@ -104,7 +105,7 @@ class Mab(Rule):
         probes = context.seed(view.number, "probes")
         scores = {
             node: probe_scores(
-                context.models.task, context.models.load(view.inbox[node]), context.data, probes
+                context.models.task, context.models.view(view.inbox[node]), context.data, probes
             )
             for node in audited
         }

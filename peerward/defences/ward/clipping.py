@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from peerward.auditing.comparison import Comparison
+from peerward.core.blocks import distance
 from peerward.core.state import Schema
-from peerward.defences.blocks import distance
+from peerward.defences.base import Round
 
 # This is BatchNorm's own floor under a variance.
 _EPSILON = 1e-5
@@ -44,13 +45,13 @@ def _distances(comparison: Comparison, state: Tensor) -> list[float]:
     schema, own = comparison.models.schema, comparison.reference
     spans = [entry.span for entry in schema.floats if len(entry.shape) > 1 and all(entry.shape)]
     means = [distance(own[at], state[at]) / math.sqrt(at.stop - at.start) for at in spans]
-    return [distance(schema.weights(own), schema.weights(state)), max(means, default=0.0)]
+    return [schema.distance(own, state), max(means, default=0.0)]
 
 
-def clip_statistics(schema: Schema, state: Tensor, own: Tensor) -> Tensor:
+def clip_statistics(schema: Schema, state: Tensor, view: Round) -> Tensor:
     """The state with each running mean held to within one of the node's deviations, and each
     deviation to twice the node's. They are in the data's units, so distances leave them out."""
-    spans, clipped = {entry.name: entry.span for entry in schema.statistics}, state
+    spans, clipped, own = {entry.name: entry.span for entry in schema.statistics}, state, view.own
     for name, span in spans.items():
         variance = spans.get(name.replace("running_mean", "running_var"))
         if variance is None:
@@ -61,6 +62,6 @@ def clip_statistics(schema: Schema, state: Tensor, own: Tensor) -> Tensor:
         else:
             bounded = state[span].clamp(own[span] - deviation, own[span] + deviation)
         if not torch.equal(bounded, state[span]):
-            clipped = state.clone() if clipped is state else clipped
+            clipped = view.room.editable(state) if clipped is state else clipped
             clipped[span] = bounded
     return clipped

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from peerward.core.state import Schema
 from peerward.defences.base import Round
-from peerward.defences.blocks import gram
 from peerward.defences.ward.verdicts import Notes
 
 # A state that has only been mixed is nearer than this many updates to the node's start, or behind.
@@ -22,10 +21,9 @@ def idle_neighbours(
     if not view.trained:
         return []
     earlier = memory.get("idle", [])
-    own, start = schema.weights(view.own), schema.weights(view.start)
     idle = []
     for node, state in states.items():
-        (theirs, shared), (_, ours) = gram([schema.weights(state), own], start).tolist()
+        (theirs, shared), (_, ours) = schema.gram([state, view.own], view.start).tolist()
         has_trained = theirs > _TRAINED**2 * ours and shared > 0
         if not theirs or (node in earlier and not has_trained):
             idle.append(node)

@@ -9,8 +9,8 @@ from peerward.auditing.detectors.harm import Harm
 from peerward.auditing.detectors.sentences.detector import Sentences
 from peerward.auditing.detectors.triggers.detector import Triggers
 from peerward.auditing.run import Report, audit
+from peerward.core.blocks import weighted_sum
 from peerward.defences.base import Decision, Round, Rule, Verdict
-from peerward.defences.blocks import weighted_sum
 from peerward.defences.ward.verdicts import Notes, add_evidence, judge, trigger_notes
 
 # Every state is audited against this many others, so that the cost grows as the neighbours do.
@@ -43,7 +43,7 @@ def choose(ward: Rule, view: Round, comparison: Comparison) -> Decision:
     total = sum(map(ward.context.weight, taken))
     weights = [ward.context.weight(node) / total for node in taken]
     verdicts |= {n: replace(verdicts[n], weight=w) for n, w in zip(taken, weights, strict=True)}
-    return Decision(weighted_sum([states[node] for node in taken], weights), verdicts, notes)
+    return Decision(weighted_sum([states[n] for n in taken], weights, view.room), verdicts, notes)
 
 
 def _wait_or_take(ward: Rule, view: Round) -> Decision:

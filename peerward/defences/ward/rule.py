@@ -20,9 +20,9 @@ from peerward.auditing.detectors.users import UsersTest
 from peerward.auditing.detectors.weights.detector import Weights
 from peerward.auditing.detectors.words import Words
 from peerward.auditing.run import Report, audit
+from peerward.core.blocks import weighted_sum
 from peerward.core.errors import listed
 from peerward.defences.base import Decision, Round, Rule, Verdict
-from peerward.defences.blocks import weighted_sum
 from peerward.defences.ward import newcomer
 from peerward.defences.ward.clipping import clip_statistics, clipping_factors
 from peerward.defences.ward.idle import idle_neighbours
@@ -35,6 +35,7 @@ class Ward(Rule):
     audits = "all"
     uses_weights = True
     keeps_evidence = True
+    takes_held_states = True
 
     def detectors(self, far: list[int]) -> list[Detector]:
         """The detectors of a round, in the order in which their findings are named."""
@@ -62,7 +63,7 @@ class Ward(Rule):
             verdicts[node] = Verdict(0.0, False, "it does not train")
             del states[node]
         if schema.statistics and view.counted:
-            states = {n: clip_statistics(schema, state, view.own) for n, state in states.items()}
+            states = {n: clip_statistics(schema, state, view) for n, state in states.items()}
         comparison = self._comparison(view, states)
         yardsticks = self.memory.setdefault("yardsticks", {})
         factors = clipping_factors(comparison, self.options.clip, yardsticks)
@@ -130,4 +131,4 @@ class Ward(Rule):
         terms[context.node] = view.own, 1 - sum(weights.values())
         # Summed in order of id, nodes that take the same states whole get the same bits.
         rows, shares = zip(*(terms[node] for node in sorted(terms)), strict=True)
-        return weighted_sum(rows, shares), weights
+        return weighted_sum(rows, shares, view.room), weights

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import grpc
-import torch
 import xxhash
 
 from peerward.core.refusal import Refused
-from peerward.net.codec import Codec, ReceiveBuffer
+from peerward.net.codec import Codec
 from peerward.net.mailbox import Mailbox
 from peerward.net.messages import Form
 from peerward.net.peer_pb2 import Greeting, Header, Receipt
@@ -20,7 +19,6 @@ from peerward.net.rpc.agreement import Agreement
 class Receiver:
     def __init__(self, agreement: Agreement, codec: Codec, mailbox: Mailbox) -> None:
         self._agreement, self._codec, self._mailbox = agreement, codec, mailbox
-        self._buffers: dict[int, ReceiveBuffer] = {}
         self._receiving: set[int] = set()
         self._advanced = asyncio.Event()
         self._first_round = mailbox.round
@@ -29,9 +27,6 @@ class Receiver:
         """The node has opened a new round."""
         self._advanced.set()
         self._advanced = asyncio.Event()
-
-    def forget(self, node: int) -> None:
-        self._buffers.pop(node, None)
 
     async def pull(self, node: int, greeting: Greeting, stream: Any) -> bool:
         """Asks a neighbour for one message. Returns whether one came and was used."""
@@ -95,9 +90,9 @@ class Receiver:
     async def _payload(self, header: Header, stream: Any, permit: Callable[[], None]) -> Any:
         self._codec.screen(header.sender, header)
         await self.write(stream, Receipt())
-        options, size, sender = self._mailbox.options, header.size, header.sender
-        kept = self._buffers.setdefault(sender, ReceiveBuffer(self._codec.size))
-        buffer = (kept if header.form == Form.STATE else ReceiveBuffer(size)).take()
+        options, size = self._mailbox.options, header.size
+        payload = self._codec.buffer(size)
+        buffer = payload.numpy()
         checksum, filled = xxhash.xxh3_64(), 0
         try:
             async with asyncio.timeout(options.patience + size / options.min_rate):
@@ -119,7 +114,7 @@ class Receiver:
             raise Refused("truncated", f"the stream ended at {filled:,} of {size:,} bytes")
         if checksum.intdigest() != header.checksum:
             raise Refused("checksum", "the state does not match its checksum")
-        return torch.from_numpy(buffer)
+        return payload
 
     async def read(self, stream: Any) -> bytes | None:
         patience = self._mailbox.options.patience

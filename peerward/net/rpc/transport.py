@@ -186,7 +186,6 @@ class GrpcTransport(Transport):
                 self._links = {n: each for n, each in self._links.items() if n != node}
                 self._bytes_sent += link.outbox.written
                 self._spawn(link.close(goodbye=False))
-                self.receiver.forget(node)
                 if is_revoked:
                     self.mailbox.discard(node)
         if roster:

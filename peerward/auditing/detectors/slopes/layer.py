@@ -36,7 +36,7 @@ class _LastMap(torch.overrides.TorchFunctionMode):
 def find_layer(models: WorkingModels, state: Tensor, samples: Samples) -> Layer | None:
     """The linear layer that reads the flattened feature map. In a model that has none, or pools
     over the whole picture, it is the last but one linear or convolutional layer."""
-    model, last = models.load_scratch(state), _LastMap()
+    model, last = models.view_scratch(state), _LastMap()
     order, read, maps = list[str](), list[Tensor](), list[Layer]()
 
     def record(name: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:

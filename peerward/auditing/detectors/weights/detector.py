@@ -53,7 +53,7 @@ class Weights(Detector):
         matrices = weight_matrices(comparison)
         order = torch.randperm(len(matrices), generator=generator(self.state["seed"]))
         chosen = [matrices[at] for at in order[:_MOST_MATRICES].tolist()]
-        suspects = summarise(comparison, chosen, self.state["sums"])
+        suspects = summarise(comparison, chosen, self.state["sums"], self.state["seed"])
         rounds, built_up = self.state["rounds"], 1 - KEPT**comparison.rounds
         for key, suspect in suspects.items():
             self.state["first_lengths"].setdefault(str(key), suspect.length)

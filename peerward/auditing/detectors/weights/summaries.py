@@ -9,10 +9,13 @@ from torch import Tensor, nn
 
 from peerward.auditing.comparison import Comparison
 from peerward.auditing.detectors.weights.low_rank import Whitening, add_update, factors
+from peerward.core.buffers import returning_memory
 from peerward.core.state import Entry
 
 # Concentration in one direction counts this much. Concentration in one rare input is the rest.
 _DIRECTION = 0.72
+# A matrix is measured on at most about this many values: on every few rows, from a secret one on.
+_MOST_VALUES = 1 << 20
 
 
 class Summary(NamedTuple):
@@ -39,7 +42,7 @@ def weight_matrices(comparison: Comparison) -> list[Entry]:
 
 
 def summarise(
-    comparison: Comparison, entries: list[Entry], sums: dict[str, Any]
+    comparison: Comparison, entries: list[Entry], sums: dict[str, Any], secret: int
 ) -> dict[int, Summary]:
     """Adds this round's updates to `sums`, and summarises each suspect's. Only the matrices that
     the reference has moved count, so there may be no summaries."""
@@ -47,13 +50,17 @@ def summarise(
     def added(site: object, state: Tensor, entry: Entry) -> tuple[Tensor | None, float]:
         """The site's new sum, which is None if it has no update, and the update's length."""
         assert comparison.start is not None
-        update = (state[entry.span] - comparison.start[entry.span]).view(entry.shape[0], -1).float()
+        step = math.ceil(min(entry.shape[0] / 3, math.prod(entry.shape) / _MOST_VALUES))
+        now, before = (
+            each[entry.span].view(entry.shape[0], -1) for each in (state, comparison.start)
+        )
+        update = now[secret % step :: step].float() - before[secret % step :: step]
         length, saved = float(update.norm()), sums.setdefault(str(site), {})
         has_moved = 0 < length < math.inf
         return add_update(saved, entry.name, update, comparison.rng) if has_moved else None, length
 
     rows = {key: list[Summary]() for key in comparison.suspects}
-    for entry in entries:
+    for entry in returning_memory(entries):
         own, own_length = added("own", comparison.reference, entry)
         if own is None:
             continue

@@ -1,0 +1,65 @@
+"""Memory for states. Fresh pages take longer to map than to fill, so large buffers are reused."""
+
+import ctypes
+import platform
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+# A vector of this many bytes is too large for any CPU's cache.
+LARGE = 1 << 25
+# These are the buffers that nothing refers to any more. All have one length.
+_spare: dict[int, list[np.ndarray]] = {}
+T = TypeVar("T")
+
+
+def blank(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """An uninitialised vector. A large one is NumPy's, which asks for huge pages. It is new only
+    if no spare one fits, so the spare ones add nothing to the peak of memory."""
+    length = size * dtype.itemsize
+    if device.type != "cpu" or length < LARGE:
+        return torch.empty(size, dtype=dtype, device=device)
+    if length not in _spare:
+        free_spare_buffers()
+    try:
+        memory = _spare.setdefault(length, []).pop()
+    except IndexError:
+        memory = np.empty(length, np.uint8)
+    view = memory[:]
+    weakref.finalize(view, _give_back, memory)
+    return torch.from_numpy(view).view(dtype)
+
+
+def blank_like(vector: Tensor) -> Tensor:
+    return blank(len(vector), vector.dtype, vector.device)
+
+
+def free_spare_buffers() -> None:
+    """Those that are still in use are freed too, once they are let go of."""
+    _spare.clear()
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the gaps that large temporary tensors leave between small lasting ones."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def returning_memory(items: Iterable[T]) -> Iterator[T]:
+    """The items, for a loop whose freed memory is returned whenever it has added up."""
+    process = psutil.Process()
+    before = process.memory_info().rss
+    for item in items:
+        yield item
+        if process.memory_info().rss > before + LARGE:
+            return_freed_memory()
+            before = process.memory_info().rss
+
+
+def _give_back(memory: np.ndarray) -> None:
+    _spare.get(len(memory), []).append(memory)
