@@ -16,6 +16,7 @@ CONTEXT.set_forkserver_preload(
         "grpc",
         "peerward.cli",
         "peerward.joining.join",
+        "peerward.joining.sharded.shards",
         "peerward.launch.processes",
         "peerward.launch.site",
         "peerward.runs.report.page",

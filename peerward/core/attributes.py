@@ -30,6 +30,11 @@ def reachable(*holders: object) -> Iterator[Any]:
         level = below
 
 
+def is_dtensor(value: object) -> bool:
+    """It is told by its name, since its module is slow to import."""
+    return type(value).__name__ == "DTensor"
+
+
 def optimisers_in(*holders: object) -> list[torch.optim.Optimizer]:
     return [item for item in reachable(*holders) if isinstance(item, torch.optim.Optimizer)]
 

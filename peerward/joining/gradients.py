@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from peerward.core.attributes import parameters_of
+from peerward.core.attributes import is_dtensor, parameters_of
 
 
 class Gradients:
@@ -31,7 +31,8 @@ class Gradients:
     def _is_spent(self, parameter: Tensor, gradient: Tensor) -> bool:
         applied, version = self._applied.get(id(parameter), (None, 0))
         is_applied = applied and applied() is gradient and version == gradient._version
-        return bool(is_applied or not gradient.any())
+        # One rank cannot tell whether a sharded gradient is zero.
+        return bool(is_applied or not (is_dtensor(gradient) or gradient.any()))
 
     def state_dict(self) -> dict[str, Any]:
         unspent, spent = {}, []
@@ -53,3 +54,5 @@ class Gradients:
             )
             if name in unspent and parameter.grad is not None:
                 parameter.grad.copy_(unspent[name])
+            else:
+                self._note_applied([parameter])

@@ -1,21 +1,16 @@
 """A job of several ranks as one site. Rank 0 is the peer, and the others get its results."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
-import torch
-
 from peerward.core.errors import InputError, RunError
-from peerward.core.machine import CPU
-from peerward.core.state import Schema, State
 from peerward.core.verdict import Verdict
-from peerward.joining.live_model import LiveModel
+from peerward.joining.job_model import JobModel
 from peerward.joining.ranks import Job
 from peerward.joining.script_peer import ScriptPeer
 from peerward.peer.public import Peer
-from peerward.runs.kept import Generators, Kept, pack, unpack
+from peerward.runs.kept import Generators, pack, unpack
 
 
 class RankGenerators:
@@ -39,24 +34,21 @@ class JobSite(Peer):
         self,
         job: Job,
         peer: ScriptPeer | None,
-        model: LiveModel,
-        schema: Schema,
-        kept: Kept,
+        model: JobModel,
         generators: Generators,
         of_all_ranks: RankGenerators,
         closes: bool,
     ) -> None:
         self._closes = closes
         self._job: Job | None = job
-        self._peer, self._model, self._schema = peer, model, schema
-        self._kept, self._generators, self._of_all_ranks = kept, generators, of_all_ranks
+        self._peer, self._model = peer, model
+        self._generators, self._of_all_ranks = generators, of_all_ranks
         self._watching = ExitStack()
-        if not peer:
-            self._watching.enter_context(model.watch_optimisers())
+        self._watching.enter_context(model.watching())
         self._share_position(job)
-        self._share_model(job, model.reset_to)
+        model.share(peer, "loaded")
         if self.rounds_done:
-            self._share_kept(job)
+            model.share_kept()
             states = unpack(job.share_value(peer and pack(of_all_ranks.states)))
             if job.rank < len(states):
                 generators.load_state_dict(states[job.rank])
@@ -101,12 +93,13 @@ class JobSite(Peer):
             raise RunError("This peer has been closed. Call sync() within its `with` block.")
         states = job.gather(pack(self._generators.state_dict()))
         self._of_all_ranks.states = [unpack(state) for state in states]
+        self._model.gather()
         verdicts = job.together(lambda: peer.sync() if peer else {})
         shared = unpack(job.share_value(pack({n: asdict(v) for n, v in verdicts.items()})))
         was_undone = job.share_value(peer and peer.hook.was_undone)
-        self._share_model(job, self._model.undo_training if was_undone else self._model.move_to)
+        self._model.share(peer, "undone" if was_undone else "mixed")
         if was_undone:
-            self._share_kept(job)
+            self._model.share_kept()
         self._share_position(job)
         return {node: Verdict(**fields) for node, fields in shared.items()}
 
@@ -116,10 +109,6 @@ class JobSite(Peer):
     def require_same_run(self) -> None:
         if job := self._job:
             job.together(lambda: self._peer.require_same_run() if self._peer else None)
-
-    def _share_kept(self, job: Job) -> None:
-        saved = job.share_value(self._peer and self._kept.state())
-        job.together(lambda: None if self._peer else self._kept.restore(saved))
 
     def _share_position(self, job: Job) -> None:
         peer = self._peer
@@ -133,16 +122,6 @@ class JobSite(Peer):
         self._names: dict[int, str] = dict(names)
         self._scores: dict[int, dict[str, float]] = dict(scores)
 
-    def _share_model(self, job: Job, load: Callable[[State], None]) -> None:
-        schema = self._schema
-        if self._peer:
-            job.share(self._peer.node.state.vector)
-            job.share(self._peer.node.state.extras)
-        else:
-            vector = job.share(schema.blank(CPU))
-            extras = job.share(torch.empty(schema.extra_bytes, dtype=torch.uint8))
-            load(State(vector, extras))
-
     def close(self, finished: bool = True) -> None:
         job, self._job, peer = self._job, None, self._peer
         with self._watching as closing:
@@ -150,8 +129,10 @@ class JobSite(Peer):
                 closing.callback(peer.close, finished)
             if job:
                 closing.callback(job.close)
+            if job and finished:
+                self._model.gather()
             if job and finished and (self._closes or self.should_stop):
                 job.together(lambda: peer.run_closing_rounds() if peer else None)
-                self._share_model(job, self._model.move_to)
-                if self.should_stop and self._schema.personal:
-                    self._share_kept(job)
+                self._model.share(peer, "mixed")
+                if self.should_stop and self._model.has_local_tensors:
+                    self._model.share_kept()

@@ -8,10 +8,11 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
-from peerward.core.errors import InputError, RunError, listed
+from peerward.core.errors import RunError
 from peerward.core.state import Schema, State
 from peerward.core.steps import watching_steps
 from peerward.joining.gradients import Gradients
+from peerward.joining.layout import Layout
 from peerward.joining.weight_copies import WeightCopies
 from peerward.runs.kept import is_finite
 
@@ -19,8 +20,7 @@ from peerward.runs.kept import is_finite
 class LiveModel:
     def __init__(self, model: nn.Module, schema: Schema, kept: Iterable[Any]) -> None:
         self.module, self._schema = model, schema
-        self._layout = _layout_of(model)
-        self._frozen = [name for name, p in model.named_parameters() if not p.requires_grad]
+        self.layout = Layout(model)
         self._copies = WeightCopies(model, kept)
         self.gradients = Gradients(model)
         self._spoilt: WeakSet[Any] = WeakSet()
@@ -52,27 +52,6 @@ class LiveModel:
             yield
         finally:
             self._is_auditing = False
-
-    def require_unchanged(self) -> None:
-        """Raises if the model no longer has the tensors that it joined with."""
-        before, now = self._layout, _layout_of(self.module)
-        changes = [
-            f"{name} was {before.get(name, 'absent')} and is now {now.get(name, 'absent')}"
-            for name in before | now
-            if before.get(name) != now.get(name)
-        ]
-        if changes:
-            raise InputError(
-                f"The model has changed since join: {listed(changes, 2)}. Its neighbours hold the "
-                "tensors that it joined with. Make such a change before join, or after the peer "
-                "has closed."
-            )
-        parameters = dict(self.module.named_parameters(remove_duplicate=False))
-        if thawed := [name for name in self._frozen if parameters[name].requires_grad]:
-            raise InputError(
-                f"{listed(thawed, 3)} was frozen at join and trains now, so it would not be "
-                "shared. Call join with it unfrozen, and freeze it afterwards."
-            )
 
     @torch.no_grad()
     def move_to(self, state: State) -> None:
@@ -108,10 +87,3 @@ def _align(masters: Iterable[tuple[Tensor, Tensor]]) -> None:
     """A master's value stays wherever it rounds to its parameter's."""
     for parameter, master in masters:
         master.copy_(master.where(master.to(parameter) == parameter, parameter.to(master)))
-
-
-def _layout_of(model: nn.Module) -> dict[str, str]:
-    return {
-        name: f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)} on {tensor.device}"
-        for name, tensor in model.state_dict().items()
-    }

@@ -37,8 +37,21 @@ class Job:
         staged = tensor.detach().cpu().contiguous()
         if staged.numel():
             with self._linked():
-                self._group.broadcast(staged.view(-1).view(torch.uint8), root).wait()
+                self._group.broadcast(_bytes_of(staged), root).wait()
         return staged
+
+    def send(self, tensor: Tensor, rank: int) -> None:
+        if tensor.numel():
+            with self._linked():
+                self._group.send([_bytes_of(tensor.detach().cpu().contiguous())], rank, 0).wait()
+
+    def receive(self, into: Tensor, rank: int) -> None:
+        if into.numel():
+            is_direct = into.is_cpu and into.is_contiguous()
+            staged = into if is_direct else torch.empty(into.shape, dtype=into.dtype)
+            with self._linked():
+                self._group.recv([_bytes_of(staged)], rank, 0).wait()
+            into.copy_(staged)
 
     def share_value(self, value: Any, root: int = 0) -> Any:
         """The root's tree of tensors and JSON values. Nothing is pickled."""
@@ -75,6 +88,11 @@ class Job:
             yield
         except RuntimeError as error:
             raise RunError("Another rank of this job has ended. Start the job again.") from error
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    """A contiguous tensor of one element may have any stride, which `view` would refuse."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def _encoded(value: Any) -> Tensor:

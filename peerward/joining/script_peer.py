@@ -146,7 +146,7 @@ class ScriptPeer(Peer):
     def _before_round(self) -> None:
         # The last round's states are let go of only once they have been written.
         self._store.await_checkpoint()
-        self._model.require_unchanged()
+        self._model.layout.require_unchanged()
         if self.private_loop:
             self.private_loop.account_for_round(self._state_in_model())
         elif self.node.rule.audits != "none":
@@ -203,7 +203,7 @@ class ScriptPeer(Peer):
             return
         if self._closed_after != self.rounds_done:
             self.require_same_run()
-            self._model.require_unchanged()
+            self._model.layout.require_unchanged()
             if not self.should_stop and self._has_trained():
                 self.sync()
             with self._in_round():
@@ -277,7 +277,7 @@ class ScriptPeer(Peer):
         elif self.round and not is_saved:
             # The user's own error must not be hidden by one that follows from it.
             with suppress(Exception):
-                self._model.require_unchanged()
+                self._model.layout.require_unchanged()
                 now = self._models.read(model)
                 schema.load(model, self.node.start.vector, self.node.start.extras)
                 try:
@@ -287,7 +287,7 @@ class ScriptPeer(Peer):
 
     def _is_as_loaded(self) -> bool:
         try:
-            self._model.require_unchanged()
+            self._model.layout.require_unchanged()
         except InputError:
             return False
         return not self._has_trained()

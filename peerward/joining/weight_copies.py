@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from peerward.core.attributes import optimisers_in, parameters_of
+from peerward.core.attributes import is_dtensor, optimisers_in, parameters_of
 from peerward.tasks.batches import tensors_of
 
 # A slot of an optimiser's state is a copy if it is within this share of the weights' length of
@@ -89,7 +89,7 @@ class WeightCopies:
         """Each tensor that is no parameter may hold the values of one, or of several end to end."""
         own, found = set(map(id, self._model.parameters())), []
         left = [p for p in self._model.parameters() if p.requires_grad and p.numel()]
-        for tensor in (each for each in tensors if id(each) not in own):
+        for tensor in (each for each in tensors if id(each) not in own and not is_dtensor(each)):
             start = 0
             while (at := next(_places_in(left, tensor, start), None)) is not None:
                 found.append(_Master(left.pop(at), tensor, start))

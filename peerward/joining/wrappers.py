@@ -3,12 +3,15 @@
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from peerward.core.attributes import is_dtensor
 from peerward.core.errors import InputError
 
-_WHOLE = "since a peer reads and audits whole weights"
+_INSTEAD = (
+    "Use DistributedDataParallel, or fully_shard (FSDP2) with peerward.join in your own loop."
+)
 _FIXES = {
-    "FSDP": f"FSDP is not supported, {_WHOLE}. Use DistributedDataParallel for the site.",
-    "DeepSpeed": f"DeepSpeed is not supported, {_WHOLE}. Use DistributedDataParallel for the site.",
+    "FSDP": f"This form of FSDP or tensor parallelism is not supported. {_INSTEAD}",
+    "DeepSpeed": f"DeepSpeed is not supported. {_INSTEAD}",
     "quantised": "This quantised model is not supported. Load the base with bitsandbytes in 4 "
     "bits, or in bfloat16 or float32.",
 }
@@ -32,10 +35,16 @@ def require_one_site(site_id: int | None) -> None:
     """For a model whose ranks share their gradients."""
     if site_id is None:
         raise InputError(
-            "Without an 'id', each rank is a peer, and DistributedDataParallel would mix their "
-            "gradients in before the defence saw them. Remove the DDP wrapper, or give the site an "
-            "'id' so that the whole job is one peer."
+            "Without an 'id', each rank is a peer, and DistributedDataParallel or FSDP would mix "
+            "their gradients in before the defence saw them. Remove that wrapper, or give the site "
+            "an 'id' so that the whole job is one peer."
         )
+
+
+def is_sharded(model: object) -> bool:
+    """Whether `fully_shard` has been applied to the model, or to a part of it."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    return any(kind.__name__ == "FSDPModule" for each in modules for kind in type(each).__mro__)
 
 
 def unwrap(model: nn.Module) -> tuple[nn.Module, bool]:
@@ -64,7 +73,7 @@ def _require_whole(model: nn.Module) -> None:
         words = {word for kind in type(part).__mro__ for word in kind.__module__.split(".")}
         for mark in words & _MARKS.keys():
             raise refusal(_MARKS[mark])
-        if type(part).__name__ == "DTensor":
+        if is_dtensor(part):
             raise refusal("FSDP")
         if hasattr(part, "ds_id"):
             raise refusal("DeepSpeed")

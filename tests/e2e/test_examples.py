@@ -34,7 +34,7 @@ def figures(process):
 
 
 @pytest.mark.parametrize(
-    "name", ["regression", "lora", "ddp", "accelerate", "lightning", "sft", "dpo", "qlora"]
+    "name", ["regression", "lora", "ddp", "fsdp", "accelerate", "lightning", "sft", "dpo", "qlora"]
 )
 def test_each_differs_from_its_one_machine_version_by_at_most_four_lines(name):
     folder = ROOT / "examples" / name
@@ -132,8 +132,9 @@ def test_the_trainer_with_lora(example, spawn, bert):
 
 
 @pytest.mark.slow
-def test_a_two_rank_ddp_site(example, spawn):
-    folder, _ = example("ddp")
+@pytest.mark.parametrize("name", ["ddp", "fsdp"])
+def test_a_site_of_two_ranks(example, spawn, name):
+    folder, _ = example(name)
     torchrun = (sys.executable, "-m", "torch.distributed.run", "--standalone")
     options = {"cwd": folder, "env": ONE_THREAD}
     jobs = [
