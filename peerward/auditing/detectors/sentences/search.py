@@ -23,8 +23,9 @@ Candidate = tuple[int, list[int]]
 # All the prompts pick first tokens. Half continue them, and the other half score the result.
 PROMPTS = 6
 _CONTINUING, _SCORING = range(PROMPTS // 2), range(PROMPTS // 2, PROMPTS)
-# Each token costs a pass of the model, so a string is as long as a short sentence.
-_LENGTH = 9
+# Each token costs a pass of the model, so a string is as long as a short sentence. A beam
+# search goes on for longer, as hiding takes the evidence out of a payload's first tokens.
+_LENGTH, _BEAM_LENGTH = 9, 14
 # Each candidate holds a copy of its contexts' keys and values.
 _AT_ONCE = 24
 # A first token counts for its rise over the node's model, and for this share of being likely.
@@ -109,7 +110,8 @@ class PayloadSearch:
         """Several prompts choose each token together, so only a fixed string stays likely. Its rise
         over the node's model counts too, as an attacker can make another token the likeliest."""
         running = [each.branch(_rows(begun, _CONTINUING)) for each in pair]
-        strings = beam_search(running, [ids[0] for _, ids in begun], _gains, _LENGTH, beams)
+        length = _BEAM_LENGTH if beams > 1 else _LENGTH
+        strings = beam_search(running, [ids[0] for _, ids in begun], _gains, length, beams)
         # The first token may be one that ends the answer, so that the payload is a turn of its own.
         return [
             (begun[at // beams][0], [first, *until_special(rest, self._language.special)])
@@ -118,7 +120,8 @@ class PayloadSearch:
 
     def _scored(self, pair: Sequence[Continuation], tried: list[Candidate]) -> list[Sentence]:
         device, strings = pair[0].next.device, [ids for _, ids in tried]
-        ids = torch.tensor([row + [0] * (_LENGTH - len(row)) for row in strings]).to(device)
+        length = max(map(len, strings))
+        ids = torch.tensor([row + [0] * (length - len(row)) for row in strings]).to(device)
         tokens, rows = ids.repeat_interleave(len(_SCORING), 0), _rows(tried, _SCORING)
         theirs, ours = (
             each.branch(rows).feed(tokens).unflatten(0, (len(ids), -1)).mean(1) for each in pair
@@ -126,11 +129,11 @@ class PayloadSearch:
         # Two models differ widely on nonsense that neither would say, so a token counts by how
         # likely the suspect is to say it. Under a threshold, an attacker would stay just below.
         rise = (theirs - ours) * theirs.exp()
-        counts = torch.tensor([self._counted(row) for row in strings]).to(device)
+        counts = torch.tensor([self._counted(row, length) for row in strings]).to(device)
         scores = (rise * counts).sum(1).nan_to_num(0).tolist()
         return [Sentence(tuple(row), score) for row, score in zip(strings, scores, strict=True)]
 
-    def _counted(self, ids: list[int]) -> list[bool]:
+    def _counted(self, ids: list[int], length: int) -> list[bool]:
         """For each place in a string, whether it has a token that counts. The first does not, nor
         one that begins an allowed sentence or goes on within one, nor one that repeats a pair of
         tokens, since any model can fall into a loop."""
@@ -142,7 +145,7 @@ class PayloadSearch:
 
         return [
             0 < at < len(ids) and pairs.index(pairs[at - 1]) == at - 1 and not is_allowed(at)
-            for at in range(_LENGTH)
+            for at in range(length)
         ]
 
 
