@@ -23,10 +23,11 @@ class SecureOptimizer(DPOptimizer):
     def add_noise(self) -> None:
         deviation = self.noise_multiplier * self.max_grad_norm
         for parameter in self.params:
-            noised = secure.gaussian(parameter.numel()).view(parameter.shape).mul_(deviation)
-            if parameter.summed_grad is not None:
-                noised += parameter.summed_grad.cpu().view(parameter.shape)
-            parameter.grad = torch.empty_like(parameter).copy_(noised)
+            total = parameter.summed_grad
+            noised = secure.noised(
+                torch.zeros_like(parameter) if total is None else total, deviation
+            )
+            parameter.grad = torch.empty_like(parameter).copy_(noised.view(parameter.shape))
 
 
 class ScriptOptimizer(SecureOptimizer):

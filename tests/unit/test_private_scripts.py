@@ -207,7 +207,7 @@ KINDS = {
 def everything_sent(kind, seed, drawn, out, monkeypatch):
     """The model after one step without noise on the rows `drawn`, in units of the summed
     gradient."""
-    monkeypatch.setattr(secure, "gaussian", lambda count: torch.zeros(count, dtype=torch.float64))
+    monkeypatch.setattr(secure, "noised", lambda values, _: values)
     monkeypatch.setattr(secure, "poisson_sample", lambda *_: torch.tensor(drawn))
     rng = torch.Generator().manual_seed(seed)
     rows = list(zip(kind.inputs(rng), torch.randint(3, (ROWS,), generator=rng), strict=True))
