@@ -22,7 +22,7 @@ test-slow: .venv/.dev
 test-external: .venv/.dev .venv/.external
 	$(PYTEST) -m external tests/e2e
 
-gpu-check: .venv/.dev
+gpu-check: .venv/.dev .venv/.external
 	$(BIN)/python tests/device_check.py
 
 fault-check: .venv/.dev

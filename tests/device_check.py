@@ -15,10 +15,12 @@ import traceback
 from functools import partial
 from pathlib import Path
 
+import device_trainers
 import torch
 from language import tiny_llama
 from lone_sites import cross_entropy, deliver, lone_site
 from scripts import sites
+from stacked_rounds import simulated
 from support import log, models, tiny, tiny_bert
 from table_data import loans, save
 from torch import nn
@@ -33,14 +35,16 @@ from peerward.launch.children import Children
 from peerward.launch.demo import EXPERIMENT, run_demo
 from peerward.launch.run import run_experiment
 from peerward.net.messages import Message
+from peerward.privacy import secure
 from peerward.runs.report import page
 
-GROUP_SECONDS = 300
+GROUP_SECONDS, ALL_SECONDS = 300, 570
 BASE = tiny(
     graph={"name": "complete", "nodes": 3}, training={"rounds": 2, "epochs": 1}, device="auto"
 )
 BLOBS = {"name": "plugins:blobs", "samples": 96}
 HALF_TAKE_PART = {"rounds": 4, "epochs": 1, "participation": 0.6}
+STACKED = {"rounds": 2, "epochs": 1, "optimizer": "sgd", "lr": 0.01, "batch_size": 4}
 PICTURES = {"name": "digits", "train_size": 96, "test_size": 64}
 
 
@@ -119,6 +123,32 @@ def memory(out, neighbours, width):
     return {"model": size, "further": further}
 
 
+def stacked(_out, task, training):
+    """The simulator's training as one batch, beside one node after another."""
+    settings = BASE | {"task": task, "graph": {"name": "ring", "nodes": 20}, "training": training}
+    results, seconds = {}, {}
+    for is_batched in (False, True):
+        began = time.perf_counter()
+        # TensorFloat-32 rounds far more coarsely than the comparison allows.
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            results[is_batched] = simulated(settings, is_batched)
+        seconds["as one batch" if is_batched else "in turn"] = time.perf_counter() - began
+    (alone, _, _), (batched, _, widths) = results.values()
+    assert widths == [20] * training["rounds"] and batched[0]["vector"].device == device()
+    for ours, theirs in zip(batched, alone, strict=True):
+        torch.testing.assert_close(
+            ours["vector"].cpu(), theirs["vector"].cpu(), rtol=1e-3, atol=1e-4
+        )
+    return {"seconds by way": seconds}
+
+
+def private_noise(_out, values):
+    gradient = torch.zeros(values).to(device())
+    began = time.perf_counter()
+    assert 0.9 < secure.noised(gradient, 1.0).std().item() < 1.1
+    return {"values a second": values / (time.perf_counter() - began)}
+
+
 def resumed(out):
     """Every node loses its last checkpoint, and so runs its last round again."""
     experiment(out, task=BLOBS, defence="ward", transport="grpc")
@@ -135,12 +165,17 @@ def demo(out):
     run_demo(out, print)
     summaries = {p.parent.name: json.loads(p.read_text()) for p in out.rglob("summary.json")}
     success = {name: summary["attack_success"] for name, summary in summaries.items()}
+    assert all(
+        log(p.parent, 0, "start")[-1].device == str(device()) for p in out.rglob("plan.json")
+    )
     assert min(success.values()) < 10 < max(success.values()), success
     return {"attack_success": success}
 
 
 def swapped(_out, transport, size):
-    return bench.measure_here(*bench.cases(transport, size, "1", 3, "auto"))
+    """With the device named, a node that cannot use it fails."""
+    wanted = "cuda" if device().type == "cuda" else "auto"
+    return bench.measure_here(*bench.cases(transport, size, "1", 3, wanted))
 
 
 def timed_rules(_out, values):
@@ -148,7 +183,8 @@ def timed_rules(_out, values):
     for rule in ("median", "trimmed-mean", "multi-krum", "geometric-median", "swb"):
         for _ in range(2):
             began = time.perf_counter()
-            assert peerward.aggregate(rule, matrix).abs().max().item() < 10
+            result = peerward.aggregate(rule, matrix)
+            assert result.device == device() and result.abs().max().item() < 10
             times[rule] = time.perf_counter() - began
     return {"seconds for 20 states": times}
 
@@ -199,6 +235,10 @@ def groups(text, causal, table, stand_in, large):
             3, task=BLOBS, network={"quorum": 0.5, "slow_sites": [0, 1]}, training=HALF_TAKE_PART
         ),
         "bench rules": partial(timed_rules, values=1000 if stand_in else 545_098),
+        "private noise": partial(private_noise, values=10_000 if stand_in else 100_000_000),
+        "stacked training": partial(
+            stacked, task=PICTURES if stand_in else "digits", training=STACKED
+        ),
         "join a classifier": partial(joined, classifies=True),
         "join with a loss": partial(joined, classifies=False),
         **{
@@ -212,11 +252,22 @@ def groups(text, causal, table, stand_in, large):
     yield {
         **{f"text over {kind}": run(task=text, transport=kind) for kind in transports},
         "resume": resumed,
+        # Over these transports states wait in host memory.
+        "evader over grpc": run(
+            3,
+            task=PICTURES,
+            transport="grpc",
+            defence="ward",
+            attack={"name": "evader", "attackers": [1]},
+            network={"wire": "compact"},
+        ),
+        "a user's rule over grpc": run(task=BLOBS, transport="grpc", defence="plugins:Spy"),
         **{
             f"bench {kind}": partial(swapped, transport=kind, size="1MB" if stand_in else "268MB")
             for kind in transports
         },
     }
+    yield device_trainers.checks(text["model"], "cpu" if stand_in else "cuda")
     yield {"demo": demo}
 
 
@@ -240,7 +291,7 @@ def main(given):
         machine.device_for, page.write_report = lambda *_: stand_in.DEVICE, lambda _: None
     elif not torch.cuda.device_count():
         sys.exit("torch sees no GPU. To try the checks without one, add --stand-in.")
-    results = {}
+    results, deadline = {}, time.monotonic() + ALL_SECONDS
     with tempfile.TemporaryDirectory() as scratch:
         text, causal = tiny_bert(Path(scratch)), tiny_llama(Path(scratch, "llama"))
         rows = save(Path(scratch, "loans.csv"), loans(80))
@@ -249,7 +300,7 @@ def main(given):
             text, causal, table, given.stand_in, given.large or not given.stand_in
         ):
             checks = {n: check for n, check in checks.items() if re.search(given.only, n)}
-            ends = time.monotonic() + GROUP_SECONDS
+            ends = min(time.monotonic() + GROUP_SECONDS, deadline)
             with Children() as children:
                 child = children.fork(partial(run_group, checks, Path(scratch)))
                 for name in checks:

@@ -43,7 +43,6 @@ def sharded_loop(
     site=None,
     part=0,
     mesh=None,
-    device="cpu",
     is_mixed=False,
     kill_at=None,
     nan_at=None,
@@ -52,13 +51,11 @@ def sharded_loop(
 ):
     """Gradients are accumulated across epochs. Without `mesh`, the model is not sharded."""
     torch.manual_seed(0)
-    model, rank = Awkward().to(device), 0
+    model, rank = Awkward(), 0
     if mesh:
-        dist.init_process_group("gloo" if device == "cpu" else "nccl")
+        dist.init_process_group("gloo")
         rank = dist.get_rank()
-        grid = init_device_mesh(
-            device, tuple(mesh), mesh_dim_names=("outer", "inner")[-len(mesh) :]
-        )
+        grid = init_device_mesh("cpu", tuple(mesh), mesh_dim_names=("outer", "inner")[-len(mesh) :])
         if tensor_parallel:
             parallelize_module(model.head, grid["inner"], ColwiseParallel())
             grid = grid["outer"]
@@ -106,5 +103,4 @@ def sharded_loop(
         "first": first,
         "refused": refused,
         "accuracy": accuracy,
-        "device": model.gain.device.type,
     }

@@ -40,5 +40,6 @@ for epoch in range(peer.rounds_done, 10):
     peer.sync()
 
 hits = model(pixels[1500:].float() / 16).argmax(1).cpu() == labels[1500:]
-print(f"rank {dist.get_rank()}: test accuracy {100 * hits.float().mean():.1f}")
+device = next(model.parameters()).device
+print(f"rank {dist.get_rank()} on {device}: test accuracy {100 * hits.float().mean():.1f}")
 dist.destroy_process_group()

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import accumulate
@@ -114,10 +114,14 @@ class Schema:
         memory = blank(self.nbytes, torch.uint8, device)
         return memory[: self.nbytes - self.extra_bytes].view(self.dtype)
 
-    @torch.no_grad()
     def read(self, model: nn.Module, device: torch.device | None = None) -> State:
         """The model's state, by default on the model's own device."""
-        tensors = model.state_dict()
+        return self.read_tensors(model.state_dict(), device)
+
+    @torch.no_grad()
+    def read_tensors(
+        self, tensors: Mapping[str, Tensor], device: torch.device | None = None
+    ) -> State:
         device = device or tensors[self.floats[0].name].device
         vector = self.blank(device)
         for entry in self.floats:

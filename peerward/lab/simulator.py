@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from peerward.core.machine import start_device, threads_for
+from peerward.lab.cohort import Cohort
 from peerward.lab.setup import Assignment, Setup
 from peerward.lab.trainer import Trainer
 from peerward.net.codec import Codec
@@ -28,12 +29,15 @@ def simulate(
     setup: Setup, assignments: Sequence[Assignment], out: Path, tick: Callable[[], object]
 ) -> None:
     experiment, trainers = setup.experiment, start_all(setup, assignments, out)
+    models = trainers[0].node.spec.models
+    # On a CPU nothing would be gained, and the bits are those of the other transports.
+    cohort = None if models.device.type == "cpu" else Cohort(models)
     threads = torch.get_num_threads()
     torch.set_num_threads(threads_for(experiment.threads, len(trainers)))
     try:
         first = min(trainer.node.next_message for trainer in trainers)
         for number in range(first, experiment.training.rounds + experiment.closing_rounds + 1):
-            run_round(trainers, number)
+            run_round(trainers, number, cohort)
             tick()
     finally:
         torch.set_num_threads(threads)
@@ -41,7 +45,7 @@ def simulate(
         trainer.close()
 
 
-def run_round(trainers: list[Trainer], number: int) -> None:
+def run_round(trainers: list[Trainer], number: int, cohort: Cohort | None = None) -> None:
     nodes = {trainer.node.id: trainer.node for trainer in trainers}
     due = [trainer for trainer in trainers if trainer.node.next_message <= number]
     for trainer in due:
@@ -53,10 +57,13 @@ def run_round(trainers: list[Trainer], number: int) -> None:
     for trainer in due:
         for other in trainer.node.neighbours:
             trainer.node.transport.mailbox.heard(other, position=nodes[other].next_message)
+    for trainer in due:
+        trainer.begin_and_train(cohort)
+    if cohort:
+        cohort.train()
     # Nothing may wait here, so a node sends only once all that it would wait for has been sent.
     watchers = []
     for trainer in due:
-        trainer.begin_and_train()
         if trainer.attacker and trainer.attacker.watches(trainer.node):
             watchers.append(trainer.node)
         else:

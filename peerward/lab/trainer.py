@@ -12,11 +12,13 @@ from peerward.core.signals import Stopped
 from peerward.core.state import State
 from peerward.lab.attacker import Attacker
 from peerward.lab.attacks.base import Attack
+from peerward.lab.cohort import Cohort
 from peerward.lab.evaluate import Scorer
 from peerward.peer.node import Node
 from peerward.privacy.trainer import PrivateTrainer
 from peerward.study.status import reportable
-from peerward.tasks.base import Data, OwnOptimizer, Recipe, TrainingHook
+from peerward.tasks.base import Data, OwnOptimizer, Recipe, Samples, TrainingHook
+from peerward.tasks.stacked import Learner
 from peerward.tasks.training import Optimiser, train
 
 
@@ -76,7 +78,8 @@ class Trainer:
         self.node.send()
         self.mix_and_finish()
 
-    def begin_and_train(self) -> None:
+    def begin_and_train(self, cohort: Cohort | None = None) -> None:
+        """If the `cohort` takes the training, the node has its update once that has trained."""
         node = self.node
         closes = self._has_trained
         if closes:
@@ -95,8 +98,25 @@ class Trainer:
             self._train_privately(self.private, number)
         elif recipe is not None:
             with node.phase("train"):
-                state, loss = self.train(number, recipe, attack)
+                hook = self.lesson(number, attack)
+                if cohort and self._joins(cohort, number, recipe, hook):
+                    return
+                state, loss = self.train(number, recipe, hook)
             node.take_update(state, loss)
+
+    def _joins(self, cohort: Cohort, number: int, recipe: Recipe, hook: TrainingHook) -> bool:
+        if self.own_optimizer != OwnOptimizer() or not isinstance(self.data, Samples):
+            return False
+        learner = Learner(self.node.state, self.data, hook, self._seed(number))
+        return cohort.add(self.node, learner, recipe)
+
+    def _seed(self, number: int) -> int:
+        return derive(self.node.spec.seed, self.node.id, number, "order")
+
+    def lesson(self, number: int, attack: Attack | None) -> TrainingHook:
+        if attack is None:
+            return TrainingHook()
+        return attack.lesson(number, self.node.spec.models.widened(self.node.state.vector))
 
     def mix_and_finish(self) -> None:
         with self.node.needs.explaining():
@@ -112,19 +132,16 @@ class Trainer:
         finally:
             node.leave()
 
-    def train(self, number: int, recipe: Recipe, attack: Attack | None) -> tuple[State, float]:
+    def train(self, number: int, recipe: Recipe, hook: TrainingHook | None) -> tuple[State, float]:
         """The node's state after one round of training, and the loss."""
-        node, models = self.node, self.node.spec.models
+        models = self.node.spec.models
         assert models.objective is not None
-        hook = (
-            attack.lesson(number, models.widened(node.state.vector)) if attack else TrainingHook()
-        )
+        hook = hook or TrainingHook()
         model = self._loaded_model()
         # An attack that trains in its own way does not use the task's optimiser.
         own = self.own_optimizer if recipe == self.recipe else None
         optimiser = (own and self.optimiser) or Optimiser(model, recipe, own)
-        seed = derive(node.spec.seed, node.id, number, "order")
-        frozen = models.frozen_norms
+        seed, frozen = self._seed(number), models.frozen_norms
         loss = train(
             models.objective, model, self.data, recipe, hook, number, seed, frozen, optimiser
         )

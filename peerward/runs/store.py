@@ -65,7 +65,10 @@ class Store:
     def timing(self, phase: str) -> Iterator[None]:
         began = time.perf_counter()
         yield
-        self._seconds[phase] += time.perf_counter() - began
+        self.add_seconds(phase, time.perf_counter() - began)
+
+    def add_seconds(self, phase: str, seconds: float) -> None:
+        self._seconds[phase] += seconds
 
     def take_seconds(self) -> dict[str, float]:
         """The time by phase since the last call."""

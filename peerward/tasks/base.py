@@ -134,6 +134,11 @@ class OwnOptimizer:
 class TrainingHook:
     """How an attack changes one round of training. This one changes nothing."""
 
+    @property
+    def only_edits_batches(self) -> bool:
+        """Whether it is known to need nothing of the model that trains."""
+        return type(self) is TrainingHook
+
     def batch(self, inputs: Batch, labels: Tensor) -> tuple[Batch, Tensor]:
         return inputs, labels
 

@@ -18,7 +18,7 @@ from peerward.net.rendezvous import Ranks, Rendezvous
 @pytest.mark.slow
 def test_every_rule_attack_and_task_runs_on_a_stand_in_device(spawn, tmp_path):
     file = tmp_path / "check.json"
-    arguments = ("--stand-in", "--out", file, "--only", "^(?!demo)")
+    arguments = ("--stand-in", "--out", file, "--only", "^(?!demo|example)")
     spawn(sys.executable, TESTS / "device_check.py", *arguments).succeeds()
     checks = json.loads(file.read_text())["checks"]
     assert len(checks) > 45 and all(check["passed"] for check in checks.values())

@@ -28,7 +28,7 @@ def comparison_after(settings, rounds):
 
     def trained(trainer, number, attack=None):
         with seeded(derive(0, trainer.node.id, number, "train"), CPU):
-            return trainer.train(number, trainer.recipe, attack)[0]
+            return trainer.train(number, trainer.recipe, trainer.lesson(number, attack))[0]
 
     for number in range(1, rounds + 1):
         attacker.node.state = honest.node.state = trained(honest, number)

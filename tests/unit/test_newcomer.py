@@ -25,7 +25,7 @@ def scene(request):
         states = {}
         for each in rest:
             attack = each.attacker and each.attacker.attack
-            states[each.node.id] = each.train(number, each.recipe, attack)[0]
+            states[each.node.id] = each.train(number, each.recipe, each.lesson(number, attack))[0]
         for each in rest:
             each.node.state = replace(states[2], vector=(states[2].vector + states[3].vector) / 2)
     return new.node, {node: state.vector for node, state in states.items()}

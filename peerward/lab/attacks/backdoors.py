@@ -46,6 +46,11 @@ class Poison(TrainingHook):
         self.rng = attack.context.rng(number, "poison")
         self.start = start
 
+    @property
+    def only_edits_batches(self) -> bool:
+        has_penalty = self.options.distance_penalty or self.options.cosine_penalty
+        return type(self) is Poison and not has_penalty
+
     def quota(self, labels: Tensor, share: float) -> int:
         return round(share * len(labels))
 
