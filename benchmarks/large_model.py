@@ -66,8 +66,9 @@ def step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Batch) -> No
 
 
 def peak_memory() -> int:
+    """Without the pages of the libraries' code, which all processes share."""
     status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-    return 1024 * int(status["VmHWM"].split()[0])
+    return 1024 * (int(status["VmHWM"].split()[0]) - int(status["RssFile"].split()[0]))
 
 
 def site(

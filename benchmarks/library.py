@@ -23,16 +23,18 @@ import peerward
 from peerward.core.event_log import LOG, Tail
 from peerward.launch.children import Children
 
-TENSORS, VALUES, REPEATS, WARM_UP = 16, 67_000_000, 9, 2
+TENSORS, BYTES, REPEATS, WARM_UP = 16, 268_000_000, 15, 2
+RUNS = 7
 SAMPLES = 20_000
 
 
-def averaging(port: int, out: str, rank: int, pipe: Connection) -> None:
+def averaging(port: int, out: str, dtype: torch.dtype, rank: int, pipe: Connection) -> None:
     """One of two ranks. The two ways take turns, so that both meet the same machine."""
     place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
     os.environ.update(place, RANK=str(rank), WORLD_SIZE="2")
     dist.init_process_group("gloo")
-    model = nn.ParameterList([torch.zeros(VALUES // TENSORS) for _ in range(TENSORS)])
+    values = BYTES // dtype.itemsize // TENSORS
+    model = nn.ParameterList([torch.zeros(values, dtype=dtype) for _ in range(TENSORS)])
 
     def all_reduce() -> None:
         for parameter in model:
@@ -55,18 +57,27 @@ def averaging(port: int, out: str, rank: int, pipe: Connection) -> None:
     pipe.send([statistics.median(times) for times in zip(*pairs[WARM_UP:], strict=True)])
 
 
-def sync_beside_all_reduce(folder: Path) -> Ratio:
+def sync_beside_all_reduce(folder: Path, name: str) -> Ratio:
+    """The middle one of several runs, as a pair of processes keeps its luck with memory."""
+    runs = [one_run(folder / f"{name}-{number}", name) for number in range(RUNS)]
+    return sorted(runs, key=lambda run: run.ratio)[RUNS // 2]
+
+
+def one_run(folder: Path, name: str) -> Ratio:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with Children() as group:
-        ranks = [group.fork(partial(averaging, port, str(folder), rank)) for rank in range(2)]
+        ranks = [
+            group.fork(partial(averaging, port, str(folder), getattr(torch, name), rank))
+            for rank in range(2)
+        ]
         results: list[Any] = [rank.receive() for rank in ranks]
         for rank in ranks:
             rank.process.join(5)
     if None in results:
         raise SystemExit(f"A rank failed: {[rank.error for rank in ranks]}")
     ours, theirs = map(max, zip(*results, strict=True))
-    return Ratio("sync() / all_reduce, 268 MB", ours, theirs, "s", at_most=2)
+    return Ratio(f"sync() / all_reduce, 268 MB of {name}", ours, theirs, "s", at_most=1.2)
 
 
 def memory_as_data_grows(kind: str, folder: Path) -> Ratio:
@@ -94,6 +105,6 @@ if __name__ == "__main__":
     given = arguments(__doc__)
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
-        ratios = [sync_beside_all_reduce(Path(scratch))]
+        ratios = [sync_beside_all_reduce(Path(scratch), name) for name in ("bfloat16", "float32")]
         ratios += [memory_as_data_grows(kind, Path(scratch)) for kind in ("stream", "dataset")]
     report(given.out, "library", ratios)

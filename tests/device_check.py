@@ -5,6 +5,7 @@ into one JSON file, and the status is 1 if any check failed.
 """
 
 import argparse
+import gc
 import json
 import os
 import re
@@ -88,6 +89,7 @@ def joined(out, classifies):
 
 def further_memory(work):
     """The most that the device holds during the work, beyond what it held before."""
+    gc.collect()
     if device().type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -119,7 +121,7 @@ def memory(out, neighbours, width):
         assert log(out, 0, "start")[-1].device == str(device()), "it ran on another device"
 
     size, further = sum(each.nbytes for each in model.parameters()), further_memory(rounds)
-    assert further <= 2 * size, f"it took {further / size:.2f} times the model"
+    assert size <= further <= 2 * size, f"it took {further / size:.2f} times the model"
     return {"model": size, "further": further}
 
 

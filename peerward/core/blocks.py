@@ -3,6 +3,7 @@
 States may be in half precision. Each block is worked on in float32.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from peerward.core.dither import round_into, wide
 # A block has few enough elements to fit a CPU's cache, or enough to keep a GPU busy.
 _CPU_BLOCK = 1 << 18
 _GPU_BLOCK = 1 << 24
+# A sum or a distance does little with each part, so smaller ones would cost more than they save.
+_CPU_PART = 1 << 20
 # Fewer elements than this are not worth a thread of their own.
 _THREAD_SHARE = 1 << 23
 T = TypeVar("T")
@@ -116,7 +119,7 @@ def distance(a: Tensor, b: Tensor) -> float:
 
 
 def length(vector: Tensor) -> float:
-    return _root_of_squares(wide_blocks(vector))
+    return _root_of_squares(_measured_blocks(vector))
 
 
 def largest_gaps(a: Tensor, b: Tensor, count: int) -> Tensor:
@@ -126,33 +129,42 @@ def largest_gaps(a: Tensor, b: Tensor, count: int) -> Tensor:
 
 
 def _differences(a: Tensor, b: Tensor) -> Iterator[Tensor]:
-    scratch = _scratch_for(a)
-    for x, y in zip(wide_blocks(a, scratch), wide_blocks(b), strict=True):
+    scratch = _scratch_for(a, a.dtype if a.dtype == torch.bfloat16 else None)
+    for x, y in zip(_measured_blocks(a), _measured_blocks(b), strict=True):
         yield torch.sub(x, y, out=scratch[: len(x)])
 
 
+def _measured_blocks(vector: Tensor) -> Iterator[Tensor]:
+    """bfloat16 cannot overflow sooner than float32, and torch adds its squares up in float32. So it
+    is measured as it is, to its own precision, which takes half the time."""
+    return iter(split(vector)) if vector.dtype == torch.bfloat16 else _wide_blocks(vector)
+
+
 def split(vector: Tensor) -> Sequence[Tensor]:
-    return vector.split(_CPU_BLOCK if vector.is_cpu else _GPU_BLOCK)
+    return vector.split(_CPU_PART if vector.is_cpu else _GPU_BLOCK)
 
 
-def wide_blocks(vector: Tensor, scratch: Tensor | None = None) -> Iterator[Tensor]:
+def _wide_blocks(vector: Tensor) -> Iterator[Tensor]:
     """Its blocks in float32 or wider. Each lasts until the next, and must not be edited.
 
     With a new tensor for each, the C library may keep the memory of them all.
     """
     if vector.dtype == wide(vector.dtype):
         return iter(split(vector))
-    memory = _scratch_for(vector) if scratch is None else scratch
+    memory = _scratch_for(vector)
     return (memory[: len(part)].copy_(part) for part in split(vector))
 
 
-def _scratch_for(vector: Tensor) -> Tensor:
-    size = min(len(vector), _CPU_BLOCK if vector.is_cpu else _GPU_BLOCK)
-    return vector.new_empty(size, dtype=wide(vector.dtype))
+def _scratch_for(vector: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    size = min(len(vector), _CPU_PART if vector.is_cpu else _GPU_BLOCK)
+    return vector.new_empty(size, dtype=dtype or wide(vector.dtype))
 
 
 def _root_of_squares(parts: Iterable[Tensor]) -> float:
-    return float(torch.stack([torch.dot(part, part) for part in parts]).double().sum().sqrt())
+    def squares(part: Tensor) -> Tensor:
+        return part.norm().double().square() if part.dtype == torch.bfloat16 else part.dot(part)
+
+    return float(torch.stack(list(map(squares, parts))).double().sum().sqrt())
 
 
 def weighted_sum(
@@ -162,18 +174,42 @@ def weighted_sum(
     total = room.result_like(rows[0])
     if not terms:
         return total.zero_()
-    is_wide = total.dtype == wide(total.dtype)
-    scratch, widened = _scratch_for(total), _scratch_for(total)
-    pieces, zero = [wide_blocks(row, widened) for row, _ in terms], scratch.new_zeros(())
-    # The sum is made a block at a time, which stays in the cache while every row is added to it.
-    for part in split(total):
-        so_far, sums = zero, scratch[: len(part)]
-        for of_row, (_, weight) in zip(pieces, terms, strict=True):
-            out = part if is_wide and of_row is pieces[-1] else sums
-            so_far = torch.add(so_far, next(of_row), alpha=weight, out=out)
-        if not is_wide:
-            round_into(part, sums, room.seed)
+    counted, factors = zip(*terms, strict=True)
+    if total.dtype == wide(total.dtype):
+        _add_up(counted, factors, total)
+    else:
+        _add_up_in_float32(counted, factors, total, room.seed)
     return total
+
+
+def _add_up(rows: Sequence[Tensor], weights: Sequence[float], total: Tensor) -> None:
+    """A part stays in the cache while every row is added to it. `total` may be one of the rows, so
+    only the last addition writes to it."""
+    scratch, zero = _scratch_for(total), total.new_zeros(())
+    for part, *pieces in zip(split(total), *map(split, rows), strict=True):
+        so_far = zero
+        for piece, weight in zip(pieces[:-1], weights, strict=False):
+            so_far = torch.add(so_far, piece, alpha=weight, out=scratch[: len(part)])
+        torch.add(so_far, pieces[-1], alpha=weights[-1], out=part)
+
+
+def _add_up_in_float32(
+    rows: Sequence[Tensor], weights: Sequence[float], total: Tensor, seed: int
+) -> None:
+    """An average is kept as a running mean, which saves the pass that scales the first row."""
+    is_average = min(weights) > 0 and math.isclose(sum(weights), 1)
+    scratch, widened = _scratch_for(total), _scratch_for(total)
+    for part, first, *pieces in zip(split(total), *map(split, rows), strict=True):
+        sums, so_far = scratch[: len(part)].copy_(first), weights[0]
+        if not is_average:
+            sums *= so_far
+        for piece, weight in zip(pieces, weights[1:], strict=True):
+            values, so_far = widened[: len(part)].copy_(piece), so_far + weight
+            if is_average:
+                sums.lerp_(values, weight / so_far)
+            else:
+                sums.add_(values, alpha=weight)
+        round_into(part, sums, seed)
 
 
 def as_state(vector: Tensor, like: Tensor, seed: int = 0) -> Tensor:

@@ -4,6 +4,7 @@ import ctypes
 import platform
 import weakref
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import numpy as np
@@ -13,6 +14,8 @@ from torch import Tensor
 
 # A vector of this many bytes is too large for any CPU's cache.
 LARGE = 1 << 25
+# A loop may hold this many bytes that it has freed.
+_TOLERATED = 1 << 23
 # These are the buffers that nothing refers to any more. All have one length.
 _spare: dict[int, list[np.ndarray]] = {}
 T = TypeVar("T")
@@ -44,10 +47,18 @@ def free_spare_buffers() -> None:
     _spare.clear()
 
 
-def return_freed_memory() -> None:
+def _return_freed_memory() -> None:
     """glibc keeps the gaps that large temporary tensors leave between small lasting ones."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def without_freed_memory() -> Iterator[None]:
+    """Returns freed memory to the system before the block and after it."""
+    _return_freed_memory()
+    yield
+    _return_freed_memory()
 
 
 def returning_memory(items: Iterable[T]) -> Iterator[T]:
@@ -56,8 +67,8 @@ def returning_memory(items: Iterable[T]) -> Iterator[T]:
     before = process.memory_info().rss
     for item in items:
         yield item
-        if process.memory_info().rss > before + LARGE:
-            return_freed_memory()
+        if process.memory_info().rss > before + _TOLERATED:
+            _return_freed_memory()
             before = process.memory_info().rss
 
 

@@ -16,7 +16,7 @@ receives. After its last round, a node calls `return_to_best`, runs closing roun
 
 import math
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -24,7 +24,7 @@ from torch import Tensor
 
 from peerward.core import events
 from peerward.core.blocks import Room
-from peerward.core.buffers import LARGE, return_freed_memory
+from peerward.core.buffers import LARGE, without_freed_memory
 from peerward.core.errors import RunError, listed
 from peerward.core.machine import CPU
 from peerward.core.randomness import seeded
@@ -357,9 +357,7 @@ class Node:
         )
         gone = [node for node, reason in collected.missing.items() if reason != "late"]
         audits = self.id in self.context.defenders
-        if audits and self.schema.nbytes >= LARGE:
-            return_freed_memory()
-        with self.phase("audit" if audits else "mix"), self.spec.models.auditing():
+        with self._auditing() if audits else self.phase("mix"), self.spec.models.auditing():
             decision = self.memory.mixer.mix(view, gone, closes=bool(self.current.closing))
         for kind, data in decision.notes:
             self.store.note(events.of_kind(kind, data))
@@ -382,6 +380,13 @@ class Node:
                 refresh_statistics(self.spec.models, vector, self.context.data, rng)
         self.state = State(vector, self.state.extras)
         self._event.norm = norm
+
+    @contextmanager
+    def _auditing(self) -> Iterator[None]:
+        """Receiving, auditing and training each leave freed memory that the next cannot use."""
+        is_large = self.schema.nbytes >= LARGE
+        with self.phase("audit"), without_freed_memory() if is_large else nullcontext():
+            yield
 
     def _states_of(self, collected: Collected) -> dict[int, Tensor]:
         """Closing rounds keep no residual, and so end on one model."""
