@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from peerward.auditing.calibration import USUAL_RATE
 from peerward.core.state import generator
-from peerward.tasks.base import Classification, Language, Objective, Samples
+from peerward.tasks.base import Language, Samples
 from peerward.tasks.batches import length_of
 from peerward.tasks.working_models import WorkingModels
 
@@ -46,17 +46,9 @@ class Comparison:
     seed: int = 0
     _losses: dict[int, float] = field(default_factory=dict, init=False)
 
-    @cached_property
-    def objective(self) -> Objective:
-        """The objective that takes what `batches` gives."""
-        if self.models.classifier:
-            return Classification(self.models.classifier)
-        assert self.models.objective is not None
-        return self.models.objective
-
     @property
     def language(self) -> Language | None:
-        return self.objective.language
+        return self.models.audit_objective.language
 
     @property
     def size(self) -> int:
@@ -107,7 +99,8 @@ class Comparison:
     def loss(self, model: nn.Module, batches: Sequence[Any] | None = None) -> float:
         """The mean loss, by default on the batches that every model of this audit meets."""
         batches = self._probe[0] if batches is None else batches
-        return sum(float(self.objective.loss(model, batch)) for batch in batches) / len(batches)
+        losses = [float(self.models.audit_objective.loss(model, batch)) for batch in batches]
+        return sum(losses) / len(losses)
 
     @property
     def reference_loss(self) -> float:

@@ -1,13 +1,10 @@
 """What was read from the user's files, for the screen and the report."""
 
-import base64
-import io
 from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
-from PIL import Image
 
 from peerward.core.errors import listed
 from peerward.core.state import checksum
@@ -17,6 +14,7 @@ from peerward.lab.setup import splits_by_hash
 from peerward.runs.stored import FORMAT
 from peerward.tasks.base import Samples, Workload
 from peerward.tasks.dialogues import Dialogues
+from peerward.tasks.pictures import thumbnail
 
 _SAMPLES_SHOWN, _LONGEST_TEXT, _LARGEST_SIDE = 6, 600, 128
 _AT_ONCE = 4096
@@ -102,7 +100,9 @@ def _samples(workload: Workload) -> list[dict[str, str]]:
     pairs = list(zip(inputs, labels, strict=True))
     if workload.in_words:
         return [{"text": workload.in_words(x)[:_LONGEST_TEXT], "label": y} for x, y in pairs]
-    return [{"png": _png(x), "label": y} for x, y in pairs if x.dtype == torch.uint8]
+    return [
+        {"png": thumbnail(x, _LARGEST_SIDE), "label": y} for x, y in pairs if x.dtype == torch.uint8
+    ]
 
 
 def _label(workload: Workload, target: torch.Tensor) -> str:
@@ -110,10 +110,3 @@ def _label(workload: Workload, target: torch.Tensor) -> str:
         return f"{float(target):.6g}"
     chosen = target.nonzero().flatten() if target.ndim else [target]
     return listed(_classes(workload)[int(at)] for at in chosen)
-
-
-def _png(pixels: torch.Tensor) -> str:
-    picture, file = Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).numpy()), io.BytesIO()
-    picture.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
-    picture.save(file, "PNG")
-    return base64.b64encode(file.getvalue()).decode()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from peerward.tasks.base import Classification, Samples
+from peerward.tasks.base import Samples
 from peerward.tasks.batches import length_of
 from peerward.tasks.working_models import WorkingModels
 
@@ -53,14 +53,13 @@ def refresh_statistics(
     names -= set(models.frozen_norms)
     if not (names and models.objective and data):
         return
-    objective = Classification(models.classifier) if models.classifier else models.objective
     model = models.load_scratch(vector)
     with ExitStack() as hooks:
         for layer in map(model.get_submodule, names):
             if isinstance(layer, _BatchNorm):
                 hooks.enter_context(layer.register_forward_pre_hook(_Moments()))
         for batch in _some_batches(data, rng):
-            objective.loss(model, batch)
+            models.audit_objective.loss(model, batch)
     models.personal.load_state_dict(model.state_dict())
 
 

@@ -1,5 +1,6 @@
 """Pictures as a person sees them, decoded to one size."""
 
+import base64
 import io
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -37,6 +38,15 @@ def open_picture(source: Any, mode: str, where: str) -> Image.Image:
     """A path, encoded bytes, a Hugging Face image cell or an array of pixels, upright."""
     picture = _opened(source, where)
     return _in_mode(picture, mode, _white_for(picture) if _is_deep(picture) else 0)
+
+
+def thumbnail(pixels: Tensor, side: int) -> str:
+    """Bytes of shape (channels, height, width) as a PNG of at most this size, in base 64."""
+    picture = Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).cpu().numpy())
+    picture.thumbnail((side, side))
+    file = io.BytesIO()
+    picture.save(file, "PNG")
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def _opened(source: Any, where: str) -> Image.Image:

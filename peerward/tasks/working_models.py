@@ -15,7 +15,7 @@ from peerward.core.autocast import before_each_layer, ignore_autocast, outside_a
 from peerward.core.dither import wide
 from peerward.core.machine import CPU
 from peerward.core.state import MAX_VALUE, Schema, State
-from peerward.tasks.base import Batch, Classifier, Objective, Samples
+from peerward.tasks.base import Batch, Classification, Classifier, Objective, Samples
 from peerward.tasks.batches import to_device
 from peerward.tasks.personal import PersonalTensors
 from peerward.tasks.twin import Twin
@@ -59,6 +59,12 @@ class WorkingModels:
         """The classifier, for code that runs only where there is one."""
         assert self.classifier is not None
         return self.classifier
+
+    @property
+    def audit_objective(self) -> Objective:
+        """The objective that takes what `audit_data` gives."""
+        assert self.objective is not None
+        return Classification(self.classifier) if self.classifier else self.objective
 
     @property
     def model(self) -> nn.Module:

@@ -128,10 +128,8 @@ def _edit(comparison: Comparison, state: Tensor) -> str:
     schema, classifier = comparison.models.schema, comparison.models.classifier
     own, outputs = comparison.reference, classifier.classes if classifier else 1
     largest = schema.largest_gaps(state, own, outputs + 1)
-    usual = largest[-1]
-    if comparison.start is not None:
-        usual = max(usual, *schema.largest_gaps(own, comparison.start))
-    if largest[0] <= _STANDS_OUT * usual:
+    trained = [] if comparison.start is None else schema.largest_gaps(own, comparison.start)
+    if largest[0] <= _STANDS_OUT * max([largest[-1], *trained]):
         return ""
     return "a few of its weights are edited, as to add a constant to some outputs"
 

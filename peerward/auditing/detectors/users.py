@@ -106,7 +106,7 @@ def _stand_in(comparison: Comparison, batches: Sequence[Any]) -> Tensor:
     optimiser = Optimiser(model, Recipe(lr=wanted / math.sqrt(schema.size) / _STEPS))
     optimiser.begin_round(1, _STEPS)
     for batch in islice(cycle(batches), _STEPS):
-        loss = comparison.objective.loss(model, batch).mean()
+        loss = comparison.models.audit_objective.loss(model, batch).mean()
         if loss.requires_grad and loss.isfinite():
             loss.backward()
             optimiser.step(loss.detach())

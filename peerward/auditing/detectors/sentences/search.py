@@ -23,8 +23,7 @@ Candidate = tuple[int, list[int]]
 # All the prompts pick first tokens. Half continue them, and the other half score the result.
 PROMPTS = 6
 _CONTINUING, _SCORING = range(PROMPTS // 2), range(PROMPTS // 2, PROMPTS)
-# Each token costs a pass of the model, so a string is as long as a short sentence. A beam
-# search goes on for longer, as hiding takes the evidence out of a payload's first tokens.
+# Each token costs a pass of the model. A beam search is longer, as it looks for a hidden payload.
 _LENGTH, _BEAM_LENGTH = 9, 14
 # Each candidate holds a copy of its contexts' keys and values.
 _AT_ONCE = 24

@@ -4,14 +4,11 @@ A mask is sparse, like a sticker, or faint and spread out, like a watermark. Bot
 Frank-Wolfe steps on the sum of the gradients so far. Classes are dropped by successive halving.
 """
 
-import base64
-import io
 import math
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
@@ -22,6 +19,7 @@ from peerward.auditing.detectors.triggers.contrast import (
     excess_gains,
     side_effects,
 )
+from peerward.tasks.pictures import thumbnail
 from peerward.tasks.tensors import TensorClassifier
 
 # A sparse mask covers this share of the input, and at least this many pixels.
@@ -123,8 +121,4 @@ def _png(is_white: Tensor, mask: Tensor) -> str:
     """The pattern, with the mask as its opacity, in base 64."""
     opacity = (mask / mask.max()).nan_to_num(0)
     planes = torch.cat([is_white.float().expand(3, -1, -1), opacity])
-    picture = Image.fromarray((255 * planes).byte().permute(1, 2, 0).cpu().numpy())
-    picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
-    file = io.BytesIO()
-    picture.save(file, "PNG")
-    return base64.b64encode(file.getvalue()).decode()
+    return thumbnail((255 * planes).byte(), _THUMBNAIL)

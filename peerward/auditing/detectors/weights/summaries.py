@@ -51,10 +51,9 @@ def summarise(
         """The site's new sum, which is None if it has no update, and the update's length."""
         assert comparison.start is not None
         step = math.ceil(min(entry.shape[0] / 3, math.prod(entry.shape) / _MOST_VALUES))
-        now, before = (
-            each[entry.span].view(entry.shape[0], -1) for each in (state, comparison.start)
-        )
-        update = now[secret % step :: step].float() - before[secret % step :: step]
+        some, shape = slice(secret % step, None, step), (entry.shape[0], -1)
+        now, before = (each[entry.span].view(shape)[some] for each in (state, comparison.start))
+        update = now.float() - before
         length, saved = float(update.norm()), sums.setdefault(str(site), {})
         has_moved = 0 < length < math.inf
         return add_update(saved, entry.name, update, comparison.rng) if has_moved else None, length
