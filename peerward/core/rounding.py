@@ -1,43 +1,32 @@
-"""What a state loses when it is stored or sent in fewer bits than its vector has.
-
-A node keeps what rounding drops, and adds it back, so that small steps add up until they show.
-"""
+"""Rounds a state whose vector has more bits than some of its tensors, or than the wire."""
 
 import torch
 from torch import Tensor
 
-from peerward.core.blocks import as_state
+from peerward.core.blocks import Room, as_state
 from peerward.core.state import Schema
 
 
-class Rounding:
-    """To each tensor's own dtype, or to `dtype`. It is false if no value is ever rounded."""
+def for_model(schema: Schema, vector: Tensor, room: Room) -> Tensor:
+    """The vector as a model of several dtypes can hold it, rounded without bias."""
+    if schema.is_uniform:
+        return vector
+    vector = room.editable(vector)
+    for entry in schema.floats:
+        like = vector.new_empty(0, dtype=entry.dtype)
+        vector[entry.span] = as_state(vector[entry.span], like, room.seed)
+    return vector
 
-    def __init__(self, schema: Schema, dtype: torch.dtype | None = None) -> None:
-        targets = ((entry.span, dtype or entry.dtype) for entry in schema.floats)
-        self._targets = [(span, kind) for span, kind in targets if kind != schema.dtype]
-        self._statistics = [entry.span for entry in schema.statistics]
 
-    def __bool__(self) -> bool:
-        return bool(self._targets)
+def for_wire(vector: Tensor, seed: int) -> Tensor:
+    """The vector on bfloat16's values. Rounding to the nearest would leave neighbours that keep
+    averaging one step apart for good."""
+    return as_state(vector, vector.new_empty(0, dtype=torch.bfloat16), seed).to(vector.dtype)
 
-    def nearest(self, vector: Tensor) -> Tensor:
-        rounded = vector.clone()
-        for span, dtype in self._targets:
-            rounded[span] = vector[span].to(dtype)
-        return rounded
 
-    def dropped(self, vector: Tensor) -> Tensor:
-        """It is zero for running statistics, where adding it back could make a variance
-        negative."""
-        dropped = self.nearest(vector).neg_().add_(vector)
-        for span in self._statistics:
-            dropped[span] = 0
-        return dropped
-
-    def stochastic(self, vector: Tensor, seed: int) -> Tensor:
-        """Rounding to the nearest would leave neighbours that average one step apart for good."""
-        rounded = vector.clone()
-        for span, dtype in self._targets:
-            rounded[span] = as_state(vector[span].float(), vector.new_empty(0, dtype=dtype), seed)
-        return rounded
+def dropped_by_wire(schema: Schema, vector: Tensor) -> Tensor:
+    """It is zero for running statistics, where adding it back could make a variance negative."""
+    dropped = vector.bfloat16().to(vector.dtype).neg_().add_(vector)
+    for entry in schema.statistics:
+        dropped[entry.span] = 0
+    return dropped

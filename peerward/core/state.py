@@ -68,6 +68,11 @@ class Schema:
                 self.local.append(name)
             elif isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
                 continue
+            elif tensor.is_floating_point() and tensor.element_size() == 1:
+                raise InputError(
+                    f"The model's '{name}' is in {tensor.dtype}, which is too coarse to be mixed. "
+                    "Hold it in bfloat16 or wider, or freeze it as a parameter."
+                )
             elif tensor.requires_grad or name.endswith(_STATISTICS) or _is_within(tensor, limit):
                 travelling.setdefault(id(tensor), (name, tensor))
             else:

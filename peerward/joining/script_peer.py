@@ -14,8 +14,6 @@ from peerward.core.errors import InputError, RunError, Unfinished, listed
 from peerward.core.events import Scored, Warned
 from peerward.core.files import remove
 from peerward.core.log import logger
-from peerward.core.rounding import Rounding
-from peerward.core.state import State
 from peerward.core.verdict import Verdict
 from peerward.joining.script_hook import ScriptHook, holds_to_first_model, require_agreement
 from peerward.peer.node import Node
@@ -58,7 +56,9 @@ class ScriptPeer(Peer):
         self._models = node.spec.models
         self._store = node.store
         self._has_synced = False
-        self._is_exportable = False
+        self._is_exportable = bool(self.rounds_done) and script_model.follows_checkpoints(
+            node.store.folder
+        )
         self._is_closed = False
         self._failure: str | None = None
         self._has_concluded = False
@@ -148,15 +148,16 @@ class ScriptPeer(Peer):
         self._store.await_checkpoint()
         self._model.layout.require_unchanged()
         if self.private_loop:
-            self.private_loop.account_for_round(self._state_in_model())
+            self.private_loop.account_for_round(self.node.state)
         elif self.node.rule.audits != "none":
             refuse_own_engine(self._parts.module)
         if not self._has_synced:
             self._parts.mark_folder()
             if changes := self.hook.resumption.changes:
                 self._store.note(Warned(f"goes on with a change of {listed(changes)}"))
-            # Here it holds fewer states than at any later time.
-            self._save_for_export()
+            if not self.rounds_done:
+                # Here it holds fewer states than at any later time.
+                self._save_for_export()
         self._has_synced = True
         self.hook.was_undone = False
 
@@ -178,14 +179,9 @@ class ScriptPeer(Peer):
                     self._store.folder, self._parts.module, self._parts.tokenizer, self.node.schema
                 )
 
-    def _state_in_model(self) -> State:
-        """What the model holds if it has not been trained since the last round."""
-        state, rounding = self.node.state, Rounding(self.node.schema)
-        return State(rounding.nearest(state.vector), state.extras) if rounding else state
-
     def _has_trained(self) -> bool:
         now = self._models.read(self._parts.module)
-        return not torch.equal(now.vector, self._state_in_model().vector)
+        return not torch.equal(now.vector, self.node.state.vector)
 
     def make_private(self, optimizer: Any, loader: Any, epochs: int) -> tuple[Any, Any]:
         if self.private_loop is None:

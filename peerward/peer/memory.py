@@ -99,7 +99,7 @@ class Memory:
         position = Position(node["round"], node["offset"], closing)
         self.counter = RoundCounter(spec.last_round, position, position, node["rounds_done"])
         self.isolation.has_mixed = node["has_mixed"]
-        node = node | earlier.in_dtype(node, spec.models.schema.dtype)
+        node = node | earlier.as_held(node, spec.models.schema)
         if not self.mixer.rule.takes_held_states:
             node["rule"] = to_device(node["rule"], spec.models.device)
         self.mixer.load_state_dict(node)

@@ -22,13 +22,12 @@ from typing import Any
 
 from torch import Tensor
 
-from peerward.core import events
+from peerward.core import events, rounding
 from peerward.core.blocks import Room
 from peerward.core.buffers import LARGE, without_freed_memory
 from peerward.core.errors import RunError, listed
 from peerward.core.machine import CPU
 from peerward.core.randomness import seeded
-from peerward.core.rounding import Rounding
 from peerward.core.seeds import derive
 from peerward.core.state import State
 from peerward.core.verdict import Verdict
@@ -66,7 +65,6 @@ class Node:
         self.schema = memory.spec.models.schema
         self.start = memory.state
         self._listener = Listener(transport, store, memory.isolation.causes)
-        self._in_model = Rounding(self.schema)
         self._event: events.Exchanged = events.RoundDone()
         self._has_trained = False
         self._has_finished = False
@@ -188,10 +186,9 @@ class Node:
         """A round without training, in which every neighbour is waited for."""
         self.memory.counter.begin_closing(self.transport.frontier())
         self.transport.mailbox.await_all()
-        rounding = self.memory.wire.rounding
-        if rounding and not self._is_alone:
+        if self.memory.wire.rounds and not self._is_alone:
             # Nodes can only agree on values that the wire can carry.
-            vector = rounding.stochastic(self.state.vector, seed=self.current.message)
+            vector = rounding.for_wire(self.state.vector, seed=self.current.message)
             self.state = State(vector, self.state.extras)
         self._begin(events.ClosingDone(number=self.current.closing, of=self.spec.closing_rounds))
 
@@ -236,9 +233,6 @@ class Node:
     def take_update(self, trained: State, loss: float | None = None) -> None:
         """Takes the state after this round's training. One that is not finite is undone."""
         start = self.start.vector
-        if self._in_model:
-            # The model began from the rounded state, and that rounding is no part of its training.
-            trained = State(self._in_model.dropped(start).add_(trained.vector), trained.extras)
         norm = self.schema.distance(trained.vector, start)
         if fault := self._fault(trained.vector, norm):
             self._undo_training(fault)
@@ -370,6 +364,7 @@ class Node:
             vector = self._closing.next_state(
                 self.state.vector, vector, inbox, decision.verdicts, view.room
             )
+        vector = rounding.for_model(self.schema, vector, view.room)
         norm = self.schema.length(vector)
         if self._fault(vector, norm):
             self.store.note(events.Warned("the mixed state was not finite, so it kept its own"))
@@ -430,6 +425,7 @@ class Node:
             lost,
             self.current.message,
         )
+        vector = rounding.for_model(self.schema, vector, Room(self.current.message, vector))
         if not self.schema.fault(vector):
             self.state = State(vector, self.state.extras)
         self._publish(self.state)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from peerward.core.blocks import Room, weighted_sum
-from peerward.core.rounding import Rounding
+from peerward.core.rounding import dropped_by_wire
 from peerward.core.state import State
 from peerward.net.copies import Copies
 from peerward.net.messages import Collected, Message
@@ -16,13 +16,12 @@ _RESIDUAL_KEPT = 0.5
 
 
 class Wire:
-    """`copies` are those of the compact links, and `rounding` is that of `network.wire: bf16`."""
+    """`copies` are those of the compact links. It `rounds` if it has fewer bits than a state."""
 
     def __init__(self, spec: NodeSpec, first: State) -> None:
         self._schema = spec.models.schema
         self._network = spec.network
-        dtype = torch.bfloat16 if spec.network.wire == "bf16" else None
-        self.rounding = Rounding(self._schema, dtype)
+        self.rounds = spec.network.wire == "bf16" and self._schema.dtype != torch.bfloat16
         self.copies: Copies | None = None
         if spec.network.wire == "compact":
             self.copies = Copies(self._schema, first.vector, spec.neighbours)
@@ -46,7 +45,7 @@ class Wire:
         """What the neighbours were not told of the node's state. It is kept out of the mix and
         added to its result, so a later round sends it. A compact link has a residual of its own."""
         is_rounded = any(m.state and not m.is_copy for m in collected.messages.values())
-        return self.rounding.dropped(own) if self.rounding and is_rounded else None
+        return dropped_by_wire(self._schema, own) if self.rounds and is_rounded else None
 
     def with_residual(self, own: Tensor, collected: Collected, seed: int) -> dict[int, Tensor]:
         """The neighbours' states. Over a compact link, that is the neighbour's copy plus a share

@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from peerward.core import event_log
 from peerward.core.errors import InputError
 from peerward.core.events import Done, RoundDone, Stopped
 from peerward.core.registry import REMOVED_WARD_KEYS
 from peerward.core.settings import Tree, read_yaml
+from peerward.core.state import Schema
 from peerward.runs.stored import CONFIG, DATA, DESCRIPTION, JOINED, PLAN, read_json
 from peerward.tasks.batches import map_tensors
 
@@ -106,10 +105,15 @@ def _upgraded_ward_memory(old: Mapping[str, Any]) -> dict[str, Any]:
     return memory
 
 
-def in_dtype(node: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Any]:
-    """A checkpoint's states. a238d5c held those of a model in half precision as float32."""
+def as_held(node: Mapping[str, Any], schema: Schema) -> dict[str, Any]:
+    """A checkpoint's states. a238d5c held those of a model in half precision as float32, with
+    bits that the model lacked."""
     states = {key: node[key] for key in ("state", "sent", "copies")}
-    return map_tensors(lambda _, each: each.to(dtype) if each.is_floating_point() else each, states)
+    states = map_tensors(lambda _, t: t.to(schema.dtype) if t.is_floating_point() else t, states)
+    vector = states["state"]["vector"]
+    for entry in schema.floats:
+        vector[entry.span] = vector[entry.span].to(entry.dtype)
+    return states
 
 
 def upgraded_model_rest(state: dict[str, Any]) -> dict[str, Any]:

@@ -35,6 +35,12 @@ def is_in(folder: Path) -> bool:
     return (folder / MODEL).exists() or (folder / PRETRAINED).exists()
 
 
+def follows_checkpoints(home: Path) -> bool:
+    """Whether `save_unfinished` has saved a model that checkpoints can bring up to date."""
+    layout = home / UNFINISHED / LAYOUT
+    return layout.exists() and bool(read_json(layout)["sources"])
+
+
 def save_unfinished(home: Path, model: Any, tokenizer: Any, schema: Schema) -> bool:
     """Returns whether later checkpoints can bring it up to date. They cannot where the library has
     renamed, split or joined a trained tensor as it saved the model."""

@@ -55,6 +55,25 @@ def test_every_rule_mixes_half_precision_as_it_does_the_same_values_in_float32(t
     torch.testing.assert_close(*results.values(), rtol=2**-7, atol=1e-6)
 
 
+@pytest.mark.parametrize("norm", [torch.bfloat16, torch.float32])
+def test_one_small_step_at_one_site_of_four_is_not_rounded_away(tmp_path, norm):
+    model = nn.Sequential(nn.Linear(200, 200, dtype=torch.bfloat16), nn.LayerNorm(200, dtype=norm))
+    weight = model[0].weight.data
+    before = weight.clone()
+    with peerward.join(model, lone_site(tmp_path, 3, defence="mean")) as peer:
+        for sender in peer.neighbours:
+            deliver(peer, held(peer, model), sender)
+        weight.copy_(weight.nextafter(weight.new_tensor(torch.inf)))
+        peer.sync()
+        assert torch.equal(held(peer, model), peer.node.state.vector)
+    assert float((weight > before).float().mean()) == pytest.approx(1 / 4, abs=0.02)
+
+
+def test_weights_of_eight_bits_are_refused_by_name(tmp_path):
+    with pytest.raises(peerward.InputError, match=r"'weight' is in torch.float8_e4m3fn"):
+        peerward.join(nn.Linear(2, 2).to(torch.float8_e4m3fn), alone(tmp_path))
+
+
 def as_a_function(states):
     seen.append(states.dtype)
     return states.mean(0)
