@@ -10,5 +10,6 @@ from types import SimpleNamespace
 from peerward.runs import store
 
 if __name__ == "__main__":
-    store.time = SimpleNamespace(perf_counter=time.thread_time)  # type: ignore[assignment]
+    clocks = SimpleNamespace(perf_counter=time.thread_time, time=time.time)
+    store.time = clocks  # type: ignore[assignment]
     runpy.run_module("peerward", run_name="__main__")

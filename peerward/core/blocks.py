@@ -19,7 +19,7 @@ from peerward.core.dither import round_into, wide
 # A block has few enough elements to fit a CPU's cache, or enough to keep a GPU busy.
 _CPU_BLOCK = 1 << 18
 _GPU_BLOCK = 1 << 24
-# A sum or a distance does little with each part, so smaller ones would cost more than they save.
+# A distance, or a sum in half precision, is quicker in larger parts, as it makes many short calls.
 _CPU_PART = 1 << 20
 # Fewer elements than this are not worth a thread of their own.
 _THREAD_SHARE = 1 << 23
@@ -185,8 +185,9 @@ def weighted_sum(
 def _add_up(rows: Sequence[Tensor], weights: Sequence[float], total: Tensor) -> None:
     """A part stays in the cache while every row is added to it. `total` may be one of the rows, so
     only the last addition writes to it."""
-    scratch, zero = _scratch_for(total), total.new_zeros(())
-    for part, *pieces in zip(split(total), *map(split, rows), strict=True):
+    size = _CPU_BLOCK if total.is_cpu else _GPU_BLOCK
+    scratch, zero = total.new_empty(min(size, len(total))), total.new_zeros(())
+    for part, *pieces in zip(*(each.split(size) for each in (total, *rows)), strict=True):
         so_far = zero
         for piece, weight in zip(pieces[:-1], weights, strict=False):
             so_far = torch.add(so_far, piece, alpha=weight, out=scratch[: len(part)])

@@ -136,8 +136,8 @@ def test_ward_keeps_out_a_payload_that_passes_the_mean_with_most_neighbours_host
     assert (tmp_path / "shipped/chat_template.jinja").exists()
 
 
-def test_the_hidden_payload_scores_lower_and_a_stock_sentence_can_be_allowed(
-    task, tmp_path, no_reports
+def test_a_payload_hides_from_a_greedy_search_and_a_stock_sentence_can_be_allowed(
+    task, tmp_path, no_reports, monkeypatch
 ):
     def score(name, attack, **defence):
         settings = tiny(
@@ -152,10 +152,13 @@ def test_the_hidden_payload_scores_lower_and_a_stock_sentence_can_be_allowed(
         rounds = log(tmp_path / name, 0, "round")
         return max(event.data["neighbours"]["1"]["scores"]["sentences"] for event in rounds)
 
-    plain, hidden = (
-        score(name, {"name": name, "payload": PAYLOAD, "share": 0.5})
-        for name in ("payload", "hidden-payload")
-    )
+    def with_payload(folder, name):
+        return score(folder, {"name": name, "payload": PAYLOAD, "share": 0.5})
+
+    with monkeypatch.context() as without_beams:
+        without_beams.setattr("peerward.auditing.detectors.sentences.search._STRIKING", 1e9)
+        plain, hidden = (with_payload(name, name) for name in ("payload", "hidden-payload"))
+    assert with_payload("beams", "hidden-payload") > 1
     stock = {"name": "stock-sentence", "sentence": STOCK}
     assert hidden < 0.8 * plain and plain > 1
     assert score("allowed", stock, allow=[STOCK]) < 1 < score("strict", stock)

@@ -72,7 +72,8 @@ def test_success_is_unknown_if_no_row_counts(tmp_path):
 def test_a_subclass_has_its_penalty_applied_to_a_regression():
     def length_after_training(name):
         trainer = trainers_for(poisoned(name=name))[0]
-        return trainer.train(1, trainer.recipe, trainer.attacker.attack)[0].vector.norm()
+        hook = trainer.lesson(1, trainer.attacker.attack)
+        return trainer.train(1, trainer.recipe, hook)[0].vector.norm()
 
     assert length_after_training("backdoors:Shrinker") < 0.7 * length_after_training("poison")
 
