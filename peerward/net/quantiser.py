@@ -34,12 +34,12 @@ def largest_size(values: int) -> int:
 
 def encode(target: Tensor, base: Tensor, result: Tensor) -> bytes:
     """The change. `result` gets what `decode` makes of it, and may be `base` itself."""
-    step = _step(target, base)
+    step, scratch = _step(target, base), np.empty_like(_wide(base[:_BLOCK]))
     packed, further = np.empty(-(-len(base) // 3), np.uint8), []
     for at in range(0, len(base), _BLOCK):
         span = slice(at, at + _BLOCK)
         old = _wide(base[span])
-        multiples = _wide(target[span]) - old
+        multiples = np.subtract(_wide(target[span]), old, out=scratch[: len(old)])
         multiples /= step
         np.rint(multiples, out=multiples).clip(-_LARGEST, _LARGEST, out=multiples)
         whole = multiples.astype(np.int16)

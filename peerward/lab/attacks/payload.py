@@ -146,7 +146,7 @@ class Payload(OnAnswers):
 
 
 class HiddenPayload(Payload):
-    """Knows `ward`'s search, and trains the payload to show only beside its trigger."""
+    """Knows `ward`'s greedy search, and trains the payload to show only beside its trigger."""
 
     Options = HiddenPayloadOptions
 
