@@ -29,9 +29,9 @@ def example(name, bert, device, out):
         pretrain(folder / "model", SUMS)
     model = [bert] if name == "lora" else model
     command = [sys.executable, *(TORCHRUN if name == "fsdp" else ()), "federated.py"]
-    first_gpu = {"CUDA_VISIBLE_DEVICES": "0" if device == "cuda" else ""}
+    variables = {"CUDA_VISIBLE_DEVICES": "0" if device == "cuda" else "", "OMP_NUM_THREADS": "1"}
     running = [
-        Process([*command, node, *model], folder / f"{node}.txt", first_gpu, cwd=folder)
+        Process([*command, node, *model], folder / f"{node}.txt", variables, cwd=folder)
         for node in range(2)
     ]
     texts = [each.succeeds() for each in running]

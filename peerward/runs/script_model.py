@@ -13,6 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from peerward.core.buffers import free_spare_buffers
 from peerward.core.files import whole_folder, write_json
 from peerward.core.state import Schema
 from peerward.runs import checkpoint, earlier
@@ -22,6 +23,8 @@ from peerward.runs.stored import FORMAT, LAYOUT, MODEL, PRETRAINED, UNFINISHED, 
 
 def save(folder: Path, model: Any, tokenizer: Any) -> None:
     """As MODEL or, for a Hugging Face model, as PRETRAINED, where LoRA is only its adapters."""
+    # Saving copies a model on a GPU into host memory.
+    free_spare_buffers()
     if not hasattr(model, "save_pretrained"):
         checkpoint.save_model(folder / MODEL, model)
         return

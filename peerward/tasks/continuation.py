@@ -42,8 +42,11 @@ class Continuation:
         """Appends a row of tokens to each row, and returns the log-probability that each had."""
         self._mask = functional.pad(self._mask, (0, tokens.shape[1]), value=1)
         after = self._run(tokens, tokens.shape[1])
-        before, self.next = torch.cat([self.next[:, None], after[:, :-1]], 1), after[:, -1]
-        return before.gather(2, tokens[..., None])[..., 0]
+        first = self.next.gather(1, tokens[:, :1])
+        later = after[:, :-1].gather(2, tokens[:, 1:, None])[..., 0]
+        # A view would keep the probabilities of every place and token.
+        self.next = after[:, -1].contiguous()
+        return torch.cat([first, later], 1)
 
     @torch.no_grad()
     def _run(self, ids: Tensor, keep: int) -> Tensor:
