@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -30,6 +31,13 @@ def gpu_with_an_old_driver():
     torch.cuda.device_count, torch.cuda.is_available = lambda: 1, is_available
     torch.cuda.graphs._cuda_isCurrentStreamCapturing = lambda: bool(call_driver())
     torch.cuda._lazy_init = torch.cuda.set_device = torch.accelerator.current_stream = start
+
+
+def beside_bitsandbytes():
+    """Importing the real one asks the driver for the GPU's capability."""
+    gpu_with_an_old_driver()
+    Path("bitsandbytes.py").write_text("import torch\ntorch.cuda.get_device_capability(0)")
+    sys.path.insert(0, str(Path.cwd()))
 
 
 def out_of_memory(*_):

@@ -1,6 +1,8 @@
 """Text tasks: a table of texts and labels, and a Hugging Face model by name or folder."""
 
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -219,11 +221,28 @@ def with_adapters(model: nn.Module, setting: Lora | bool, task_type: str) -> Any
         if hasattr(model, "pre_classifier") and not lora.modules
         else None,
     )
-    adapted = get_peft_model(model, adapters)
+    with _without_bitsandbytes():
+        adapted = get_peft_model(model, adapters)
     for name, weight in adapted.named_parameters():
         if lora.freeze_a and ".lora_A." in name:
             weight.requires_grad_(False)
     return adapted
+
+
+@contextmanager
+def _without_bitsandbytes() -> Iterator[None]:
+    """PEFT imports it wherever it is installed, and that starts CUDA, which the nodes that are
+    forked later could then not use. No built-in task needs it."""
+    from peft import import_utils
+
+    is_hidden = sys.modules.setdefault("bitsandbytes", None) is None  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if is_hidden:
+            del sys.modules["bitsandbytes"]
+            import_utils.is_bnb_available.cache_clear()
+            import_utils.is_bnb_4bit_available.cache_clear()
 
 
 def _unusable(name: str, error: Exception, classes: int | None = None) -> InputError:

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 from forks import command
-from mishaps import gpu_with_an_old_driver, nccl_on_the_cpu, no_room_for_a_state, out_of_memory
+from mishaps import beside_bitsandbytes, nccl_on_the_cpu, no_room_for_a_state, out_of_memory
 from scripts import Script
 from support import TESTS, models, tiny, write
 
@@ -34,7 +34,7 @@ def test_the_launcher_calls_no_driver_and_an_old_one_gives_the_cpu(tmp_path, ber
     task = bert | {"lora": True, "train_size": 64}
     settings = tiny(task=task, graph={"name": "ring", "nodes": 2}, transport="grpc", device="auto")
     status, text = run(
-        tmp_path, settings | {"defence": "ward", "training": {"rounds": 1}}, gpu_with_an_old_driver
+        tmp_path, settings | {"defence": "ward", "training": {"rounds": 1}}, beside_bitsandbytes
     )
     assert status == 0 and "running on the CPU" in text and "too old" in text, text
     callers = {mark.name.removeprefix("cuda-") for mark in tmp_path.glob("cuda-*")}
