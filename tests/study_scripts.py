@@ -1,5 +1,6 @@
 """Users' scripts that take part in a study, for tests to run in processes of their own."""
 
+import asyncio
 import os
 import signal
 import time
@@ -57,6 +58,23 @@ def site_script(
     final = float(model[0].weight.detach().sum())
     shared = {"round": peer.round, "scores": peer.scores, "names": peer.names}
     return shared | {"seen": seen, "kept": kept, "final": final}
+
+
+def cut_off_at_goodbye(site, part):
+    """Its channels are closed while its last greeting is on its way."""
+    from peerward.net.rpc.routes import Dialled
+
+    greet = Dialled.greet
+
+    async def greet_and_close(route, greeting, timeout, is_last=False):
+        call = asyncio.ensure_future(greet(route, greeting, timeout, is_last))
+        if is_last:
+            await asyncio.sleep(0)
+            await route.disconnect()
+        return await call
+
+    Dialled.greet = greet_and_close
+    return site_script(site, part)
 
 
 def never_syncs(site, part):

@@ -12,6 +12,7 @@ from plugins import points
 from scripts import Script, ranks, same, sites
 from studies import make_card, sign
 from study_scripts import (
+    cut_off_at_goodbye,
     equivocator,
     interrupted,
     never_syncs,
@@ -180,6 +181,12 @@ def test_a_site_does_not_finish_beside_a_script_that_never_syncs(tmp_path):
     steady, idle = start(tmp_path, keys[0], 0), start(tmp_path, keys[1], 1, never_syncs)
     assert "It has waited for node 1" in steady.error() and idle.wait()
     assert not log(tmp_path / "0/run", 0, "done")
+
+
+def test_a_goodbye_that_is_cut_off_does_not_fail_a_finished_site(tmp_path):
+    keys = sites(2, defence="mean")
+    scripts = start(tmp_path, keys[0], 0, cut_off_at_goodbye), start(tmp_path, keys[1], 1, linger=2)
+    assert all(each.result() for each in scripts)
 
 
 def test_a_buffer_that_each_site_keeps_is_no_distance_between_them(tmp_path):

@@ -136,8 +136,16 @@ class Cluster:
     def node(self, node, _pipe):
         links = self.links(node)
         connect = partial(self.connect, links)
+        # Under gloo nothing hands a roster on.
+        membership = links.membership if self.transport == "grpc" else None
         peer = self.schedule.start(
-            node, links.neighbours, self.folder, connect, lambda: self.now, _NETWORK
+            node,
+            links.neighbours,
+            self.folder,
+            connect,
+            lambda: self.now,
+            _NETWORK,
+            membership=membership,
         )
         assert peer.finished.round >= self.committed[node], f"node {node} lost a finished round"
         try:

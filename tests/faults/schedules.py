@@ -163,6 +163,7 @@ class Schedule:
         network=NETWORK,
         run=0,
         status_clock=time.time,
+        membership=None,
     ):
         model, network = _MODELS.model, network.model_copy(update={"wire": self.wire})
 
@@ -187,7 +188,7 @@ class Schedule:
             network,
             ROUNDS,
             closing_rounds=self.closing_rounds,
-            study=StudySpec(options, is_site=True, clock=status_clock),
+            study=StudySpec(options, membership, is_site=True, clock=status_clock),
         )
         store = TimedStore(home, node, clock)
         memory = Memory(spec, store.saved(_MODELS.device), store.folder)

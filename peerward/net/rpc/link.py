@@ -129,7 +129,8 @@ class Link:
         for task in filter(None, (*self._tasks, self._swapping)):
             task.cancel()
         if goodbye and self.reachable and self.boot is not None:
-            with suppress(*wire.FAILURES, Refused, TimeoutError):
+            # gRPC cancels a call whose channel is closed, as a task that is still ending may do.
+            with suppress(*wire.FAILURES, Refused, TimeoutError, asyncio.CancelledError):
                 await self._say_goodbye()
         await self.route.disconnect()
 
