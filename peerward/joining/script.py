@@ -191,7 +191,7 @@ class Script:
         membership: Membership | None = None,
         job: Job | None = None,
     ) -> NodeSpec:
-        """Makes every check that needs neither the network nor the disk."""
+        """Makes every check that needs neither the network nor a stored run."""
         settings, models, rule = self.settings, self.models, self.settings.rule
         defenders, warnings = check_defence(rule, settings.defence, node, neighbours)
         for text in warnings:

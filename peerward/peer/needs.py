@@ -44,8 +44,9 @@ class Needs:
         states = neighbours + 2
         states += neighbours + 1 if network.wire == "compact" else 0
         states += 2 * len(network.slow_sites)
-        weights = sum((e.span.stop - e.span.start) * e.dtype.itemsize for e in schema.floats)
-        copy = weights if audits and models.device.type != "cpu" else 0
+        copy = 0
+        if audits and models.device.type != "cpu":
+            copy = sum((e.span.stop - e.span.start) * e.dtype.itemsize for e in schema.floats)
         return cls(
             schema.nbytes,
             states,
