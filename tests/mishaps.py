@@ -59,6 +59,17 @@ def nccl_on_the_cpu():
     prepare.check_nccl, dist._NCCL_SECONDS = lambda *_: None, 2
 
 
+def nccl_with_a_rank_that_never_leaves():
+    """Under nccl a group's teardown then waits for good, at every other rank of the host."""
+
+    def never():
+        Path(f"teardown-{os.getpid()}").touch()
+        time.sleep(3600)
+
+    prepare.check_nccl = lambda *_: None
+    torch.distributed.destroy_process_group = never
+
+
 def nodes_lost_at_the_start():
     """Node 1 is killed before it has an address, node 3 is frozen then, and node 5 is killed just
     after it has given one."""

@@ -1,7 +1,5 @@
 """Memory for states. Fresh pages take longer to map than to fill, so large buffers are reused."""
 
-import ctypes
-import platform
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,6 +9,8 @@ import numpy as np
 import psutil
 import torch
 from torch import Tensor
+
+from peerward.core.machine import return_freed_memory
 
 # A vector of this many bytes is too large for any CPU's cache.
 LARGE = 1 << 25
@@ -47,18 +47,12 @@ def free_spare_buffers() -> None:
     _spare.clear()
 
 
-def _return_freed_memory() -> None:
-    """glibc keeps the gaps that large temporary tensors leave between small lasting ones."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 @contextmanager
 def without_freed_memory() -> Iterator[None]:
     """Returns freed memory to the system before the block and after it."""
-    _return_freed_memory()
+    return_freed_memory()
     yield
-    _return_freed_memory()
+    return_freed_memory()
 
 
 def returning_memory(items: Iterable[T]) -> Iterator[T]:
@@ -68,7 +62,7 @@ def returning_memory(items: Iterable[T]) -> Iterator[T]:
     for item in items:
         yield item
         if process.memory_info().rss > before + _TOLERATED:
-            _return_freed_memory()
+            return_freed_memory()
             before = process.memory_info().rss
 
 

@@ -86,7 +86,16 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def keep_freed_memory() -> None:
     """Stops glibc from returning every activation to the kernel and faulting it back in."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
+    if libc := _glibc():
         libc.mallopt(_M_MMAP_THRESHOLD, 1 << 25)
         libc.mallopt(_M_TRIM_THRESHOLD, 1 << 27)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the gaps that large temporary tensors leave between small lasting ones."""
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None

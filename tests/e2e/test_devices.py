@@ -6,7 +6,13 @@ import sys
 import pytest
 import torch
 from forks import command
-from mishaps import beside_bitsandbytes, nccl_on_the_cpu, no_room_for_a_state, out_of_memory
+from mishaps import (
+    beside_bitsandbytes,
+    nccl_on_the_cpu,
+    nccl_with_a_rank_that_never_leaves,
+    no_room_for_a_state,
+    out_of_memory,
+)
 from scripts import Script
 from support import TESTS, models, tiny, write
 
@@ -62,6 +68,13 @@ def test_the_steps_for_nccl_give_the_same_bits_and_never_wait_for_a_slow_rank(tm
     status, text = run(tmp_path, settings | {"transport": "nccl"}, nccl_on_the_cpu)
     peerward.run(settings, tmp_path / "simulated")
     assert status == 0 and models(tmp_path / "out") == models(tmp_path / "simulated"), text
+
+
+def test_a_teardown_that_never_ends_holds_no_rank(tmp_path):
+    settings = tiny(graph={"name": "ring", "nodes": 2}, transport="nccl")
+    status, text = run(tmp_path, settings, nccl_with_a_rank_that_never_leaves)
+    assert status == 0 and len(models(tmp_path / "out")) == 2, text
+    assert len(list(tmp_path.glob("teardown-*"))) == 2
 
 
 def test_a_rank_that_other_hosts_could_not_reach_names_the_variable(monkeypatch):

@@ -130,20 +130,33 @@ def test_join_says_what_it_needs_and_refuses_what_the_disk_cannot_hold(
     assert not (tmp_path / "new").exists()
 
 
-def too_greedy(own, suspect, batches):
-    """A user's test that asks for far more memory on the neighbour's model than there is."""
-    is_neighbours = bool((suspect[0].bias == 0).all())
-    return torch.empty(1 << 60 if is_neighbours else 1).numel() + torch.rand(())
+def sync_with_a_greedy_test(tmp_path, monkeypatch, memory_stays_short):
+    """The user's test asks for far more memory than there is, once it meets the neighbour."""
+    has_met = []
+
+    def greedy(own, suspect, batches):
+        is_neighbours = bool((suspect[0].bias == 0).all())
+        has_met.append(is_neighbours)
+        is_short = any(has_met) if memory_stays_short else is_neighbours
+        return torch.empty(1 << 60 if is_short else 1).numel() + torch.rand(())
+
+    monkeypatch.setattr("plugins.own_test", greedy, raising=False)
+    model, site = mlp().bfloat16(), lone_site(tmp_path, defence={"tests": ["plugins:own_test"]})
+    peer = peerward.join(model, site, audit=BATCHES, loss=cross_entropy)
+    try:
+        train(model, torch.optim.SGD(model.parameters(), 0.1), BATCHES)
+        deliver(peer, torch.zeros_like(held(peer, model)))
+        return peer.sync()
+    finally:
+        peer.close(finished=False)
 
 
 def test_running_out_of_memory_says_what_is_held_and_blames_nobody(tmp_path, monkeypatch):
-    monkeypatch.setattr("plugins.own_test", too_greedy, raising=False)
-    model, site = mlp().bfloat16(), lone_site(tmp_path, defence={"tests": ["plugins:own_test"]})
     message = "ran out of memory.*No neighbour is at fault.*of memory for 3 states"
-    with (
-        pytest.raises(peerward.RunError, match=message),
-        peerward.join(model, site, audit=BATCHES, loss=cross_entropy) as peer,
-    ):
-        train(model, torch.optim.SGD(model.parameters(), 0.1), BATCHES)
-        deliver(peer, torch.zeros_like(held(peer, model)))
-        peer.sync()
+    with pytest.raises(peerward.RunError, match=message):
+        sync_with_a_greedy_test(tmp_path, monkeypatch, memory_stays_short=True)
+
+
+def test_weights_that_exhaust_a_users_test_are_refused_and_stop_nobody(tmp_path, monkeypatch):
+    (verdict,) = sync_with_a_greedy_test(tmp_path, monkeypatch, memory_stays_short=False).values()
+    assert verdict.refused and verdict.scores["plugins:own_test"] > 1

@@ -8,6 +8,7 @@ those.
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import cycle, islice
 from typing import Any
 
@@ -19,7 +20,6 @@ from peerward.auditing.comparison import Comparison
 from peerward.auditing.detector import Detector, Score
 from peerward.core import registry
 from peerward.core.errors import users_code
-from peerward.core.machine import is_out_of_memory
 from peerward.tasks.base import Recipe, Samples
 from peerward.tasks.training import Optimiser, set_training
 
@@ -49,12 +49,12 @@ class UsersTest(Detector):
         tested, _ = _split(comparison)
         rate, scores = comparison.false_positive_rate / self._count, {}
         for key, state in comparison.suspects.items():
-            try:
+            result = math.inf
+            with suppress(Exception):
                 result = self._result(comparison, state, tested)
-            except Exception as error:  # It worked on the stand-ins, so the suspect is the cause.
-                if is_out_of_memory(error):
-                    raise
-                result = math.inf
+            if result == math.inf:
+                # This raises if the fault is not the suspect's, as when memory has run out.
+                self._result(comparison, comparison.reference, tested)
             value = score_against(result, self.state["honest"], rate, torch.finfo().tiny)
             scores[key] = Score(value, f"it fails the test {self.name}")
         return scores
