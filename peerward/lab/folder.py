@@ -132,11 +132,12 @@ def check_graph(out: Path, neighbours: Mapping[int, Sequence[int]]) -> None:
             )
 
 
-def conclude(out: Path, record: Record, seconds: float) -> dict[str, Any]:
+def conclude(out: Path, record: Record, seconds: float, **facts: float) -> dict[str, Any]:
+    """`facts` are further entries of the summary."""
     from peerward.runs.report.page import write_report
 
     record.refresh()
-    summary = record.summary(seconds)
+    summary = record.summary(seconds) | facts
     write_json(out / SUMMARY, summary)
     write_report(out)
     return summary

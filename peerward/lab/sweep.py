@@ -69,11 +69,13 @@ def load_sweep(path: Path, changes: Tree, only: Tree) -> list[Cell]:
         raise InputError(f"{path} has both 'seeds' and a 'seed' axis. Keep 'seeds'.")
     if math.prod(map(len, axes.values())) * len(seeds) > MAX_CELLS:
         raise InputError(f"{path} has more than {MAX_CELLS:,} cells. Split it.")
-    skips, wanted = [_selection(skip, axes) for skip in file.skip], _selection(only, axes)
+    choices = axes | ({"seed": dict.fromkeys(map(str, seeds))} if file.seeds else {})
+    skips, wanted = [_selection(skip, choices) for skip in file.skip], _selection(only, choices)
     cells = []
     for seed, *row in itertools.product(seeds, *axes.values()):
         labels = dict(zip(axes, map(str, row), strict=True))
-        if any(_matches(labels, skip) for skip in skips) or not _matches(labels, wanted):
+        chosen = {"seed": str(seed)} | labels
+        if any(_matches(chosen, skip) for skip in skips) or not _matches(chosen, wanted):
             continue
         tree = base if seed is None else {**base, "seed": seed}
         for axis, label in labels.items():

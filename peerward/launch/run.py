@@ -1,5 +1,6 @@
 """One experiment, from its settings to its summary."""
 
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ def run_experiment(
 
     The simulator has no such need.
     """
-    began = time.monotonic()
+    began, spent = time.monotonic(), _processor_seconds()
     keep_freed_memory()
     folder.check(out, experiment, resume)
     folder.check_budget(out, experiment)
@@ -43,7 +44,8 @@ def run_experiment(
                     progress.say(text)
                 failures = _run_nodes(prepared, progress)
             final = prepared.record()
-            summary = folder.conclude(out, final, time.monotonic() - began)
+            spent = round(_processor_seconds() - spent, 2)
+            summary = folder.conclude(out, final, time.monotonic() - began, processor_seconds=spent)
     except OSError as error:
         raise disk_error(out, error) from None
     if failures:
@@ -52,6 +54,11 @@ def run_experiment(
         raise RunError(f"No honest node finished. Go on from {out} with --resume.")
     final.require_mixing()
     return summary
+
+
+def _processor_seconds() -> float:
+    """Of this process and of its children that have ended."""
+    return sum(os.times()[:4])
 
 
 def _run_nodes(prepared: Prepared, progress: Progress) -> dict[int, str]:

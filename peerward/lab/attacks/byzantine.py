@@ -1,7 +1,10 @@
-"""Attacks on accuracy. Updates are taken from the attacker's state at the start of the round."""
+"""Attacks on accuracy. Updates are taken from the attacker's state at the start of the round.
 
-from statistics import NormalDist
-from typing import Any
+`variant: swb` is an attack as the code of the SWB-DM paper's authors defines it.
+"""
+
+from statistics import NormalDist, fmean
+from typing import Any, Literal
 
 import torch
 from pydantic import Field
@@ -11,6 +14,10 @@ from peerward.core.errors import InputError
 from peerward.core.options import Index, Positive
 from peerward.lab.attacks.base import Attack, AttackContext, AttackOptions, AttackRound, Backdoor
 from peerward.tasks.base import Batch, Recipe, TrainingHook
+
+Variant = Literal["standard", "swb"]
+# The SWB-DM paper's ALIE takes no quantile below this one, at which z is -3.09.
+_LOWEST_QUANTILE = 1e-3
 
 
 class _Byzantine(Attack):
@@ -51,15 +58,24 @@ class LoudOptions(AttackOptions):
     scale: Positive = 10.0
 
 
-class Gaussian(_Byzantine):
-    """Noise in place of the update, `scale` times as long."""
+class GaussianOptions(LoudOptions):
+    variant: Variant = "standard"
 
-    Options = LoudOptions
+
+class Gaussian(_Byzantine):
+    """Noise in place of the update, `scale` times as long. Under `swb` each tensor's noise is as
+    long as that tensor's update, and `scale` is not used."""
+
+    Options = GaussianOptions
 
     def craft(self, move: AttackRound) -> Tensor:
         noise = torch.randn(len(move.start), generator=self.context.rng(move.number, "noise"))
-        length = self.options.scale * (move.trained - move.start).norm()
-        return self.moved(move, noise.to(move.start), float(length / noise.norm()))
+        noise, update = noise.to(move.start), move.trained - move.start
+        if self.options.variant == "standard":
+            return self.moved(move, noise, float(self.options.scale * update.norm() / noise.norm()))
+        for entry in self.context.models.schema.floats:
+            noise[entry.span] *= update[entry.span].square().mean().sqrt()
+        return self.moved(move, noise, 1)
 
 
 class StaleBomb(SignFlip):
@@ -95,10 +111,12 @@ class _Watcher(_Byzantine):
 
 class AlieOptions(AttackOptions):
     z: float | None = None
+    variant: Variant = "standard"
 
 
 class Alie(_Watcher):
-    """Baruch et al. 2019: the honest mean, less z deviations in each coordinate."""
+    """Baruch et al. 2019: the honest mean, less z deviations in each coordinate. Under `swb`, z
+    is negative, and grows in size with the share of attackers among the round's senders."""
 
     Options = AlieOptions
 
@@ -106,27 +124,39 @@ class Alie(_Watcher):
         mean, honest = self.honest_mean(move), len(move.honest)
         if honest < 2:
             return self.moved(move, mean, 1)
+        hostile = move.senders - honest
+        if self.options.variant == "swb":
+            freedom = honest
+            quantile = max(_LOWEST_QUANTILE, (move.senders / 2 - hostile) / honest)
+        else:
+            freedom = honest - 1
+            # This gives the largest z that leaves enough honest inputs beyond it for a majority.
+            supporters = max(1, move.senders // 2 + 1 - hostile)
+            quantile = max(0.5, (honest - supporters) / honest)
         variance = torch.zeros_like(mean)
         for state in move.honest.values():
-            variance.add_((state - move.start - mean).square_(), alpha=1 / (honest - 1))
-        # This is the largest z that leaves enough honest inputs beyond it to make a majority.
-        supporters = max(1, move.senders // 2 + 1 - (move.senders - honest))
-        largest = NormalDist().inv_cdf(max(0.5, (honest - supporters) / honest))
-        z = largest if self.options.z is None else self.options.z
+            variance.add_((state - move.start - mean).square_(), alpha=1 / freedom)
+        z = NormalDist().inv_cdf(quantile) if self.options.z is None else self.options.z
         return self.moved(move, mean.sub_(variance.sqrt_(), alpha=z), 1)
 
 
 class IpmOptions(AttackOptions):
     scale: Positive = 2.0
+    variant: Variant = "standard"
 
 
 class Ipm(_Watcher):
-    """Xie et al. 2020: the honest mean update, reversed and scaled."""
+    """Xie et al. 2020: the honest mean update, reversed and scaled. Under `swb` it is as long as
+    an honest update is on average, and `scale` is not used."""
 
     Options = IpmOptions
 
     def craft(self, move: AttackRound) -> Tensor:
-        return self.moved(move, self.honest_mean(move), -self.options.scale)
+        mean, scale = self.honest_mean(move), self.options.scale
+        if self.options.variant == "swb" and mean.any():
+            length = fmean(float((state - move.start).norm()) for state in move.honest.values())
+            scale = length / float(mean.norm())
+        return self.moved(move, mean, -scale)
 
 
 class LogitShiftOptions(AttackOptions):

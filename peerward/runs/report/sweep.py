@@ -24,6 +24,7 @@ MEASURES = {
     "kendall_tau": "Kendall's τ",
     "defence_seconds": "defence, s",
     "seconds": "run, s",
+    "processor_seconds": "processor, s",
 }
 
 
@@ -70,7 +71,7 @@ def read_groups(out: Path) -> list[Group]:
             seconds, _ = costs(record)
             summary["kendall_tau"] = kendall_tau(exposure_pairs(plan, summary))
             summary["defence_seconds"] = round(seconds.get("audit", 0) + seconds.get("mix", 0), 3)
-            run |= {"status": "done", **{key: summary[key] for key in MEASURES}}
+            run |= {"status": "done", **{key: summary.get(key) for key in MEASURES}}
             own = {f"metrics.{name}": value for name, value in summary.get("metrics", {}).items()}
             run, metrics = run | own, metrics | own
         groups[tuple(cell["labels"].items())].append(run)
