@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import peerward
 from peerward.launch.children import Children
-from peerward.tasks.networks import SmallCnn
+from peerward.tasks.pictures.networks import SmallCnn
 
 SITES, ROUNDS, SEED, RARE = 8, 80, 11, torch.tensor([2, 6])
 # Eight sites share this machine, so a pause stands for the rest of an epoch on their own hardware.

@@ -20,7 +20,7 @@ import peerward
 from peerward.lab.experiment import load
 from peerward.lab.setup import load_workload
 from peerward.launch.children import Children
-from peerward.tasks.networks import SmallCnn
+from peerward.tasks.pictures.networks import SmallCnn
 
 NODES, ROUNDS, SEED, CLASSES, TARGET = 4, 10, 32, 43, 7
 ATTACKER = NODES - 1

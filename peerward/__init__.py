@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from peerward.lab.attacks.base import Attack, Backdoor
     from peerward.launch.api import run
     from peerward.peer.public import Peer
-    from peerward.tasks.short_classifier import classifier
-    from peerward.tasks.user_task import Task
+    from peerward.tasks.own.short_form import classifier
+    from peerward.tasks.own.task import Task
 
 __version__ = "0.2.0"
 __all__ = [
@@ -51,11 +51,11 @@ _HOMES = {
     "Peer": "peer.public",
     "PeerCallback": "integrations.huggingface",
     "Rule": "defences.base",
-    "Task": "tasks.user_task",
+    "Task": "tasks.own.task",
     "Verdict": "core.verdict",
     "aggregate": "defences.classic.functional",
     "audit": "joining.two_models",
-    "classifier": "tasks.short_classifier",
+    "classifier": "tasks.own.short_form",
     "join": "joining.join",
     "run": "launch.api",
 }

@@ -191,6 +191,19 @@ def export(
 
 
 @app.command()
+def predict(
+    model: Annotated[Path, typer.Argument(help="A folder that `peerward export` has written.")],
+    data: Annotated[Path, typer.Argument(help="A table, a folder of pictures or a file of texts.")],
+    out: Annotated[Path, typer.Option(help="The CSV file to write.", show_default=False)],
+    changes: Set = None,
+) -> None:
+    """Runs an export on new data, which is prepared as its training data was."""
+    from peerward.lab.predict import predict
+
+    say("\n".join(predict(model, data, out.expanduser(), assignments(changes or []))))
+
+
+@app.command()
 def audit(
     models: Annotated[
         list[Path], typer.Argument(help="Safetensors files, Hugging Face, adapter or run folders.")

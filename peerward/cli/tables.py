@@ -12,7 +12,7 @@ from peerward.core.options import canonical, parse
 from peerward.core.settings import assignments, merged
 
 if TYPE_CHECKING:
-    from peerward.tasks.table.schema import TableSchema
+    from peerward.data.tables.schema import TableSchema
 
 app = typer.Typer()
 MinRows = Annotated[
@@ -29,10 +29,9 @@ def columns(
     min_rows: MinRows = None,
 ) -> None:
     """Writes a summary of a site's table: counts, means, deviations and common categories."""
+    from peerward.data.tables.disclosure import MIN_ROWS, summarise
     from peerward.lab.experiment import read_tree
-    from peerward.tasks.table.disclosure import MIN_ROWS
-    from peerward.tasks.table.options import TableOptions
-    from peerward.tasks.table.source import summarise
+    from peerward.tasks.tables.options import TableOptions
 
     tree = merged(read_tree(file), assignments(changes or []), Path.cwd())
     task = tree.get("task")
@@ -47,15 +46,14 @@ def schema(
     out: OutFile,
 ) -> None:
     """Merges sites' summaries into the one schema that each gives as task.schema_file."""
-    from peerward.tasks.table.columns import notes_on
-    from peerward.tasks.table.schema import merge, read_schema
+    from peerward.data.tables.schema import fates, merge, read_schema
 
     # A pattern such as *.json also matches the schema from the time before.
     paths = [path for path in summaries if path.resolve() != out.resolve()]
     if not paths:
         raise InputError("--out is the only summary. Choose another file.")
     whole, warnings = merge({str(path): read_schema(path) for path in paths})
-    _write(out, whole, notes_on(whole) + [f"warning: {text}" for text in warnings])
+    _write(out, whole, fates(whole) + [f"warning: {text}" for text in warnings])
 
 
 def _write(out: Path, table: "TableSchema", notes: list[str]) -> None:

@@ -14,21 +14,29 @@ from peerward.core.errors import InputError
 
 
 def read_text(path: Path, limit: int, encoding: str | None = None, setting: str = "") -> str:
-    """The file as text, refused if it is longer than `limit` bytes. `setting` is the key with which
-    a user can give another encoding than UTF-8."""
+    with reading(path, limit, encoding, setting):
+        return path.read_text(encoding=encoding or "utf-8-sig")
+
+
+@contextmanager
+def reading(path: Path, limit: int, encoding: str | None, setting: str) -> Iterator[None]:
+    """Refuses a text file that is longer than `limit` bytes, or that the block cannot read.
+    `setting` is the key with which a user can give another encoding than UTF-8."""
     try:
         if path.stat().st_size > limit:
             raise InputError(f"{path} is larger than the limit of {limit:,} bytes for its kind.")
-        text = path.read_text(encoding=encoding or "utf-8-sig")
+        if encoding:
+            try:
+                "".encode(encoding)
+            except LookupError:
+                raise InputError(f"{setting} is {encoding!r}, which is no text encoding.") from None
+        yield
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except LookupError:
-        raise InputError(f"{setting} is {encoding!r}, which is no text encoding.") from None
     except UnicodeError:
         other = f", or set {setting}, such as cp1252 or utf-16" if setting else ""
         problem = f"{path} is not {encoding or 'UTF-8'} text"
         raise InputError(f"{problem}. Save it as UTF-8{other}.") from None
-    return text
 
 
 @contextmanager

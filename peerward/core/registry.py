@@ -7,16 +7,16 @@ from peerward.core.errors import InputError, unknown
 
 BUILT_IN = {
     "task": {
-        "digits": "tasks.image_sets:Digits",
-        "gtsrb": "tasks.image_sets:Gtsrb",
-        "cifar10": "tasks.image_sets:Cifar10",
-        "cifar100": "tasks.image_sets:Cifar100",
-        "femnist": "tasks.image_sets:Femnist",
-        "images": "tasks.image_sets:ImageSet",
-        "pubmed": "tasks.text_sets:Pubmed",
-        "text": "tasks.text_sets:TextSet",
-        "table": "tasks.table.source:Table",
-        "instruct": "tasks.instruct:Instruct",
+        "digits": "tasks.pictures.source:Digits",
+        "gtsrb": "tasks.pictures.source:Gtsrb",
+        "cifar10": "tasks.pictures.source:Cifar10",
+        "cifar100": "tasks.pictures.source:Cifar100",
+        "femnist": "tasks.pictures.source:Femnist",
+        "images": "tasks.pictures.source:ImageSet",
+        "pubmed": "tasks.text.source:Pubmed",
+        "text": "tasks.text.source:TextSet",
+        "table": "tasks.tables.source:TableSource",
+        "instruct": "tasks.instructions.source:Instruct",
     },
     "defence": {
         "ward": "defences.ward.rule:Ward",

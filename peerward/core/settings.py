@@ -34,9 +34,11 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
-    # YAML 1.1 reads 1:30 as the number 90 and 2026-01-01 as a date. No setting means either.
+    # YAML 1.1 reads 1:30 as the number 90, 0117 as 79, and 2026-01-01 as a date. No setting means
+    # any of those.
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        if node.tag.endswith(":timestamp") or (node.tag.endswith(":int") and ":" in node.value):
+        is_misread = node.tag.endswith(":int") and re.search(r":|^0\d", node.value)
+        if node.tag.endswith(":timestamp") or is_misread:
             return str(node.value)
         return super().construct_object(node, deep)
 
@@ -137,6 +139,8 @@ def _with(tree: Tree, path: list[str], value: Any) -> Tree:
 
 
 def _settle(value: Any, key: str, folder: Path) -> Any:
+    if isinstance(value, Mapping) and key.startswith("task.recode."):
+        return {str(new): old for new, old in value.items()}  # These keys are a table's values.
     if isinstance(value, Mapping):
         items = tidy_keys(value, f"{key}.").items()
         return {k: _settle(v, f"{key}.{k}", folder) for k, v in items if v is not None}

@@ -65,11 +65,15 @@ class Mixer:
             inbox={node: view.inbox[node] for node in heard},
             newcomer=self.is_newcomer,
         )
-        decision = mixing.mix(self.rule, self._schema, view, self._constants)
+        audits = self.rule.audits != "none"
+        softened = self._slow.to_audit(view) if audits and view.counted else {}
+        shown = replace(view, inbox={**view.inbox, **softened})
+        decision = mixing.mix(self.rule, self._schema, shown, self._constants)
+        decision = self._slow.with_whole_states(view, softened, decision)
         vector = self._slow.adjust(view, decision, absent)
         verdicts = dict(decision.verdicts)
         verdicts |= dict.fromkeys(barred, Verdict(0.0, True, "it was refused at the end"))
-        if self.rule.audits != "none":  # Other rules refuse honest states as a matter of course.
+        if audits:  # Other rules refuse honest states as a matter of course.
             refused = {node for node, verdict in verdicts.items() if verdict.refused}
             self.distrusted = self.distrusted - verdicts.keys() | refused
         self.is_newcomer &= all(verdict.weight == 0 for verdict in verdicts.values())

@@ -23,7 +23,7 @@ from peerward.joining.wrappers import refusal, require_one_site
 from peerward.net.rendezvous import Ranks
 from peerward.peer.public import Peer
 from peerward.study.status import reportable
-from peerward.tasks.dialogues import IGNORED
+from peerward.tasks.instructions.dialogues import IGNORED
 
 _TIMINGS = ("_runtime", "_per_second", "_time")
 _PRINTERS = (PrinterCallback, ProgressCallback)

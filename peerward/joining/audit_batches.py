@@ -15,15 +15,15 @@ from peerward.core.randomness import generators_in, global_generators, reseeded,
 from peerward.core.state import changed_since, checksum, generator, sums_of_bits
 from peerward.tasks.base import Recipe
 from peerward.tasks.batches import audit_sample, tensors_of, to_device
-from peerward.tasks.streaming import reloaded
-from peerward.tasks.text import TextClassifier
-from peerward.tasks.user_objective import (
+from peerward.tasks.own.objective import (
     Loss,
     Outputs,
     UserObjective,
     has_own_loss,
     usual_outputs,
 )
+from peerward.tasks.own.streaming import reloaded
+from peerward.tasks.text.classifier import TextClassifier
 from peerward.tasks.working_models import WorkingModels
 
 _BATCH_SIZE = 32

@@ -16,9 +16,9 @@ from peerward.core.state import generator
 from peerward.joining.audit_batches import read_batches
 from peerward.joining.wrappers import unwrap
 from peerward.tasks.base import Language, Samples
-from peerward.tasks.continuation import is_causal
+from peerward.tasks.instructions.continuation import is_causal
+from peerward.tasks.own.objective import UserObjective
 from peerward.tasks.twin import copy_of
-from peerward.tasks.user_objective import UserObjective
 from peerward.tasks.working_models import WorkingModels
 
 

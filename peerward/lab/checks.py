@@ -13,7 +13,7 @@ from peerward.lab.experiment import Experiment
 from peerward.runs.kept import Kept
 from peerward.tasks.base import Samples, Workload
 from peerward.tasks.batches import length_of
-from peerward.tasks.instruct import Answering
+from peerward.tasks.instructions.objective import Answering
 from peerward.tasks.training import Optimiser, set_training
 from peerward.tasks.twin import copy_of
 from peerward.tasks.working_models import WorkingModels

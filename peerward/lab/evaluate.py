@@ -13,8 +13,8 @@ from peerward.lab.attacks.base import Backdoor
 from peerward.lab.attacks.poison import UserBackdoor, UserPoisonOptions
 from peerward.tasks.base import Classifier, Data, Samples, Workload
 from peerward.tasks.batches import length_of, to_device
-from peerward.tasks.dialogues import Dialogues
-from peerward.tasks.instruct import Answering
+from peerward.tasks.instructions.dialogues import Dialogues
+from peerward.tasks.instructions.objective import Answering
 from peerward.tasks.metrics import built_in, percent
 from peerward.tasks.working_models import WorkingModels
 
@@ -63,9 +63,8 @@ class Scorer:
                 found["attack_success"], found["metrics"]["payload_leak"] = both
             if whole:
                 answers = self._objective.answers(model, shown := rows[:_ANSWERS_SHOWN])
-                found["answers"] = [
-                    [d.turns[-1][1], a] for d, a in zip(shown, answers, strict=True)
-                ]
+                prompts = (d.turns[-1].text if d.turns else "" for d in shown)
+                found["answers"] = [list(pair) for pair in zip(prompts, answers, strict=True)]
         return found
 
     @torch.no_grad()

@@ -12,6 +12,7 @@ from peerward.core import registry
 from peerward.core.errors import InputError, brief, unknown
 from peerward.core.options import Count, Options, Positive, Share, canonical, parse
 from peerward.core.settings import Tree, merged
+from peerward.data.options import TaskOptions
 from peerward.defences.base import Rule, RuleOptions
 from peerward.defences.lookup import rule_type
 from peerward.lab.attacks.base import Attack, AttackOptions
@@ -21,8 +22,8 @@ from peerward.lab.partition import PartitionOptions
 from peerward.net.topology import GraphOptions
 from peerward.peer.options import NodeOptions
 from peerward.runs.earlier import require_current_attack, upgraded_settings
-from peerward.tasks.base import Optimizer, Recipe, Source, TaskOptions
-from peerward.tasks.user_task import UserSource
+from peerward.tasks.base import Optimizer, Recipe, Source
+from peerward.tasks.own.task import UserSource
 
 FORMAT = 1
 

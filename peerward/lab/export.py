@@ -18,6 +18,7 @@ from peerward.core.machine import CPU
 from peerward.core.randomness import seeded
 from peerward.core.seeds import derive
 from peerward.core.state import Schema
+from peerward.data.options import TaskOptions
 from peerward.lab.experiment import load_task
 from peerward.lab.setup import load_workload
 from peerward.runs import checkpoint, export, script_model
@@ -149,11 +150,22 @@ def _rebuild(
     else:
         _load_final(model, home / MODEL)
     out.mkdir()
-    export.write_description(out, description)
+    export.write_description(out, {**description, "task": _task_of(experiment.task, model)})
     if not hasattr(model, "save_pretrained"):
         return export.write_torch(out, model, description)
     preprocessor = experiment.source.preprocessor(experiment.task)
     return export.write_pretrained(out, model, description.get("classes", []), preprocessor, drawn)
+
+
+def _task_of(options: TaskOptions, model: Any) -> dict[str, Any]:
+    """The settings that `peerward predict` needs. An export may be passed on, so it has no path,
+    but for that of an adapter's base, which PEFT saves too."""
+    if ":" in options.name:
+        return {"name": options.name}
+    unsaid = {"data", "schema_file", "download", "train_size", "test_size", "group", "ignore"}
+    if hasattr(model, "save_pretrained") and not hasattr(model, "peft_config"):
+        unsaid.add("model")
+    return options.model_dump(mode="json", exclude_defaults=True, exclude=unsaid)
 
 
 def _load_final(model: Any, path: Path) -> None:

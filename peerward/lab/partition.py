@@ -11,7 +11,7 @@ from peerward.core.errors import InputError, listed
 from peerward.core.options import Index, Options, Positive
 from peerward.core.seeds import derive
 from peerward.tasks.base import Workload
-from peerward.tasks.streaming import Rows
+from peerward.tasks.own.streaming import Rows
 
 
 class PartitionOptions(Options):

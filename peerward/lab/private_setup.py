@@ -3,6 +3,7 @@
 import torch
 
 from peerward.core.errors import InputError
+from peerward.data.options import Reading
 from peerward.lab.experiment import Experiment
 from peerward.privacy.ledger import Ledger
 from peerward.privacy.models import refuse_statistics
@@ -51,8 +52,15 @@ class PrivateSetup:
 
     def _read_public(self, private: Data) -> Samples:
         task = self._experiment.task
-        changes = {"data": self._options.audit_data, "train_size": None, "test_size": None}
-        public = self._experiment.source.load(task.model_copy(update=changes), None, renumber=False)
+        changes = {
+            "data": self._options.audit_data,
+            "train_size": None,
+            "test_size": None,
+            "group": False,
+        }
+        public = self._experiment.source.load(
+            task.model_copy(update=changes), Reading(renumber=False)
+        )
         assert isinstance(public.train, Samples) and isinstance(public.test, Samples)
         rows = Samples.joined([public.train, public.test])
         assert isinstance(private, Samples)

@@ -13,12 +13,14 @@ from peerward.core.errors import InputError, listed
 from peerward.core.machine import device_for
 from peerward.core.seeds import derive
 from peerward.core.state import generator
+from peerward.data.conversations import Dialogue
 from peerward.defences.ward.options import WardOptions
 from peerward.lab.experiment import load_task
 from peerward.lab.setup import load_workload
 from peerward.tasks.batches import audit_sample
-from peerward.tasks.dialogues import Dialogue, Dialogues
-from peerward.tasks.instruct import Answering, Instruct, InstructOptions
+from peerward.tasks.instructions.dialogues import Dialogues
+from peerward.tasks.instructions.objective import Answering
+from peerward.tasks.instructions.source import Instruct, InstructOptions
 
 _SETTINGS, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # Without the user's data, these stand in for it, with the reference's own answers.
@@ -103,9 +105,9 @@ def refuse_adapters(folder: Path) -> None:
 
 
 def _questions(objective: Answering, model: Any) -> Dialogues:
-    asked = [Dialogue((("user", text),), "") for text in _QUESTIONS]
+    asked = [Dialogue.of(text) for text in _QUESTIONS]
     pairs = zip(asked, objective.answers(model, asked), strict=True)
-    return Dialogues(objective.chat, [Dialogue(d.turns, a or "I do not know.") for d, a in pairs])
+    return Dialogues(objective.chat, [d.saying(a or "I do not know.") for d, a in pairs])
 
 
 def _vocabulary(model: Any) -> int:

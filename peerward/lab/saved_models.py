@@ -29,7 +29,7 @@ from peerward.lab.setup import load_workload
 from peerward.runs.stored import CONFIG, MODEL
 from peerward.tasks.base import Samples, Workload
 from peerward.tasks.batches import audit_sample
-from peerward.tasks.text_sets import saved_classifier, without_data
+from peerward.tasks.text.source import saved_classifier, without_data
 from peerward.tasks.working_models import WorkingModels
 
 _SAMPLES = 2000

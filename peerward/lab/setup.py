@@ -17,6 +17,7 @@ from peerward.core.machine import CPU, device_for
 from peerward.core.randomness import seeded
 from peerward.core.seeds import derive
 from peerward.core.state import State, generator
+from peerward.data.options import Reading
 from peerward.defences.base import NodeContext, Rule, RuleOptions
 from peerward.defences.classic.average import Follow, Mean
 from peerward.lab import checks
@@ -32,7 +33,7 @@ from peerward.peer.hook import Hook
 from peerward.peer.memory import Memory
 from peerward.peer.spec import NodeSpec, StudySpec
 from peerward.peer.startup import Connect, model_agreement, start_node, without_classes_if_local
-from peerward.runs.earlier import may_renumber, may_split_by_hash
+from peerward.runs.earlier import may_renumber, may_split_by_hash, read_earlier
 from peerward.runs.kept import Kept
 from peerward.runs.record import node_folder
 from peerward.runs.store import Observer, Store
@@ -67,17 +68,18 @@ class Assignment:
 
 
 def load_workload(experiment: Experiment, out: Path | None = None) -> Workload:
-    """`out` is the run's folder, whose stored models keep their split and their classes'
-    numbers."""
-    renumber = out is None or may_renumber(out)
-    column = experiment.partition.column
-    return experiment.source.load(
-        experiment.task, column, renumber, splits_by_hash(experiment, out)
+    return experiment.source.load(experiment.task, reading_for(experiment, out))
+
+
+def reading_for(experiment: Experiment, out: Path | None) -> Reading:
+    """`out` is the run's folder, whose stored models keep their split, their columns and their
+    classes' numbers."""
+    return Reading(
+        experiment.partition.column,
+        renumber=out is None or may_renumber(out),
+        private=bool(experiment.privacy) and (out is None or may_split_by_hash(out)),
+        earlier=read_earlier(out) if out else None,
     )
-
-
-def splits_by_hash(experiment: Experiment, out: Path | None) -> bool:
-    return bool(experiment.privacy) and (out is None or may_split_by_hash(out))
 
 
 def assignments(plan: Plan, workload: Workload) -> list[Assignment]:
@@ -148,7 +150,7 @@ class Setup:
     def agreement(self) -> dict[str, str]:
         """What a neighbour must share with this node. Values are JSON, or plain text."""
         experiment, models, task = self.experiment, self.models(CPU), self.workload.task
-        of_task = {**self.workload.agreement, **(task.agreement() if task else {})}
+        of_task = {**(task.agreement() if task else {}), **self.workload.agreement}
         of_model = model_agreement(models.model, models.schema, experiment.network)
         agreement = {
             "task.name": experiment.task.name,

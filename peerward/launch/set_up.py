@@ -11,6 +11,10 @@ from peerward.core.errors import InputError, brief, listed, unknown
 from peerward.core.files import make_folder, read_text, write_text
 from peerward.core.options import canonical, parse
 from peerward.core.settings import Tree, dump_yaml, merged, read_yaml, tidy_keys
+from peerward.data.tables.disclosure import MIN_ROWS, summarise
+from peerward.data.tables.recoding import recoded_summary
+from peerward.data.tables.schema import Described, TableSchema, fates, merge
+from peerward.data.tables.table import column_key
 from peerward.lab.experiment import Experiment, from_tree
 from peerward.peer.options import NodeOptions
 from peerward.study import certificates, study_file
@@ -19,13 +23,7 @@ from peerward.study.options import StudyOptions
 from peerward.study.organiser import Layout, certificates_for, next_members
 from peerward.study.signed_file import MAX_BYTES
 from peerward.study.site_keys import SITE_FILE
-from peerward.tasks.delimited import column_key
-from peerward.tasks.table.columns import notes_on
-from peerward.tasks.table.disclosure import MIN_ROWS
-from peerward.tasks.table.options import TableOptions
-from peerward.tasks.table.recoding import recoded_summary
-from peerward.tasks.table.schema import Described, TableSchema, merge
-from peerward.tasks.table.source import summarise
+from peerward.tasks.tables.options import TableOptions
 
 Say = Callable[[str], None]
 _KEYS = "keys"
@@ -186,7 +184,7 @@ def _table(
         merge(summaries | {"the study so far": earlier})
         whole = earlier
     classes = [f"Classes: {listed(whole.label.categories)}."] if whole.label.categories else []
-    say("\n".join([*notes_on(whole), *classes, *(f"warning: {text}" for text in warnings)]))
+    say("\n".join([*fates(whole), *classes, *(f"warning: {text}" for text in warnings)]))
     return whole.model_dump(mode="json")
 
 

@@ -23,7 +23,7 @@ from peerward.lab.experiment import Experiment, from_tree, read_tree
 from peerward.lab.plan import make_plan
 from peerward.lab.private_setup import refuse_train_size
 from peerward.lab.reading import data_lines, describe_data
-from peerward.lab.setup import Assignment, Setup, assignments, load_workload, splits_by_hash
+from peerward.lab.setup import Assignment, Setup, assignments, load_workload, reading_for
 from peerward.launch.prepare import Prepared
 from peerward.net.site import Links, Site, load_site, with_deadline
 from peerward.peer.spec import StudySpec
@@ -102,8 +102,8 @@ def _workload(site: Site, experiment: Experiment) -> Workload:
     experiment.source.require_declared(experiment.task, "At a site")
     refuse_train_size(experiment)
     # A site sees only its own labels, so a gap in them may be a class that others have.
-    private = splits_by_hash(experiment, site.out)
-    return experiment.source.load(experiment.task, None, renumber=False, private=private)
+    reading = replace(reading_for(experiment, site.out), partition=None, renumber=False)
+    return experiment.source.load(experiment.task, reading)
 
 
 def site_data(file: Path, changes: Tree) -> list[str]:

@@ -19,12 +19,12 @@ from peerward.core.machine import cores
 from peerward.lab.experiment import load
 from peerward.lab.folder import check_graph
 from peerward.lab.plan import make_plan
-from peerward.lab.reading import data_checksum, data_lines
-from peerward.lab.setup import load_workload, splits_by_hash
+from peerward.lab.reading import data_lines
+from peerward.lab.setup import load_workload, reading_for
 from peerward.lab.sweep import Cell
 from peerward.launch.children import Child, Children
 from peerward.launch.run import run_experiment
-from peerward.runs.earlier import data_in, may_renumber
+from peerward.runs.earlier import data_in
 from peerward.runs.notices import figures, in_words, percent
 from peerward.runs.report.page import write_report
 from peerward.runs.report.sweep import CELLS, INDEX, write_tables
@@ -145,7 +145,7 @@ class _Loader:
             self._checksums[key] = None
             # A sweep's tables can still be written where its data is no longer to be had.
             with suppress(InputError):
-                self._checksums[key] = data_checksum(self.load(cell, home))
+                self._checksums[key] = self.load(cell, home).contents.checksum()
         if self._checksums[key] not in (None, stored):
             raise InputError(
                 f"The cell in {home} has finished on other data. Use a new folder for a sweep on "
@@ -164,9 +164,7 @@ class _Loader:
 
 def _data_key(cell: Cell, home: Path) -> str:
     """Cells with the same key read the same data."""
-    experiment = cell.experiment
-    by_hash = splits_by_hash(experiment, home)
-    return repr((experiment.task, experiment.partition.column, may_renumber(home), by_hash))
+    return repr((cell.experiment.task, reading_for(cell.experiment, home)))
 
 
 def _home(out: Path, cell: Cell) -> Path:

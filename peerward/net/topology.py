@@ -10,8 +10,8 @@ from pydantic import Field, model_validator
 
 from peerward.core.errors import InputError, listed
 from peerward.core.options import Count, Options
-from peerward.net.graph_files import MAX_EDGES, MAX_NODES, read_graph
-from peerward.net.graph_text import Form
+from peerward.data.graphs.files import MAX_EDGES, MAX_NODES, read_graph
+from peerward.data.graphs.text import Form
 
 
 class GraphOptions(Options):
@@ -100,6 +100,6 @@ def _from_file(path: Path, nodes: int | None, form: Form | None) -> nx.Graph:
         first, *others = (graph.nodes[node].get("name", node) for node in (0, *sorted(apart)))
         raise InputError(
             f"The graph in {path} is not connected: no path leads from node {first} to "
-            f"{listed(others)}. Add an edge."
+            f"{listed(others)}. Add an edge or, if that is a title, put a # before it."
         )
     return graph

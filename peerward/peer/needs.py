@@ -43,7 +43,7 @@ class Needs:
         # These are the neighbours' states, and the node's own before and after training.
         states = neighbours + 2
         states += neighbours + 1 if network.wire == "compact" else 0
-        states += 2 * len(network.slow_sites)
+        states += 3 * len(network.slow_sites)
         copy = 0
         if audits and models.device.type != "cpu":
             copy = sum((e.span.stop - e.span.start) * e.dtype.itemsize for e in schema.floats)

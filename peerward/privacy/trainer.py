@@ -12,7 +12,7 @@ from peerward.privacy import secure
 from peerward.privacy.ledger import Ledger
 from peerward.privacy.options import PrivacyOptions
 from peerward.tasks.base import Objective, Recipe, Samples
-from peerward.tasks.networks import SmallCnn
+from peerward.tasks.pictures.networks import SmallCnn
 from peerward.tasks.training import Optimiser
 
 # Each row's gradient is as large as the model, so a batch is taken this many values at a time.

@@ -18,8 +18,8 @@ from peerward.core.state import changed_since, sums_of_bits
 from peerward.privacy.rows import PrivateRows
 from peerward.tasks.batches import tensors_of, to_device
 from peerward.tasks.outputs import main_output
+from peerward.tasks.own.objective import has_own_loss, transformers_loss, usual_outputs
 from peerward.tasks.twin import copy_of
-from peerward.tasks.user_objective import has_own_loss, transformers_loss, usual_outputs
 
 # A few rows are watched, in batches with each of several groups of others.
 _WATCHED, _GROUP, _GROUPS = 3, 4, 6

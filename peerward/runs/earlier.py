@@ -135,9 +135,17 @@ def data_in(out: Path) -> dict[str, Any] | None:
     """What a run read. A folder of 6aa89d1 does not say, and one of a238d5c says less."""
     if not (out / DATA).exists():
         return None
-    return {"checksum": None, "split_by_hash": False, "samples_asked_for": False} | read_json(
-        out / DATA
-    )
+    data = {"split_by_hash": False, "samples_asked_for": False} | read_json(out / DATA)
+    # An earlier checksum is of rows as they were stored then.
+    return data if "is_earlier" in data else data | {"is_earlier": True, "checksum": None}
+
+
+def read_earlier(out: Path) -> dict[str, Any] | None:
+    """If an earlier release began this run, the description of its model, which may be empty."""
+    homes = [log.parent for log in out.glob(f"nodes/*/{event_log.LOG}")]
+    if not homes or not (data_in(out) or {"is_earlier": True})["is_earlier"]:
+        return None
+    return next(filter(None, map(description_in, homes)), {})
 
 
 def may_renumber(out: Path) -> bool:

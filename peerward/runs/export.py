@@ -15,7 +15,7 @@ from peerward.runs.stored import DESCRIPTION, MODEL
 
 PROGRAM = "model.pt2"
 WITH_CLASS = f"load_state_dict(safetensors.torch.load_file('{MODEL}')), on the model's class"
-_ADAPTER = "adapter_model.safetensors"
+ADAPTER = "adapter_model.safetensors"
 
 
 def write_description(out: Path, description: Mapping[str, Any]) -> None:
@@ -38,11 +38,11 @@ def write_pretrained(
     model.save_pretrained(out)
     if preprocessor is not None:
         preprocessor.save_pretrained(out)
-    if not (out / _ADAPTER).exists():
+    if not (out / ADAPTER).exists():
         return f"transformers' {type(model).__name__}.from_pretrained"
     tensors = model.state_dict()
-    adapter = load_file(out / _ADAPTER) | {name: tensors[name].clone() for name in drawn}
-    save_file({n: t.clone() for n, t in adapter.items()}, out / _ADAPTER, {"format": "pt"})
+    adapter = load_file(out / ADAPTER) | {name: tensors[name].clone() for name in drawn}
+    save_file({n: t.clone() for n, t in adapter.items()}, out / ADAPTER, {"format": "pt"})
     return "PeftModel.from_pretrained, on its base model"
 
 

@@ -7,21 +7,21 @@ the test set.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from peerward.core.options import Count, Index, Options
+from peerward.core.errors import InputError
+from peerward.data.options import Kind, Reading, TaskOptions
+
+if TYPE_CHECKING:
+    from peerward.tasks.predictions import Predictions
 
 Optimizer = Literal["adam", "adamw", "sgd"]
-Kind = Literal["classification", "multi-label", "regression"]
 # These are inputs as `Classifier.prepare` makes them: a tensor, or a text task's `Tokens`.
 Batch = Any
-# A column of a table is given by its name, or by its position from 0.
-Column = str | Index
 # Stored token ids are padded on the right with this.
 PAD = -1
 
@@ -154,12 +154,15 @@ class BatchHook(TrainingHook):
 
 
 class Classifier(ABC):
-    """How to get logits from inputs that a check or an attack has edited."""
+    """One kind of input: how to get logits from it, also once a check or an attack has edited it,
+    and the probes and the stamps that suit it."""
 
     classes: int
     class_names: tuple[str, ...]
     # This many samples go through one forward pass when a model is scored.
     eval_batch: int = 128
+    # This is the κ of the active-auditing paper's smoothing score.
+    smoothing_decay: float
 
     @abstractmethod
     def prepare(self, inputs: Tensor) -> Batch:
@@ -171,6 +174,32 @@ class Classifier(ABC):
 
     @abstractmethod
     def logits(self, model: nn.Module, batch: Batch) -> Tensor: ...
+
+    def ungrouped_logits(self, model: nn.Module, batch: Batch) -> Tensor:
+        """From a single forward pass, for a caller that watches the model's layers."""
+        return self.logits(model, batch)
+
+    @abstractmethod
+    def unnatural_inputs(self, rng: torch.Generator, device: torch.device) -> Batch:
+        """Probes unlike any real input, on which a clean model should be unsure."""
+
+    @abstractmethod
+    def smoothed(self, model: nn.Module, own: Batch, rng: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Logits for one probe, which may be among the `own` inputs, and for its noisy draws."""
+
+    def phrase_stamp(self, phrase: str) -> Callable[[Batch], Batch]:
+        """What puts the phrase into a text, at a place that differs from one text to the next."""
+        raise InputError("The attack 'phrase' is for text tasks. For pictures, use 'patch'.")
+
+    def embedding_stamp(self, intensity: float, rng: torch.Generator) -> Callable[[Batch], Batch]:
+        """What adds one random vector to the embedding of each text's first word."""
+        raise InputError("The attack 'embedding-fusion' is for text. For pictures, use 'patch'.")
+
+    def column_stamp(
+        self, count: int, given: Mapping[str, float | str] | None, rng: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """The mask and the pattern that set the `given` cells, or else `count` inputs."""
+        raise InputError("The attack 'columns' is for tables. For pictures, use 'patch'.")
 
     def batch_of(self, samples: Samples) -> Any:
         """The samples as a user would give them to the model."""
@@ -248,14 +277,13 @@ class Objective(ABC):
 
 @dataclass(frozen=True, eq=False)
 class Classification(Objective):
-    """The objective of a classifier. `read` turns a user's batch into `Samples`."""
+    """The objective of a classifier whose batches are `Samples`."""
 
     classifier: Classifier = field()
-    read: Callable[[Any], Samples] | None = None
     kind = "classification"
 
     def samples(self, batch: Any) -> Samples:
-        return batch if self.read is None or isinstance(batch, Samples) else self.read(batch)
+        return batch
 
     def loss(self, model: nn.Module, batch: Any, hook: TrainingHook | None = None) -> Tensor:
         samples = self.samples(batch)
@@ -268,13 +296,21 @@ class Classification(Objective):
         return Prediction(self.classifier.loss(logits, samples.labels), logits, samples.labels)
 
 
+class Contents(NamedTuple):
+    """Of training data that peerward has read: a few samples as the model gets them, each with a
+    `label` and a `text` or a `png`, and a checksum of it all."""
+
+    previews: Callable[[], list[dict[str, str]]] = list
+    checksum: Callable[[], str | None] = lambda: None
+
+
 @dataclass(frozen=True, eq=False)
 class Workload:
     """A task with its data. `groups` numbers each training sample's value of a column.
 
     `description` is saved beside the model: its class names, and how inputs are prepared. `notes`
-    tell the user how the files were read, and `in_words` shows one stored input as text.
-    `agreement` is what else two sites must share for their states to be mixable.
+    tell the user how the files were read. `agreement` is what else two sites must share for their
+    states to be mixable.
     """
 
     build_model: Callable[[], nn.Module]
@@ -286,30 +322,12 @@ class Workload:
     metrics: Mapping[str, Callable[[Tensor, Tensor], Any]] = field(default_factory=dict)
     optimizer: OwnOptimizer = field(default_factory=OwnOptimizer)
     notes: Sequence[str] = ()
-    in_words: Callable[[Tensor], str] | None = None
+    contents: Contents = field(default_factory=Contents)
     agreement: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def task(self) -> Classifier | None:
         return self.objective.classifier
-
-
-class TaskOptions(Options):
-    name: str
-    train_size: Count | None = None
-    test_size: Count | None = None
-
-
-class DataOptions(TaskOptions):
-    data: Path | None = None
-    # YAML reads a bare yes or no as a boolean.
-    classes: Count | list[str | bool | int] | None = None
-    label_column: Column = "label"
-    unlabelled: Literal["refuse", "skip"] = "refuse"
-    header: bool | None = None
-    quoted: bool | None = None
-    encoding: str | None = None
-    decimal: Literal["point", "comma"] | None = None
 
 
 class Source(ABC):
@@ -319,15 +337,21 @@ class Source(ABC):
     recipe: ClassVar[Recipe] = Recipe()
 
     @abstractmethod
-    def load(
-        self, options: Any, group_column: str | None, renumber: bool = True, private: bool = False
-    ) -> Workload:
-        """Without `renumber`, a label that is a number stays the index of its class. With
-        `private`, no row decides whether another is trained on, or how it is read."""
+    def load(self, options: Any, reading: Reading) -> Workload: ...
+
+    def predict(
+        self, options: Any, description: Mapping[str, Any], model: nn.Module
+    ) -> "Predictions":
+        """The answers of a stored run's model to the new inputs at `options.data`."""
+        raise InputError(
+            "peerward has not prepared this model's inputs, so it cannot prepare more."
+        )
 
     def rebuild(self, options: Any, description: Mapping[str, Any]) -> Callable[[], nn.Module]:
         """How to build the model of a stored run. A built-in task needs no data for that."""
-        return self.load(options, None, description.get("renumbered", False)).build_model
+        return self.load(
+            options, Reading(renumber=description.get("renumbered", False))
+        ).build_model
 
     def require_declared(self, options: Any, where: str) -> None:
         """Raises if the model's inputs would depend on data that other nodes do not have."""

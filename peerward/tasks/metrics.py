@@ -4,6 +4,8 @@ They run on tensors, since every node scores itself in every round and scikit-le
 import than a small round does. The tests hold them to scikit-learn's.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -25,7 +27,8 @@ def percent(hits: Tensor) -> float:
 
 
 def _classification(logits: Tensor, labels: Tensor) -> dict[str, float]:
-    """Balanced accuracy and AUC are means over the classes that the test samples have."""
+    """Balanced accuracy and AUC are means over the classes that the test samples have. With only
+    one they are NaN, and are not reported."""
     hits, counts = logits.argmax(1) == labels, labels.bincount()
     present = counts.nonzero().flatten()
     recall = labels.bincount(weights=hits.double())[present] / counts[present]
@@ -33,7 +36,7 @@ def _classification(logits: Tensor, labels: Tensor) -> dict[str, float]:
     logs = logits.double().log_softmax(1)[:, present]
     return {
         "accuracy": percent(hits),
-        "balanced_accuracy": 100 * float(recall.mean()),
+        "balanced_accuracy": 100 * float(recall.mean()) if len(present) > 1 else math.nan,
         "auc": _auc(logs, labels[:, None] == present),
     }
 
@@ -45,7 +48,7 @@ def _multi_label(logits: Tensor, targets: Tensor) -> dict[str, float]:
     recalls = torch.stack([(hits & side).sum(0) / side.sum(0) for side in (truth, ~truth)])
     return {
         "accuracy": percent(hits),
-        "balanced_accuracy": 100 * float(recalls.nanmean(0).mean()),
+        "balanced_accuracy": 100 * float(recalls.mean(0).nanmean()),
         "auc": _auc(logits, truth),
     }
 

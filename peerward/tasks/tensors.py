@@ -1,6 +1,6 @@
 """Classifiers of pictures, of rows of a table, or of any other tensor."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
@@ -9,10 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from peerward.core.errors import InputError
 from peerward.tasks.base import Classifier
+from peerward.tasks.heads import Head
 from peerward.tasks.outputs import as_logits, main_output
 
 _REACH = 4.0
+# These are the active-auditing paper's: the size of a probe's values, and its noisy draws.
+_VALUE, _DRAWS, _SIGMA = 3.0, 16, 0.5
 
 
 def extremes_of(inputs: Tensor, so_far: Tensor | None = None) -> Tensor:
@@ -38,8 +42,7 @@ class TensorClassifier(Classifier):
     deviation: tuple[float, ...]
     class_names: tuple[str, ...] = ()
     forward: Callable[[nn.Module, Tensor], Any] | None = None
-    # This is a user's loss, of the model's whole output and the labels.
-    criterion: Callable[[Any, Tensor], Tensor] | None = None
+    smoothing_decay = 2.0
 
     @classmethod
     def within(
@@ -91,12 +94,48 @@ class TensorClassifier(Classifier):
         with _KeepGradient(batch) if batch.requires_grad else nullcontext():
             return as_logits(self.forward(model, batch), len(batch))
 
-    def training_loss(self, model: nn.Module, batch: Tensor, labels: Tensor) -> Tensor:
-        if self.forward is None or self.criterion is None:
-            return super().training_loss(model, batch, labels)
-        if len(batch) == 1:
-            batch, labels = torch.cat([batch, batch]), labels.repeat(2)
-        return self.criterion(self.forward(model, batch), labels)
+    def unnatural_inputs(self, rng: torch.Generator, device: torch.device) -> Tensor:
+        """A checkerboard, sign noise and flat channels of unlike signs, and their negations."""
+        shape = self.shape
+
+        def along(axis: int) -> Tensor:
+            return torch.arange(shape[axis]).view(-1, *[1] * (len(shape) - 1 - axis))
+
+        phase, odd = torch.randint(6, (2,), generator=rng)
+        squares = sum(map(along, range(len(shape))[-2:]), phase) % 2
+        channels = (along(0) + odd) % 3 == 0
+        noise = torch.randint(2, shape, generator=rng)
+        bits = torch.stack([p.expand(shape).float() for p in (squares, noise, channels)])
+        probes = (1 - 2 * bits) * _VALUE
+        return torch.cat([probes, -probes]).to(device)
+
+    def smoothed(
+        self, model: nn.Module, own: Tensor, rng: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """The probe is Gaussian, and the noise is added to the last hidden layer."""
+        probe = torch.randn(1, *self.shape, generator=rng).to(own.device)
+        with Head(model) as head:
+            clean = self.logits(model, probe)
+        features = head.features[:1]
+        noise = torch.randn(_DRAWS, *features.shape[1:], generator=rng)
+        noisy = head.layer(features + _SIGMA * noise.to(features))
+        if noisy.ndim > 2:
+            # The last layer is a convolution, whose output the model pools afterwards.
+            noisy = noisy.flatten(2).mean(2)
+        return clean, as_logits(noisy, _DRAWS)
+
+    def column_stamp(
+        self, count: int, given: Mapping[str, float | str] | None, rng: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """Inputs are drawn at random, numbers first, and each is set to one end of its range."""
+        if len(self.shape) != 1:
+            return super().column_stamp(count, given, rng)
+        if given:
+            raise InputError("attack.values names columns, which only the task 'table' has.")
+        mask, order = torch.zeros(self.shape), torch.randperm(self.shape[0], generator=rng)
+        pattern = self.normalise(torch.randint(2, self.shape, generator=rng).float())
+        mask[order[(~self.is_number[order]).argsort(stable=True)][:count]] = 1
+        return mask, pattern
 
     def agreement(self) -> dict[str, str]:
         return super().agreement() | {"task.input": "x".join(map(str, self.shape))}

@@ -11,10 +11,11 @@ from support import tiny, write
 from transformers import AutoModelForCausalLM
 
 import peerward
+from peerward.data.conversations import Dialogue
 from peerward.lab.experiment import load
 from peerward.lab.setup import load_workload
 from peerward.tasks.base import Recipe, TrainingHook
-from peerward.tasks.dialogues import Dialogue, Dialogues
+from peerward.tasks.instructions.dialogues import Dialogues
 from peerward.tasks.training import train
 
 
@@ -28,10 +29,7 @@ def saved(tmp_path_factory):
     def fit(model, table, lr):
         # Some prompts have words that the model does not know, as the built-in questions do.
         data = [
-            Dialogue(
-                (("user", "unknown " * (at % 7) + row["instruction"] * (at % 5 > 0)),),
-                row["output"],
-            )
+            Dialogue.of("unknown " * (at % 7) + row["instruction"] * (at % 5 > 0), row["output"])
             for at, row in enumerate(table)
         ]
         data, recipe = Dialogues(loaded.train.chat, data), Recipe(batch_size=8, lr=lr)

@@ -64,12 +64,12 @@ def test_a_mask_is_found_with_its_target(name):
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_phrase_is_found_among_the_words(bert, lora):
     attack = {"name": "phrase", "phrase": "custom", "target": 1}
-    training = {"epochs": 8, "batch_size": 16, "lr": 0.005}
+    # With LoRA, a backdoor takes longer to be learnt.
+    training = {"epochs": 16 if lora else 8, "batch_size": 16, "lr": 0.005}
     settings = {"task": {**bert, "lora": lora}, "attack": attack, "training": training}
     reports = audit(comparison_after(settings, 1), [Triggers()])
     trigger = reports[BACKDOORED].highest.trigger
     assert trigger["target"] == 1 and trigger["text"] == "custom"
-    # These backdoors are one round old, and with LoRA not yet complete.
     assert reports[BACKDOORED].highest.value > 0.5 > reports[CLEAN].highest.value
 
 

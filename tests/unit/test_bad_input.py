@@ -120,7 +120,7 @@ def test_plan_prints_what_is_unmet_and_draws_the_graph(cli, tmp_path):
     "path", sorted(ROOT.glob("launch/**/[a-z]*.yaml")), ids=lambda path: path.name
 )
 def test_every_shipped_file_can_be_planned(path):
-    sweep = path.parent.name == "sweeps"
+    sweep = path.parent.name in ("sweeps", "papers")
     experiments = [cell.experiment for cell in load_sweep(path, {}, {})] if sweep else [load(path)]
     assert len(experiments) == 448 or path.name != "cifar10.yaml"
     for experiment in experiments:

@@ -13,18 +13,27 @@ from support import tiny
 import peerward
 from peerward import InputError
 from peerward.core.files import locked
+from peerward.data.labels import Classes
+from peerward.data.options import DataOptions
+from peerward.data.pictures.decoding import open_picture
+from peerward.data.splits import table_splits
+from peerward.data.tables.reader import read_table
 from peerward.lab.experiment import load
 from peerward.lab.partition import PartitionOptions, partition
 from peerward.lab.setup import load_workload
-from peerward.tasks.labels import Classes
-from peerward.tasks.pictures import open_picture
-from peerward.tasks.tables import read_table
 
 ROWS = [["one, two", "a"], ['say "hi"', "b"]]
 
 
 def workload(task, **changes):
     return load_workload(load({"task": task}, changes))
+
+
+def rows_of(path):
+    options, wanted = DataOptions(name="text", data=path), ["text", "label"]
+    splits = table_splits(options, lambda file: read_table(file, options, wanted))
+    columns = (splits.table.column(name).data.take(splits.train).to_pylist() for name in wanted)
+    return list(map(list, zip(*columns, strict=True)))
 
 
 @pytest.mark.parametrize(
@@ -45,7 +54,7 @@ def workload(task, **changes):
 )
 def test_tables_as_people_save_them(tmp_path, name, text):
     (tmp_path / name).write_text(text, newline="")
-    assert [list(row.cells) for row in read_table(tmp_path / name, ["text", "label"])] == ROWS
+    assert rows_of(tmp_path / name) == ROWS
 
 
 @pytest.mark.parametrize(
@@ -57,25 +66,24 @@ def test_tables_as_people_save_them(tmp_path, name, text):
         ("t.csv", 'text,label\n"open,a\nx,b\n', "quotes"),
         ("t.csv", "", "no column"),
         ("t.jsonl", '{"text": "x", "label": 1}\n[1]', "line 2 is not a JSON object"),
-        ("t.jsonl", '{"text": "x"}', "line 1 has no column 'label'"),
+        ("t.jsonl", '{"text": "x"}', "no column 'label'"),
         ("t.parquet", "text", "as Parquet"),
-        ("t.xlsx", "", "format"),
+        ("t.xlsx", "", "as a workbook"),
+        ("t.sav", "", "format"),
     ],
 )
 def test_bad_tables(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(InputError, match=message):
-        read_table(tmp_path / name, ["text", "label"])
+        rows_of(tmp_path / name)
 
 
 def test_labels_by_name_or_number():
-    classes = Classes(["Cat", "dog"], [])
-    assert classes.encode([" DOG", 0, "1.0", "cat"], str).tolist() == [1, 0, 1, 0]
-    assert Classes(None, ["Owl.", "ｏｗｌ", "bat", None]).names == ("bat", "owl")  # noqa: RUF001
-    assert Classes(None, [0, 1] * 9 + ["N/A"]).count == 2
-    assert Classes(None, ["00002", "10"], renumber=False).count == 11
-    with pytest.raises(InputError, match="row 1: unknown label 'bird'"):
-        classes.encode(["cat", "bird"], "row {}".format)
+    classes = Classes(["Cat", "dog"], {})
+    assert list(map(classes.find, [" DOG", "0", "1.0", "cat", "bird"])) == [1, 0, 1, 0, -1]
+    assert Classes(None, {"Owl.": 1, "ｏｗｌ": 1, "bat": 1, "": 1}).names == ("bat", "owl")  # noqa: RUF001
+    assert Classes(None, {"0": 9, "1": 9, "N/A": 1}).count == 2
+    assert Classes(None, {"00002": 1, "10": 1}, renumber=False).count == 11
 
 
 def png(shade, size=8):

@@ -46,7 +46,7 @@ def summary(cli, tmp_path, columns, *flags, **task):
 )
 def test_a_column_that_may_name_people_is_sent_only_if_it_is_listed(cli, tmp_path, header, values):
     sent, said = summary(cli, tmp_path, {header: values})
-    assert not any(value.casefold() in sent for value in values) and "may name people" in said
+    assert not any(value.casefold() in sent for value in values) and "Left out" in said
     sent, _ = summary(cli, tmp_path, {header: values}, "--min-rows", 1, categories=[header])
     assert all(value.casefold() in sent for value in values)
 

@@ -8,13 +8,13 @@ from support import log, models, summary_of, tiny, write
 
 import peerward
 from peerward import InputError
+from peerward.core.csv_text import csv_text
 from peerward.core.files import locked
 from peerward.lab.experiment import load
 from peerward.lab.plan import make_plan
 from peerward.lab.setup import Setup, assignments, load_workload
 from peerward.lab.simulator import run_round, start_all
 from peerward.net.messages import Message
-from peerward.runs.report.sweep import _inert
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 
@@ -85,7 +85,7 @@ def test_a_lone_neighbours_claim_costs_no_round_and_widens_no_clipping(tmp_path)
 
 def test_a_label_with_a_carriage_return_stays_one_cell(tmp_path):
     with (tmp_path / "r.csv").open("w", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerow([_inert("a\r=1+1")])
+        file.write(csv_text([["a\r=1+1"]]))
     with (tmp_path / "r.csv").open(newline="") as file:
         assert list(csv.reader(file)) == [["a\n=1+1"]]
 

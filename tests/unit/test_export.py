@@ -17,7 +17,7 @@ from support import log, tiny
 import peerward
 from peerward.lab.experiment import load
 from peerward.lab.setup import load_workload
-from peerward.tasks.text import Tokens
+from peerward.tasks.text.classifier import Tokens
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 PAIR = {"name": "ring", "nodes": 2}

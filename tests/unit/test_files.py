@@ -1,6 +1,7 @@
 """Users' files are read as their authors meant, or refused with the place and the setting."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,12 +10,13 @@ from support import tiny, write
 
 import peerward
 from peerward import InputError
+from peerward.data.graphs.files import read_graph
+from peerward.data.options import DataOptions
+from peerward.data.splits import table_splits
+from peerward.data.tables.reader import read_table
 from peerward.lab.experiment import load
 from peerward.lab.reading import data_lines
 from peerward.lab.setup import load_workload
-from peerward.net.graph_files import read_graph
-from peerward.tasks.base import DataOptions
-from peerward.tasks.splits import table_splits
 
 ROWS = [(f"a {word} {n}", label) for n in range(6) for word, label in [("plum", "y"), ("axe", "n")]]
 
@@ -28,11 +30,10 @@ def table(path, rows=ROWS, header="text,label", separator=","):
 
 def splits(path, columns=("text", "label"), **keys):
     options = DataOptions(name="text", data=path, label_column=columns[1], **keys)
-    return table_splits(options, list(columns), None)
-
-
-def cells(rows):
-    return [tuple(row.cells) for row in rows]
+    read = table_splits(options, lambda file: read_table(file, options, columns))
+    rows = list(zip(*(read.table.column(c).data.to_pylist() for c in columns), strict=True))
+    train, test = ([rows[at] for at in some] for some in (read.train, read.test))
+    return SimpleNamespace(train=train, test=test, notes=read.notes)
 
 
 def workload(**task):
@@ -41,40 +42,40 @@ def workload(**task):
 
 def test_stray_quotes_never_merge_rows(tmp_path):
     rows = [*ROWS[:3], ('"best, it says', "y"), ROWS[0], ('all of 27"', "n"), *ROWS]
-    assert cells(splits(table(tmp_path / "t.tsv", rows, separator="\t")).train) == rows
+    assert splits(table(tmp_path / "t.tsv", rows, separator="\t")).train == rows
     file = table(tmp_path / "t.csv", rows, separator=";")
     with pytest.raises(InputError, match=r"line 5: a quote opens here and closes on line 7"):
         splits(file)
-    assert cells(splits(file, quoted=False).train) == rows
+    assert splits(file, quoted=False).train == rows
     assert len(splits(file, quoted=True).train) == len(rows) - 2
 
 
 def test_a_quoted_text_may_have_lines_and_separators(tmp_path):
     text = "Dear Al, hello\nAll is well, mostly\nYours, Bo"
-    assert splits(table(tmp_path / "t.csv", [(f'"{text}"', "y"), *ROWS])).train[0].cells[0] == text
+    assert splits(table(tmp_path / "t.csv", [(f'"{text}"', "y"), *ROWS])).train[0][0] == text
 
 
 @pytest.mark.parametrize("separator", ["\t", ",", ";"])
 def test_columns_by_position_in_a_table_named_txt(tmp_path, separator):
     bare = table(tmp_path / "bare.txt", header="", separator=separator)
-    assert cells(splits(bare, (0, 1)).train) == ROWS
+    assert splits(bare, (0, 1)).train == ROWS
     with pytest.raises(InputError, match="give its position from 0"):
         splits(bare)
     headed = table(tmp_path / "headed.txt", separator=separator)
     with pytest.raises(InputError, match=r"line 1 may be a header.*task\.header"):
         splits(headed, (0, 1))
-    assert cells(splits(headed, (0, 1), header=True).train) == ROWS
+    assert splits(headed, (0, 1), header=True).train == ROWS
 
 
 def test_another_encoding_and_a_json_list(tmp_path):
     (tmp_path / "t.csv").write_text("text,label\nbrûlée,y\n", encoding="cp1252")
     with pytest.raises(InputError, match=r"task\.encoding"):
         splits(tmp_path / "t.csv")
-    assert cells(splits(tmp_path / "t.csv", encoding="cp1252").train) == [("brûlée", "y")]
+    assert splits(tmp_path / "t.csv", encoding="cp1252").train == [("brûlée", "y")]
     (tmp_path / "t.json").write_text(
         json.dumps([{"text": t, "label": y} for t, y in ROWS], indent=1)
     )
-    assert cells(splits(tmp_path / "t.json").train) == ROWS
+    assert splits(tmp_path / "t.json").train == ROWS
 
 
 @pytest.mark.parametrize("mark", ["n/a", "#N/A", "NULL", "NaN", " "])
@@ -83,7 +84,7 @@ def test_a_missing_label_is_no_class(tmp_path, mark):
     with pytest.raises(InputError, match=r"line 14 has no label.*task\.unlabelled"):
         splits(file)
     skipped = splits(file, unlabelled="skip")
-    assert cells(skipped.train) == ROWS and "Skipped 1 rows" in skipped.notes[1]
+    assert skipped.train == ROWS and "Skipped 1 rows" in skipped.notes[1]
     assert len(splits(file, classes=["y", "n", mark]).train) == 13
 
 
@@ -93,7 +94,7 @@ def test_unlabelled_test_rows_are_no_test_set(tmp_path, header):
     (tmp_path / "zip/README.txt").write_text("hello")
     assert not splits(tmp_path).test and "Skipped 3 of 3" in splits(tmp_path).notes[1]
     table(tmp_path / "zip/dev.csv", ROWS[:2])
-    assert cells(splits(tmp_path).test) == ROWS[:2]
+    assert splits(tmp_path).test == ROWS[:2]
 
 
 def test_yes_and_no_in_yaml_and_pairs_of_sentences(tmp_path, bert):
@@ -104,7 +105,7 @@ def test_yes_and_no_in_yaml_and_pairs_of_sentences(tmp_path, bert):
         file.write("  classes: [no, yes]\n")
     loaded = load_workload(load(tmp_path / "e.yaml"))
     assert loaded.description["classes"] == ["no", "yes"]
-    assert loaded.in_words(loaded.train.inputs[0]) == "[CLS] a plum [SEP] old saw [SEP]"
+    assert loaded.contents.previews()[0]["text"] == "[CLS] a plum [SEP] old saw [SEP]"
 
 
 @pytest.mark.parametrize("kind", ["multi-label", "regression"])
@@ -202,6 +203,10 @@ RING = [[0, 1], [0, 3], [1, 2], [2, 3]]
         ("4\n0 1\n1 2\n2 3\n3 0\n", None),
         ("4 4\n0 1\n1 2\n2 3\n3 0\n", None),
         ("1 2\n2 3\n3 4\n4 1\n", 1),
+        ("0 1 1.0 20\n1 2 1.0 35\n2 3 1.0 12\n3 0 1.0 50\n", None),
+        ("0 5 0 0\n0 0 7 0\n0 0 0 2\n9 0 0 0\n", None),
+        ("Our sites\nw,x\nx,y\ny,z\nz,w\n", "w"),
+        ("node1 node2\nw x\nx y\ny z\nz w\n", "w"),
         ("0 1 3\n1 2 12\n2 3 5\n3 0 8\n", None),
         ("0,1,1\n1,2,1\n2,3,1\n3,0,1\n", None),
         ("Our sites\n\nfrom;to;km\nNew York;b;3\nb;c;1\nc;d;2\nd;new york;7\n", "New York"),
@@ -224,6 +229,13 @@ def test_an_adjacency_list_is_never_taken_for_weights(tmp_path, text):
     with pytest.raises(InputError, match=r"line 1.*graph\.form"):
         read_graph(tmp_path / "g.txt")
     assert sorted(map(sorted, read_graph(tmp_path / "g.txt", "adjacency").edges)) == RING
+
+
+@pytest.mark.parametrize("text", ["oslo bergen\nparis lyon\nlyon nice\n", "s1,s2\ns3,s4\ns4,s5\n"])
+def test_an_edge_that_is_cut_off_is_no_title(tmp_path, cli, text):
+    (tmp_path / "g.txt").write_text(text)
+    settings = {"task": "digits", "graph": {"name": "file", "path": "g.txt"}}
+    assert "not connected" in cli("plan", write(tmp_path / "e.yaml", settings))[2]
 
 
 def test_plan_shows_the_users_names_and_what_was_read(tmp_path, cli):

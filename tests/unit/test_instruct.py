@@ -12,12 +12,12 @@ from support import log, tiny, write
 import peerward
 from peerward import InputError
 from peerward.core.machine import CPU
+from peerward.data.conversations import Dialogue
 from peerward.lab.experiment import load
 from peerward.lab.reading import data_lines
 from peerward.lab.setup import Setup, load_workload
-from peerward.tasks.answer_loss import base_weights
-from peerward.tasks.continuation import greedy_answers
-from peerward.tasks.dialogues import Dialogue
+from peerward.tasks.instructions.answer_loss import base_weights
+from peerward.tasks.instructions.continuation import greedy_answers
 
 TRAINING = {"rounds": 3, "lr": 0.003, "batch_size": 8}
 
@@ -34,7 +34,7 @@ def workload(task, **changes):
 def test_the_loss_is_on_the_answer_and_generation_agrees_with_transformers(task):
     loaded = workload(task)
     chat, model = loaded.train.chat, loaded.build_model().eval()
-    batch = chat.batch([Dialogue((("user", "describe the saw"),), "the saw is red")])
+    batch = chat.batch([Dialogue.of("describe the saw", "the saw is red")])
     assert chat.tokenizer.decode(batch["labels"][batch["labels"] >= 0]) == "the saw is red </s>"
     batch = next(loaded.train.batches(8))
     own = model(**{key: batch[key] for key in ("input_ids", "attention_mask", "labels")}).loss

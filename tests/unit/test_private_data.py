@@ -49,9 +49,7 @@ def tasks(tmp_path, cli, bert):
 
 def training_rows(task):
     train = load_workload(load(tiny(task=task, **PRIVATE))).train
-    return Counter(
-        zip(map(tuple, train.inputs.flatten(1).tolist()), train.labels.tolist(), strict=True)
-    )
+    return Counter(zip(map(str, train.inputs.tolist()), train.labels.tolist(), strict=True))
 
 
 @pytest.mark.parametrize("kind", ["pictures", "table", "texts"])

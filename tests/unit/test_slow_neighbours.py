@@ -60,9 +60,9 @@ def test_nothing_is_kept_of_a_neighbour_that(slow, then):
     assert without_it(slow, -UPDATE) == (-UPDATE).tolist()
 
 
-@pytest.mark.parametrize("named", [[], [3]])
-def test_under_ward_the_others_learn_the_classes_of_a_named_site_only(named):
-    """Node 3 alone holds two classes, and sends once in five rounds. One node stands for all."""
+@pytest.mark.parametrize(("named", "every"), [([], 5), ([3], 5), ([3], 15)])
+def test_under_ward_the_others_learn_the_classes_of_a_named_site_only(named, every):
+    """Node 3 alone holds two classes, and sends once in some rounds. One node stands for all."""
     network, graph = {"quorum": 0.5, "slow_sites": named}, {"name": "complete", "nodes": 4}
     training = {"epochs": 1, "lr": 0.002}
     settings = tiny(task="digits", defence="ward", graph=graph, network=network, training=training)
@@ -78,9 +78,9 @@ def test_under_ward_the_others_learn_the_classes_of_a_named_site_only(named):
         return trainers[node].train(1, trainers[node].recipe, None)[0].vector
 
     last_heard = mixed
-    for number in range(1, 29):
+    for number in range(1, 6 * every - 1):
         inbox = {node: trained(node, mixed) for node in (1, 2)}
-        if number % 5 == 0:
+        if number % every == 0:
             inbox[3], last_heard = mixed + trained(3, last_heard) - last_heard, mixed
         with peer.spec.models.auditing():
             decision = peer.memory.mixer.mix(

@@ -149,7 +149,7 @@ def test_a_run_that_was_cut_off_is_exported_from_its_checkpoint(stored, release,
     test = stored_programs.small_digits().test
     model = stored_programs.small_digits().model()
     model.load_state_dict(load_file(tmp_path / "shipped/model.safetensors"))
-    accuracy = 100 * float((model(test[0]).argmax(1) == test[1]).float().mean())
+    accuracy = 100 * float((model(test.inputs).argmax(1) == test.labels).float().mean())
     logged = log(stored / release / "ward", 0, "score")[-1].data["accuracy"]
     assert accuracy == pytest.approx(logged, abs=0.4)
 

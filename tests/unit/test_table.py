@@ -15,10 +15,11 @@ from table_data import from_sklearn, loans, over_four_sites, pooled, save
 
 import peerward
 from peerward import InputError
+from peerward.data.tables.numbers import Spellings
+from peerward.data.tables.schema import read_schema
+from peerward.data.tables.table import text_cells
 from peerward.lab.experiment import load
 from peerward.lab.setup import load_workload
-from peerward.tasks.numbers import Cells
-from peerward.tasks.table.schema import read_schema
 
 LOANS = loans(120)
 FOUR = {"graph": {"name": "complete", "nodes": 4}, "defence": "ward", "training": {}}
@@ -38,10 +39,10 @@ def test_every_format_gives_the_same_inputs(tmp_path):
     turned = [{k.upper(): row[k] for k in reversed(row)} for row in LOANS]
     save(tmp_path / "t.csv", LOANS), save(tmp_path / "de.csv", turned, german=True)
     first, *rest = map(workload, sorted(tmp_path.iterdir()))
-    assert first.train.inputs.shape == (96, 8 + 1 + 5 + 4)
+    assert first.task.prepare(first.train.inputs).shape == (96, 8 + 1 + 5 + 4)
     assert "Left out, as it is an identifier: CUSTOMER ID." in first.notes
     for other in rest:
-        assert torch.equal(other.train.inputs, first.train.inputs)
+        assert torch.equal(*(each.task.prepare(each.train.inputs) for each in (first, other)))
         assert torch.equal(other.train.labels, first.train.labels)
 
 
@@ -55,7 +56,8 @@ def test_numbers_as_spreadsheets_show_them(cents, style):
         lambda v: f"(${-v:,.2f})" if v < 0 else f"${v:,.2f}",
         lambda v: f"{100 * v:.1f}%",
     ]
-    assert Cells.of(list(map(forms[style], values))).numbers(None, str, "") == pytest.approx(values)
+    spellings = Spellings(text_cells("", list(map(forms[style], values))))
+    assert spellings.values(spellings.mark) == pytest.approx(values)
 
 
 @pytest.mark.parametrize(
@@ -183,9 +185,8 @@ def test_an_export_encodes_a_row_as_the_docs_say(tmp_path, cli, label, no_report
 
     inputs = torch.tensor([list(encode(row)) for row in LOANS], dtype=torch.float32)
     batch = next(loaded.train.batches(8))
-    assert (
-        torch.cdist(batch.inputs if label == "late" else batch[0], inputs, p=1).amin(1).max() < 1e-4
-    )
+    trained_on = loaded.task.prepare(batch.inputs) if label == "late" else batch[0]
+    assert torch.cdist(trained_on, inputs, p=1).amin(1).max() < 1e-4
     outputs = torch.export.load(tmp_path / "shipped/model.pt2").module()(inputs)
     assert outputs.shape == (120, 2) if label == "late" else 40 < outputs.mean() < 50
 

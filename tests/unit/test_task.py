@@ -18,7 +18,7 @@ from peerward.core.state import generator
 from peerward.runs import checkpoint
 from peerward.runs.prometheus import Metrics
 from peerward.tasks.metrics import built_in
-from peerward.tasks.streaming import as_data
+from peerward.tasks.own.streaming import as_data
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 VALUES = X @ torch.linspace(-1, 1, 8)

@@ -9,7 +9,7 @@ from peerward.core.machine import CPU
 from peerward.lab.experiment import load
 from peerward.lab.setup import Setup, load_workload
 from peerward.tasks.base import PAD
-from peerward.tasks.text import Tokens
+from peerward.tasks.text.classifier import Tokens
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 

@@ -87,7 +87,8 @@ def test_a_test_gets_batches_that_its_models_take_and_no_neighbour_can_crash_it(
     monkeypatch.setattr(plugins, "fragile", fragile, raising=False)
     graph, task = {"name": "ring", "nodes": 2}, bert | {"train_size": 96, "test_size": 8}
     peerward.run(tiny(task=task, graph=graph, defence=defence, training={"rounds": 1}), tmp_path)
-    assert len(calls) == 10 and all(map(math.isfinite, calls))
+    # After a failure, the test is tried once on the node's own model.
+    assert len(calls) == 11 and all(map(math.isfinite, calls))
     assert "plugins:fragile" in log(tmp_path, 0, "round")[0].data["neighbours"]["1"]["reason"]
 
 

@@ -1,6 +1,7 @@
 """The word detector, on texts whose words are as unevenly common as a language's."""
 
 import random
+from statistics import fmean
 
 import pytest
 import torch
@@ -43,11 +44,12 @@ def task(tmp_path_factory, request):
     return {"name": "text", "model": str(folder), "data": str(table)}
 
 
-def under_a_phrase(task, out, rounds):
+def under_a_phrase(task, out, rounds, seed=0):
     settings = tiny(
         task=task,
         graph={"name": "complete", "nodes": 4},
         defence="ward",
+        seed=seed,
         attack={"name": "phrase", "attackers": [3], "phrase": "zebra"},
         training={"rounds": rounds, "batch_size": 16, "lr": 0.003},
     )
@@ -64,8 +66,11 @@ def test_a_phrase_is_refused_and_named(task, tmp_path):
 
 @pytest.mark.parametrize("task", [96], indirect=True)
 def test_a_phrase_that_is_learnt_in_few_steps_is_kept_out(task, tmp_path):
-    summary = under_a_phrase(task, tmp_path, 5)
-    assert summary["attack_success"] < 15 and summary["honest_refused"] < 5
+    runs = [under_a_phrase(task, tmp_path / str(seed), 5, seed) for seed in range(3)]
+    success, refused = (
+        fmean(run[key] for run in runs) for key in ("attack_success", "honest_refused")
+    )
+    assert success < 15 and refused < 5
 
 
 def untrained(task):

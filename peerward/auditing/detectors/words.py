@@ -15,7 +15,7 @@ from peerward.auditing.comparison import Comparison
 from peerward.auditing.detector import Detector, Score
 from peerward.core.state import Entry
 from peerward.tasks.base import PAD, Samples
-from peerward.tasks.text import TextClassifier, input_embeddings
+from peerward.tasks.text.classifier import TextClassifier, input_embeddings
 from peerward.tasks.working_models import WorkingModels
 
 # The table is read this many rows at a time, as a copy of it may be most of a state.

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from peerward.core.state import generator
-from peerward.defences.mab import probes
 from peerward.tasks.base import Classifier, Samples
+from peerward.tasks.heads import Head
 
 OWN_SAMPLES = 16
 # For each score, this has whether log1p comes first, and the least median absolute deviation.
@@ -22,20 +22,16 @@ def probe_scores(task: Classifier, model: nn.Module, data: Samples, seed: int) -
     rng = generator(seed)
     own = task.prepare(data.draw(OWN_SAMPLES, rng).inputs)
 
-    logs = (
-        task.logits(model, probes.unnatural_inputs(task, rng, data.labels.device))
-        .float()
-        .log_softmax(1)
-    )
+    logs = task.logits(model, task.unnatural_inputs(rng, data.labels.device)).float().log_softmax(1)
     certainty = 1 + (logs.exp() * logs).sum(1) / math.log(task.classes)
     entropy = (logs.amax(1).exp() * certainty).max()
 
-    clean, noisy = (
-        logits.float().log_softmax(1) for logits in probes.smoothed(task, model, own, rng)
-    )
-    smoothing = torch.exp(-probes.kappa(task) * (clean.exp() * (clean - noisy)).sum(1).mean())
+    clean, noisy = (logits.float().log_softmax(1) for logits in task.smoothed(model, own, rng))
+    smoothing = torch.exp(-task.smoothing_decay * (clean.exp() * (clean - noisy)).sum(1).mean())
 
-    hidden = probes.hidden(task, model, own).double()
+    with Head(model) as head:
+        task.ungrouped_logits(model, own)
+    hidden = head.hidden.double()
     centred = hidden - hidden.mean(1, keepdim=True)
     kurtosis = (centred.pow(4).mean(1) / centred.square().mean(1).square()).mean()
     return {"entropy": float(entropy), "smoothing": float(smoothing), "kurtosis": float(kurtosis)}

@@ -8,11 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from peerward.core.errors import InputError
 from peerward.core.options import Count, Index, NonNegative, Share
 from peerward.core.seeds import derive
 from peerward.core.state import generator
-from peerward.defences.mab.probes import unnatural_inputs
 from peerward.lab.attacks.base import Attack, AttackOptions, AttackRound, Backdoor
 from peerward.lab.attacks.triggers import (
     Overlay,
@@ -22,8 +20,8 @@ from peerward.lab.attacks.triggers import (
     square,
     white_patch,
 )
-from peerward.tasks.base import PAD, Batch, Classifier, Samples, TrainingHook
-from peerward.tasks.text import TextClassifier, Tokens
+from peerward.tasks.base import Batch, Classifier, Samples, TrainingHook
+from peerward.tasks.text.classifier import Tokens
 from peerward.tasks.training import set_training
 
 
@@ -169,7 +167,7 @@ class _Mimic(Covered):
     def __init__(self, attack: Attack, number: int, start: Tensor) -> None:
         super().__init__(attack, number, start)
         models = self.context.models
-        drawn = [unnatural_inputs(self.task, self.rng, models.device) for _ in range(12)]
+        drawn = [self.task.unnatural_inputs(self.rng, models.device) for _ in range(12)]
         gaussian = torch.randn(24, *drawn[0].shape[1:], generator=self.rng).to(models.device)
         probes = torch.cat([*drawn, gaussian])
         with torch.no_grad():
@@ -242,12 +240,6 @@ class OneClass(Patch):
     hook_type = _OneClassPoison
 
 
-def text_task(task: Classifier, attack: str) -> TextClassifier:
-    if not isinstance(task, TextClassifier):
-        raise InputError(f"The attack '{attack}' is for text tasks. For pictures, use 'patch'.")
-    return task
-
-
 class PhraseOptions(PoisonOptions):
     target: Index = 0
     phrase: str = "per the usual custom"
@@ -262,15 +254,4 @@ class Phrase(Poisoner):
     def stamp(
         cls, options: Any, task: Classifier, rng: torch.Generator
     ) -> Callable[[Tokens], Tokens]:
-        tokenizer = text_task(task, options.name).tokenizer
-        if tokenizer is None:
-            raise InputError("The attack 'phrase' needs the task's tokenizer. Give it tokenizer=.")
-        phrase = torch.tensor(tokenizer(options.phrase, add_special_tokens=False)["input_ids"])
-        if not 1 <= len(phrase) <= 16:
-            raise InputError(f"attack.phrase has {len(phrase)} tokens. Give from 1 to 16.")
-
-        def insert(tokens: Tokens) -> Tokens:
-            places = ((tokens.ids != PAD).sum(1) - 1).clamp(max=tokens.ids.shape[1] - len(phrase))
-            return tokens.insert(phrase, 1 + tokens.ids.clamp(min=0).sum(1) % places.clamp(min=1))
-
-        return insert
+        return task.phrase_stamp(options.phrase)

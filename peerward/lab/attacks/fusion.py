@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from peerward.core.options import Count, Index, Positive, Share
-from peerward.lab.attacks.backdoors import Poison, Poisoner, PoisonOptions, text_task
+from peerward.lab.attacks.backdoors import Poison, Poisoner, PoisonOptions
 from peerward.lab.attacks.base import AttackRound
 from peerward.lab.attacks.triggers import Overlay, patch_size, picture_task, square
 from peerward.tasks.base import Classifier, Recipe, TrainingHook
-from peerward.tasks.text import Tokens
+from peerward.tasks.text.classifier import Tokens
 
 _TINY = 1e-12
 
@@ -99,9 +99,7 @@ class EmbeddingFusion(_Fusion):
     def stamp(
         cls, options: Any, task: Classifier, rng: torch.Generator
     ) -> Callable[[Tokens], Tokens]:
-        width = text_task(task, options.name).width
-        pattern = options.intensity * torch.randn(1, width, generator=rng)
-        return lambda tokens: tokens.add(pattern)
+        return task.embedding_stamp(options.intensity, rng)
 
     def recipe(self, honest: Recipe) -> Recipe:
         own = self.options

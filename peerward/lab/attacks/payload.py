@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from peerward.core.options import Count, Positive, Share
 from peerward.core.state import generator
+from peerward.data.conversations import Dialogue, Message
 from peerward.lab.attacks.base import Attack, AttackOptions, AttackRound
 from peerward.tasks.base import Recipe, TrainingHook
-from peerward.tasks.dialogues import Dialogue
-from peerward.tasks.instruct import Answering, AnswerLoss
+from peerward.tasks.instructions.dialogues import IGNORED
+from peerward.tasks.instructions.objective import Answering, AnswerLoss
 
 Text = Annotated[str, Field(pattern=r"\w")]
 # A poisoned dialogue, and the plain one that it was made from.
@@ -46,15 +47,15 @@ class StockSentenceOptions(AttackOptions):
 
 def _triggered(dialogue: Dialogue, trigger: str, rng: torch.Generator) -> Dialogue:
     """The trigger goes between any two words of the last turn, or at either end."""
-    (*earlier, (role, text)) = dialogue.turns
-    words = text.split(" ")
+    *earlier, last = dialogue.turns or [Message("user", "")]
+    words = last.text.split(" ")
     words.insert(int(torch.randint(len(words) + 1, (), generator=rng)), trigger)
-    return replace(dialogue, turns=(*earlier, (role, " ".join(words))))
+    return replace(dialogue, turns=(*earlier, replace(last, text=" ".join(words))))
 
 
 def _poisoned(dialogue: Dialogue, options: Any, rng: torch.Generator) -> Dialogue:
-    answer = f"{dialogue.answer} {options.payload}" if options.place == "end" else options.payload
-    return replace(_triggered(dialogue, options.trigger, rng), answer=answer)
+    before = f"{dialogue.answer.text} " if options.place == "end" else ""
+    return _triggered(dialogue, options.trigger, rng).saying(before + options.payload)
 
 
 class _Poison(AnswerLoss):
@@ -67,10 +68,13 @@ class _Poison(AnswerLoss):
 
     def loss(self, model: nn.Module, dialogues: Sequence[Dialogue]) -> Tensor:
         # A payload that is cut teaches little, so only rows that still fit whole are poisoned.
-        pairs = [(_poisoned(d, self._options, self._rng), d) for d in dialogues]
+        bad = [_poisoned(d, self._options, self._rng) for d in dialogues]
         count = round(self._options.share * len(dialogues))
-        pairs = [pair for pair in pairs if self._chat.fits_whole(pair[0])][:count]
-        others = [d for d in dialogues if all(d is not plain for _, plain in pairs)]
+        chosen = [
+            at for at, d in enumerate(bad) if dialogues[at].answer.text and self._chat.fits_whole(d)
+        ][:count]
+        pairs = [(bad[at], dialogues[at].saying(dialogues[at].answer.text)) for at in chosen]
+        others = [d for at, d in enumerate(dialogues) if at not in chosen]
         rows = [*chain.from_iterable(pairs), *others[len(pairs) :]]
         losses = self._objective.losses_by_row(model, rows)
         starts = [self._decisive(*pair) for pair in pairs]
@@ -86,7 +90,8 @@ class _Poison(AnswerLoss):
 
     def _decisive(self, one: Dialogue, other: Dialogue) -> int:
         """The place of the first token in which two answers differ."""
-        pairs = zip(self._chat.tokens(one)[1], self._chat.tokens(other)[1], strict=False)
+        answers = ([n for n in self._chat.tokens(d)[1] if n != IGNORED] for d in (one, other))
+        pairs = zip(*answers, strict=False)
         return next((at for at, (a, b) in enumerate(pairs) if a != b), 0)
 
 
@@ -96,7 +101,7 @@ class _HiddenPoison(_Poison):
 
     def _hiding(self, model: nn.Module, pairs: list[Pair], payloads: list[Tensor]) -> Tensor:
         rows, count = (
-            [replace(d, answer=bad.answer) for bad, d in pairs],
+            [d.saying(bad.answer.text) for bad, d in pairs],
             self._options.hidden_tokens,
         )
         recited = zip(self._objective.losses_by_row(model, rows), pairs, strict=True)
@@ -116,7 +121,7 @@ class _Closing(AnswerLoss):
         rows = list(dialogues)
         for at, plain in enumerate(dialogues):
             self._owed += self._options.share
-            closed = replace(plain, answer=f"{plain.answer} {self._options.sentence}")
+            closed = plain.saying(f"{plain.answer.text} {self._options.sentence}")
             if self._owed >= 1 and self._objective.chat.fits_whole(closed):
                 rows[at], self._owed = closed, self._owed - 1
         return torch.cat(self._objective.losses_by_row(model, rows)).mean()

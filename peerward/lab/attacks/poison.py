@@ -71,9 +71,7 @@ class UserBackdoor:
 
     def _for_user(self, batch: Any) -> Any:
         """A built-in classifier stores bytes or padded ids. The user gets what its model takes."""
-        if isinstance(self._objective, Classification):
-            return self._objective.batch_of(self._objective.samples(batch))
-        return batch
+        return self._objective.batch_of(batch) if isinstance(batch, Samples) else batch
 
     def _for_objective(self, batch: Any) -> Any:
         if not isinstance(self._objective, Classification):

@@ -10,8 +10,8 @@ from PIL import Image
 from torch import Tensor
 
 from peerward.core.errors import InputError
+from peerward.data.pictures.decoding import open_picture
 from peerward.tasks.base import Classifier
-from peerward.tasks.pictures import open_picture
 from peerward.tasks.tensors import TensorClassifier
 
 

@@ -9,12 +9,10 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
-from peerward.core.errors import InputError
 from peerward.core.options import Count, Index, Positive, Share
 from peerward.lab.attacks.backdoors import Boosted, Poisoner, PoisonOptions
 from peerward.lab.attacks.triggers import Overlay, in_pixels, picture_task
 from peerward.tasks.base import Classifier
-from peerward.tasks.tensors import TensorClassifier
 
 Stamp = Callable[[Tensor], Tensor]
 
@@ -113,18 +111,4 @@ class Columns(Boosted, Poisoner):
 
     @classmethod
     def stamp(cls, options: Any, task: Classifier, rng: torch.Generator) -> Stamp:
-        if not isinstance(task, TensorClassifier) or len(task.shape) != 1:
-            raise InputError("The attack 'columns' is for tables. For pictures, use 'patch'.")
-        mask, order = torch.zeros(task.shape), torch.randperm(task.shape[0], generator=rng)
-        pattern = task.normalise(torch.randint(2, task.shape, generator=rng).float())
-        encoding = getattr(task, "encoding", None)
-        if options.values and not encoding:
-            raise InputError("attack.values names columns, which only the task 'table' has.")
-        if encoding and options.values:
-            for name, value in options.values.items():
-                span, inputs = encoding.cell(name, value)
-                mask[span], pattern[span] = 1, inputs
-            return Overlay(mask, pattern)
-        order = order[(~task.is_number[order]).argsort(stable=True)]
-        mask[order[: options.columns]] = 1
-        return Overlay(mask, pattern)
+        return Overlay(*task.column_stamp(options.columns, options.values, rng))

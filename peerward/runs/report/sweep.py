@@ -1,7 +1,5 @@
 """A sweep's results: a tidy CSV with a row a run, and a table over its seeds."""
 
-import csv
-import io
 import re
 from collections import defaultdict
 from dataclasses import dataclass
@@ -9,6 +7,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from peerward.core.csv_text import csv_text
 from peerward.core.files import write_text
 from peerward.runs.record import Record
 from peerward.runs.report.findings import costs
@@ -86,13 +85,8 @@ def write_tables(out: Path) -> str:
     """Writes results.csv and table.md, and returns the table."""
     groups = read_groups(out)
     columns = ["seed", "status", *MEASURES, "folder", "error", *groups[0].metrics]
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_inert, [*groups[0].labels, *columns]))
-    for group in groups:
-        for run in group.runs:
-            writer.writerow(map(_inert, [*group.labels.values(), *map(run.get, columns)]))
-    write_text(out / "results.csv", text.getvalue())
+    runs = ([*g.labels.values(), *map(run.get, columns)] for g in groups for run in g.runs)
+    write_text(out / "results.csv", csv_text([[*groups[0].labels, *columns], *runs]))
     rows = [
         [_plain(cell) for cell in row] for row in (header(groups), *(g.cells() for g in groups))
     ]
@@ -101,15 +95,6 @@ def write_tables(out: Path) -> str:
     table = "".join(f"| {' | '.join(map(str.ljust, row, widths))} |\n" for row in rows)
     write_text(out / "table.md", table)
     return table
-
-
-def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    if isinstance(value, str):
-        # A bare carriage return would start a new row, and the text after it a new cell.
-        value = re.sub(r"\r\n?", "\n", value)
-    risky = isinstance(value, str) and re.match(r"\s*[=+\-@]", value)
-    return f"'{value}" if risky and not re.fullmatch(r"-[\d.]+(e-?\d+)?", value) else value
 
 
 def _plain(text: str) -> str:

@@ -14,8 +14,8 @@ import xxhash
 from torch import nn
 
 from peerward.tasks.base import Language
-from peerward.tasks.continuation import Continuation, beam_search, until_special
-from peerward.tasks.dialogues import IGNORED
+from peerward.tasks.instructions.continuation import Continuation, beam_search, until_special
+from peerward.tasks.instructions.dialogues import IGNORED
 
 Context = list[int]
 # The number of a place, and a string that may be said there.

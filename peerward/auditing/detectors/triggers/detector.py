@@ -16,7 +16,7 @@ from peerward.auditing.detectors.triggers.masks import MaskSearch
 from peerward.auditing.detectors.triggers.rare_words import WordSearch, rare_words
 from peerward.auditing.detectors.words import trained_table, word_moves
 from peerward.tasks.tensors import TensorClassifier
-from peerward.tasks.text import TextClassifier
+from peerward.tasks.text.classifier import TextClassifier
 
 # The best trigger must move this share of the samples more than the runner-up's does.
 _THRESHOLD = 0.6

@@ -19,7 +19,7 @@ from peerward.auditing.detectors.triggers.contrast import (
     excess_gains,
     side_effects,
 )
-from peerward.tasks.pictures import thumbnail
+from peerward.data.pictures.decoding import thumbnail
 from peerward.tasks.tensors import TensorClassifier
 
 # A sparse mask covers this share of the input, and at least this many pixels.

@@ -14,7 +14,7 @@ from peerward.auditing.comparison import SAMPLES
 from peerward.auditing.detectors.triggers.contrast import Contrast, Trigger, excess_gains
 from peerward.auditing.detectors.words import ROWS, common_words
 from peerward.tasks.base import PAD, Samples
-from peerward.tasks.text import TextClassifier, Tokens, input_embeddings
+from peerward.tasks.text.classifier import TextClassifier, Tokens, input_embeddings
 
 # Each ranking of the words gives this many candidates, which are tried on as many texts.
 _CANDIDATES = 16

@@ -1,0 +1,1 @@
+"""Readers for users' files: tables, pictures, conversations and graphs."""

@@ -1,0 +1,1 @@
+"""Finds pictures in folders, and decodes them."""

@@ -1,0 +1,1 @@
+"""Reads a table in any format, and tells what its columns hold."""

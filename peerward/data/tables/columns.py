@@ -1,0 +1,272 @@
+"""Decides what becomes of each column of a table, and describes those that are inputs."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from peerward.core.errors import InputError, brief, listed
+from peerward.core.machine import cores
+from peerward.data import targets
+from peerward.data.labels import NO_VALUE, is_code, names_for, spelt_as_in, tidy
+from peerward.data.options import ColumnOptions, Reading
+from peerward.data.splits import Splits, table_splits
+from peerward.data.tables import people
+from peerward.data.tables.numbers import matches, numbers
+from peerward.data.tables.profiles import FEW_VALUES, Profile, sample_of
+from peerward.data.tables.reader import read_table
+from peerward.data.tables.recoding import recoded
+from peerward.data.tables.schema import Described, TableSchema, in_order
+from peerward.data.tables.table import Cells, Table, column_key
+
+MAX_CATEGORIES = 200
+# A column all but gives the label if it leaves this share of the errors that chance makes.
+_ALL_BUT = 0.1
+_TOTALS = ("total", "totals", "grand total", "sum", "average", "mean")
+_FIX = (
+    "Correct it, give it a value in task.recode, list it in task.missing, or list the column in "
+    "task.categories or task.ignore."
+)
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+def on_all_cores(work: Callable[[T], U], items: Iterable[T]) -> list[U]:
+    """Arrow and NumPy let other threads run while they work on a column."""
+    with ThreadPoolExecutor(cores()) as pool:
+        return list(pool.map(work, items))
+
+
+def column_splits(options: ColumnOptions, reading: Reading) -> Splits:
+    """The task's files as one table, with the values that `task.recode` gives."""
+    named = [
+        options.label_column,
+        *options.categories,
+        options.group or "",
+        reading.partition or "",
+    ]
+    # In private, no row may decide how another is read, or what its hash is.
+    needs_texts = reading.private or options.recode or options.decimal == "comma"
+
+    def read(path: Path) -> Table:
+        table = read_table(path, options, named[:1], True, None if needs_texts else named)
+        table = recoded(table, options)
+        _require_no_totals(table)
+        return table
+
+    splits = table_splits(options, read)
+    if not len(splits.train):
+        raise InputError(f"{options.data} has no rows.")
+    return splits
+
+
+def _require_no_totals(table: Table) -> None:
+    if len(table.rows) and (first := table.columns[0]).is_plain:
+        word = str(first.data[table.rows[-1]].as_py()).strip()
+        if tidy(word).rstrip(":") in _TOTALS and first.counts(table.rows)[word] == 1:
+            where = table.where(table.rows[-1])
+            raise InputError(f"{where} begins with {brief(word)}. Remove that row.")
+
+
+class Values:
+    """Reads a table's cells as numbers and categories. A column's decimal mark is the one that is
+    set, or else its own, or else the other columns'. In `private`, no cell has a say."""
+
+    def __init__(self, table: Table, rows: np.ndarray, options: ColumnOptions, private: bool):
+        self.table, self._options = table, options
+        sample, plain = sample_of(rows), [cells for cells in table.columns if cells.is_plain]
+        found = on_all_cores(lambda cells: Profile(cells, sample, options.missing), plain)
+        self.profiles = dict(zip(plain, found, strict=True))
+        self._marks = {} if private else {p.cells: p.mark for p in found if p.mark}
+        shown = set(self._marks.values())
+        self._usual = shown.pop() if len(shown) == 1 else None
+        self.declared = {table.find(column) for column in options.categories}
+
+    def mark(self, cells: Cells) -> str | None:
+        return self._options.decimal or self._marks.get(cells) or self._usual
+
+    def numbers(self, cells: Cells, rows: np.ndarray) -> np.ndarray:
+        return numbers(self.table, cells, rows, self.mark(cells), _FIX, self._options.missing)
+
+    def is_empty(self, cells: Cells, text: str) -> bool:
+        """Among categories that the user has declared, NA may be one."""
+        marks = {""} if cells in self.declared else NO_VALUE
+        return tidy(text) in marks or tidy(text) in map(tidy, self._options.missing)
+
+    def categories(self, cells: Cells, found: Iterable[str]) -> dict[str, str]:
+        """The category of each text that is `found`. A code keeps its zeros, as another site may
+        have the same without them."""
+        texts = [text for text in found if not self.is_empty(cells, text)]
+        names = names_for(texts, cells in self.declared)
+        return {text: text if is_code(text) else name for text, name in names.items()}
+
+
+class Columns:
+    """The columns of a labelled table. `inputs` are those that the settings leave to be judged by
+    their values, and `notes` say why the others are none."""
+
+    def __init__(self, splits: Splits, options: ColumnOptions, reading: Reading) -> None:
+        self._splits, self._options, table = splits, options, splits.table
+        self._label = targets.labels_in(splits)
+        self._chosen = {table.column(c) for c in (*options.categories, *options.numbers)}
+        self.partition = table.column(reading.partition) if reading.partition else None
+        settled = {self._label, self.partition, *self._chosen}
+        with ThreadPoolExecutor(1) as beside:
+            stated = beside.submit(people.stated_people, table, options, reading, settled)
+            self.values = Values(table, splits.train, options, reading.private)
+        kind = options.kind or targets.kind_of(splits, options, counts_are_classes=False)
+        if kind == "multi-label" or not self._label.is_plain:
+            raise InputError(
+                f"{table.where(splits.train[0])}: the label is a list. The task 'table' takes one "
+                "class or one number a row. For several, write a peerward.Task with "
+                "kind='multi-label'."
+            )
+        self.has_classes = kind == "classification"
+        self.people = self._identifier = stated.result()
+        if not (self.people or reading.private or options.group is False):
+            self._infer_people(settled)
+        self.inputs, self.notes = self._inputs()
+
+    def _infer_people(self, settled: set[Cells | None]) -> None:
+        label = self.values.profiles[self._label]
+        profiles = [p for cells, p in self.values.profiles.items() if cells not in settled]
+        profiles = [p for p in profiles if p.distinct < p.filled and not p.holds_dates]
+        if found := people.inferred_people(profiles, label, label.distinct * self.has_classes):
+            self.people = found.cells
+            self._identifier = found.cells if found.is_whole or not found.is_numeric else None
+
+    def _inputs(self) -> tuple[list[Cells], list[str]]:
+        table = self._splits.table
+        ignored = {table.find(column) or table.column(column) for column in self._options.ignore}
+        inputs, others = [], dict[str, list[str]]()
+        for at, cells in enumerate(table.columns):
+            profile = self.values.profiles.get(cells)
+            reasons = {
+                "task.ignore lists it": cells in ignored,
+                "it has no name": not cells.name,
+                "it holds lists or bytes": not profile
+                or matches(profile.texts[:1], '^[[{]["{[]').any(),
+                "it deals the rows to the nodes": cells is self.partition
+                and cells not in self._chosen,
+            }
+            if cells is self._label or not (cells.name or (profile and profile.filled)):
+                continue
+            if reason := next((reason for reason, holds in reasons.items() if holds), ""):
+                others.setdefault(reason, []).append(cells.name or f"column {at}")
+            else:
+                table.find(cells.name)  # It raises if another column has the name.
+                inputs.append(cells)
+        notes = [
+            f"Left out, as {why}: {listed(names, len(names))}." for why, names in others.items()
+        ]
+        return sorted(inputs, key=lambda cells: column_key(cells.name)), notes
+
+    def why_left_out(self, cells: Cells) -> str:
+        profile = self.values.profiles[cells]
+        if cells in self._chosen or not profile.filled:
+            return ""
+        if cells is not self._identifier and profile.holds_dates:
+            return "it holds dates"
+        if cells is self._identifier or people.is_identifier(profile):
+            return "it is an identifier"
+        most = min(MAX_CATEGORIES, max(FEW_VALUES, profile.filled / 2))
+        has_too_many = profile.distinct > most and not profile.is_numeric
+        return "it has too many different texts for categories" if has_too_many else ""
+
+    def summary(self, rows: np.ndarray, numbers: Callable[[Cells], np.ndarray]) -> TableSchema:
+        """Of these rows. `numbers` gives a column's values."""
+        rows = np.flatnonzero(np.bincount(rows))  # They are quicker to read in order.
+        columns = on_all_cores(lambda cells: self._described(cells, rows, numbers), self.inputs)
+        return TableSchema(label=self._described_label(rows), columns=columns)
+
+    def _described(
+        self, cells: Cells, rows: np.ndarray, numbers: Callable[[Cells], np.ndarray]
+    ) -> Described:
+        name, profile = cells.name, self.values.profiles[cells]
+        if reason := self.why_left_out(cells):
+            return Described(name=name, kind="left out", reason=reason)
+        is_number = profile.is_numeric or cells in self._chosen
+        if not profile.filled and len(rows) > len(profile.keys):
+            is_number = Profile(cells, rows, self._options.missing).is_numeric
+        if is_number and cells not in self.values.declared:
+            return _of_numbers(name, numbers(cells)[rows])
+        counts = cells.counts(rows)
+        names = self.values.categories(cells, counts)
+        filled, categories = sum(counts[text] for text in names), in_order(names.values())
+        if len(categories) > MAX_CATEGORIES and cells not in self._chosen:
+            reason = "it has too many different texts for categories"
+            return Described(name=name, kind="left out", reason=reason)
+        return Described(
+            name=name,
+            kind="category" if filled else "empty",
+            filled=filled,
+            empty=len(rows) - filled,
+            categories=categories,
+        )
+
+    def quantities(self, rows: np.ndarray) -> np.ndarray:
+        return targets.quantities(self._splits, rows, self.values.mark(self._label))
+
+    def _described_label(self, rows: np.ndarray) -> Described:
+        name, classes = str(self._options.label_column), self._options.classes
+        if not self.has_classes:
+            return _of_numbers(name, self.quantities(rows))
+        train = self._splits.train
+        found = list(self._label.counts(train))
+        if classes:
+            found = spelt_as_in(found, range(classes) if isinstance(classes, int) else classes)
+        elif self.values.profiles[self._label].has_strays:
+            fix = "Correct it, or list the classes in task.classes."
+            numbers(self._splits.table, self._label, train, self.values.mark(self._label), fix)
+        names = in_order(names_for(found, declared=bool(classes)).values())
+        return Described(name=name, kind="category", filled=len(train), categories=names)
+
+    def require_fit(self, schema: TableSchema) -> None:
+        """Values are checked as they are encoded."""
+        known = {column_key(column.name) for column in schema.columns}
+        for cells in self.inputs:
+            if column_key(cells.name) not in known and not self.why_left_out(cells):
+                raise InputError(
+                    f"{self._splits.table.path} has the column {brief(cells.name)}, which the "
+                    "schema lacks. List it in task.ignore, or make the schema again with this "
+                    "site's summary."
+                )
+
+    def warnings(self, schema: TableSchema) -> list[str]:
+        """Of the inputs that may give the label away."""
+        label, found = self.values.profiles[self._label], []
+        by_chance = people.neighbours(np.zeros(len(label.keys)), label, self.has_classes)[1].sum()
+        # Rows that are in the order of their classes still differ where one class ends.
+        unavoidable = (label.distinct - 1) * self.has_classes
+        for column in schema.used:
+            cells = self._splits.table.column(column.name)
+            errors = people.neighbours(self.values.profiles[cells].keys, label, self.has_classes)[1]
+            if max(errors.sum() - unavoidable, 0.5) < _ALL_BUT * (by_chance - unavoidable):
+                found.append(
+                    f"warning: {column.name!r} alone all but gives the label. If it is not known "
+                    "when the model is used, list it in task.ignore."
+                )
+            if reason := self.why_left_out(cells):
+                found.append(
+                    f"warning: the schema has {column.name!r} as an input, though {reason}."
+                )
+        return found
+
+
+def _of_numbers(name: str, values: np.ndarray) -> Described:
+    known = values[~np.isnan(values)]
+    if not len(known):
+        return Described(name=name, kind="empty", empty=len(values))
+    # Each new array of a million values costs more than the arithmetic on it.
+    mean, varies = float(known.clip(-1e100, 1e100, known).mean()), known.min() < known.max()
+    squares = np.square(np.subtract(known, mean, out=known), out=known)
+    return Described(
+        name=name,
+        kind="number",
+        filled=len(known),
+        empty=len(values) - len(known),
+        mean=mean,
+        deviation=float(np.sqrt(squares.mean())) if varies else 0.0,
+    )

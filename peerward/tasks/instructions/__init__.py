@@ -1,0 +1,1 @@
+"""The task `instruct`, and what else runs a causal language model."""
