@@ -127,6 +127,15 @@ def test_real_measurements_and_categories_stay_inputs(tmp_path):
     assert "stay together" not in "".join(loaded.notes)
 
 
+def test_an_amount_that_is_mostly_zero_is_not_taken_for_people(tmp_path):
+    """As the capital gains of the census table, where each amount goes with one label."""
+    rng = random.Random(4)
+    amounts = [(rng.randrange(100, 20_000), rng.randrange(2)) for _ in range(80)]
+    drawn = [rng.choice(amounts) if n % 10 == 0 else (0, rng.randrange(2)) for n in range(4000)]
+    loaded = workload(tmp_path, [{"gain": x, "x": rng.random(), "label": y} for x, y in drawn])
+    assert inputs_of(loaded) == ["gain", "x"] and "stay together" not in "".join(loaded.notes)
+
+
 def test_a_setting_beats_each_guess(tmp_path):
     rows = [
         {"dose": n, "patient_id": n // 4, "home": n % 10, "day": 45_000 + n % 50, "label": n % 2}

@@ -49,6 +49,7 @@ def grid(rows):
 def test_a_workbook_gives_what_its_csv_does(tmp_path):
     dated = [row | {"Opened": datetime.date(2020, 1, 1 + n % 28)} for n, row in enumerate(LOANS)]
     sheet = [["Loans of 2020"], [], *([None, *row] for row in grid(dated)), []]
+    sheet += [[None, "Source: the bank's books"], [], [None, None, "1 = late"]]
     file = workbook(tmp_path / "t.xlsx", About=[["Made by the bank"]], Loans=sheet)
     plain = workload(save(tmp_path / "t.csv", LOANS), label_column="late")
     for decimal in (None, "comma"):

@@ -13,7 +13,7 @@ from peerward.data import targets
 from peerward.data.labels import NO_VALUE, is_code, names_for, spelt_as_in, tidy
 from peerward.data.options import ColumnOptions, Reading
 from peerward.data.splits import Splits, table_splits
-from peerward.data.tables import people
+from peerward.data.tables import grid, people
 from peerward.data.tables.numbers import matches, numbers
 from peerward.data.tables.profiles import FEW_VALUES, Profile, sample_of
 from peerward.data.tables.reader import read_table
@@ -24,7 +24,6 @@ from peerward.data.tables.table import Cells, Table, column_key
 MAX_CATEGORIES = 200
 # A column all but gives the label if it leaves this share of the errors that chance makes.
 _ALL_BUT = 0.1
-_TOTALS = ("total", "totals", "grand total", "sum", "average", "mean")
 _FIX = (
     "Correct it, give it a value in task.recode, list it in task.missing, or list the column in "
     "task.categories or task.ignore."
@@ -52,22 +51,14 @@ def column_splits(options: ColumnOptions, reading: Reading) -> Splits:
 
     def read(path: Path) -> Table:
         table = read_table(path, options, named[:1], True, None if needs_texts else named)
-        table = recoded(table, options)
-        _require_no_totals(table)
+        table = recoded(grid.without_notes(table, options.label_column), options)
+        grid.require_no_totals(table)
         return table
 
     splits = table_splits(options, read)
     if not len(splits.train):
         raise InputError(f"{options.data} has no rows.")
     return splits
-
-
-def _require_no_totals(table: Table) -> None:
-    if len(table.rows) and (first := table.columns[0]).is_plain:
-        word = str(first.data[table.rows[-1]].as_py()).strip()
-        if tidy(word).rstrip(":") in _TOTALS and first.counts(table.rows)[word] == 1:
-            where = table.where(table.rows[-1])
-            raise InputError(f"{where} begins with {brief(word)}. Remove that row.")
 
 
 class Values:

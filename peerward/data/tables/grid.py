@@ -1,7 +1,8 @@
-"""What delimited text and a workbook's sheet share: a title, a header and empty rows."""
+"""What delimited text and a workbook's sheet share: a title, a header, empty rows and notes."""
 
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,13 @@ import pyarrow as pa
 from pyarrow import compute
 
 from peerward.core.errors import InputError, brief
+from peerward.data.labels import tidy
 from peerward.data.options import Column, DataOptions
 from peerward.data.tables.table import Cells, Table, column_key, flags
 
 # A header is looked for in this many rows.
 HEAD = 50
+_TOTALS = ("total", "totals", "grand total", "sum", "average", "mean")
 Rows = Sequence[Sequence[str]]
 
 
@@ -86,3 +89,24 @@ def _require_no_header(table: Table, labels: Cells) -> None:
             f"{table.where(table.rows[0])} may be a header, as no other row has the label "
             f"{brief(first)}. Set task.header to true or false."
         )
+
+
+def without_notes(table: Table, label: Column) -> Table:
+    """Notes follow an empty row at the end. None has a label, or fills half of its row."""
+    labels, rows, end = table.find(label), table.rows, len(table.rows)
+    named = [cells for cells in table.columns if cells.name]
+    for at in range(len(rows) - 1, max(len(rows) - HEAD, 0), -1):
+        filled = [cells for cells in named if cells.data[rows[at]].as_py() not in (None, "")]
+        if labels in filled or 2 * len(filled) >= len(named):
+            break
+        if rows[at] > rows[at - 1] + 1:
+            end = at
+    return replace(table, rows=rows[:end])
+
+
+def require_no_totals(table: Table) -> None:
+    if len(table.rows) and (first := table.columns[0]).is_plain:
+        word = str(first.data[table.rows[-1]].as_py()).strip()
+        if tidy(word).rstrip(":") in _TOTALS and first.counts(table.rows)[word] == 1:
+            where = table.where(table.rows[-1])
+            raise InputError(f"{where} begins with {brief(word)}. Remove that row.")

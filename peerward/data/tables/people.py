@@ -124,7 +124,9 @@ def _shares_labels(profile: Profile, label: Profile, are_classes: bool) -> bool:
         may_be = profile.share == 1 or _has_few_rows_each(profile) or _looks_like_keys(profile)
     else:
         may_be = profile.share < 1 and _looks_like_keys(profile)
-    if not may_be:
+    # One value in a large share of the rows, such as 0 for no gain, is no person's.
+    commonest = np.unique(profile.keys, return_counts=True, equal_nan=False)[1].max()
+    if not may_be or commonest > profile.filled / _FEWEST_PEOPLE:
         return False
     # Texts have no order, and a file that is sorted by its label must not give them one.
     keys = profile.keys if profile.share == 1 else np.sin(1e3 * profile.keys)
