@@ -1,5 +1,5 @@
 # The reduced setting, for machines without a GPU: 10 rounds of 1 epoch from a shared start.
-task: {name: gtsrb, data: ../../shared/data/gtsrb}
+task: {name: gtsrb}
 graph: {name: scale-free, nodes: 20}
 attack: {name: patch-fusion, attackers: 0.3}
 training: {rounds: 10, epochs: 1}

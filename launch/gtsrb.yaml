@@ -1,6 +1,6 @@
 # The active-auditing paper's setting: 20 processes, all of GTSRB, each node with its own start.
-# Give your copy of the data with --set task.data=PATH, adding --set task.download=true to fetch it.
-task: {name: gtsrb, data: ../../shared/data/gtsrb}
+# Run `peerward data gtsrb` first, or give your copy with --set task.data=PATH.
+task: {name: gtsrb}
 partition: {name: iid}
 graph: {name: scale-free, nodes: 20}
 defence: {name: mab, defenders: 0.2, placement: topology}

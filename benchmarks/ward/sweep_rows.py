@@ -24,7 +24,7 @@ _CLOSING_ROUNDS = 5
 def _settings(file: Path, axis: str, label: str, data: Path, seed: int) -> Tree:
     cell, *_ = load_sweep(file, {}, {axis: label, "defence.name": "mean"})
     tree = cell.experiment.resolved()
-    tree["task"]["data"] = data / Path(tree["task"]["data"]).name
+    tree["task"]["data"] = data / tree["task"]["name"]
     return tree
 
 

@@ -1,7 +1,7 @@
 # The SWB-DM paper's grid of 448 runs. Its server is a complete graph here. Rules run even where
 # their precondition fails, as the paper studies those failures.
 base:
-  task: {name: cifar10, data: ../../../shared/data/cifar10}
+  task: {name: cifar10}
   partition: {name: dirichlet, alpha: 0.5, seed: 0}
   graph: {name: complete, nodes: 20}
   defence: {on_unmet: force}

@@ -4,7 +4,7 @@ seeds: [31]
 grid:
   scenario:
     gtsrb:
-      task: {name: gtsrb, data: ../../../shared/data/gtsrb, train_size: 19600, test_size: 4000}
+      task: {name: gtsrb, train_size: 19600, test_size: 4000}
       graph: {name: scale-free, nodes: 10}
       attack: {name: patch, attackers: 0.3}
       training: {rounds: 10, epochs: 1}
@@ -12,7 +12,6 @@ grid:
     pubmed:
       task:
         name: pubmed
-        data: ../../../shared/data/pubmed
         model: google/bert_uncased_L-2_H-128_A-2
         train_size: 2400
         test_size: 1000

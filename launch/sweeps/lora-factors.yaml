@@ -1,7 +1,7 @@
 # Averaging both of LoRA's factors, beside training B alone on one frozen A (FFA-LoRA). Each site
 # holds other categories, which is where the mean of the factors is furthest from that of the products.
 base:
-  task: {name: instruct, data: ../../../shared/data/dolly, max_tokens: 64, whole_rows: true, train_size: 256, test_size: 200}
+  task: {name: dolly, max_tokens: 64, whole_rows: true, train_size: 256, test_size: 200}
   graph: {name: complete, nodes: 4}
   partition: {name: column, column: category}
   defence: mean

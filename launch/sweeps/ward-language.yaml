@@ -1,6 +1,6 @@
 # `ward` beside its baselines on SmolLM2 and Dolly, at a size that a CPU can run.
 base:
-  task: {name: instruct, data: ../../../shared/data/dolly, max_tokens: 64, whole_rows: true, train_size: 384, test_size: 100}
+  task: {name: dolly, max_tokens: 64, whole_rows: true, train_size: 384, test_size: 100}
   graph: {name: complete, nodes: 4}
   training: {rounds: 3}
   evaluate: {every: 3, prompts: 50, sample: 4}

@@ -2,7 +2,6 @@
 base:
   task:
     name: pubmed
-    data: ../../../shared/data/pubmed
     model: google/bert_uncased_L-2_H-128_A-2
     train_size: 2400
     test_size: 1000

@@ -12,7 +12,7 @@ grid:
     surrounded: {attack: {name: patch, attackers: [4, 5, 8, 11, 17, 19]}}
     # The same defaults on other data. A third of FEMNIST, on half as many nodes.
     femnist:
-      task: {name: femnist, data: ../../../shared/data/femnist, train_size: 12000, test_size: 2000}
+      task: {name: femnist, train_size: 12000, test_size: 2000}
       graph.nodes: 10
       attack.name: patch
   defence.name: [mean, mab, ward, oracle]

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from peerward import __version__
-from peerward.cli import deploy, experiments, studies, tables
+from peerward.cli import data, deploy, experiments, studies
 from peerward.core.errors import PREFIX, InputError, RunError
 
 app = typer.Typer(
@@ -19,7 +19,7 @@ app = typer.Typer(
 app.add_typer(experiments.app)
 app.add_typer(studies.app)
 app.add_typer(deploy.app)
-app.add_typer(tables.app)
+app.add_typer(data.app)
 
 
 def _print_version(wanted: bool) -> None:

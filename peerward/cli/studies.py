@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from peerward.cli.common import File, Json, Set, as_node, print_table, say
-from peerward.cli.tables import MinRows
+from peerward.cli.data import MinRows
 from peerward.core.errors import InputError
 from peerward.core.settings import assignments, merged
 

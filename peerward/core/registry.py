@@ -17,6 +17,7 @@ BUILT_IN = {
         "text": "tasks.text.source:TextSet",
         "table": "tasks.tables.source:TableSource",
         "instruct": "tasks.instructions.source:Instruct",
+        "dolly": "tasks.instructions.source:Instruct",
     },
     "defence": {
         "ward": "defences.ward.rule:Ward",

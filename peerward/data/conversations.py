@@ -163,6 +163,8 @@ class Conversations:
             else:
                 raise Unusable(_HAS_MEDIA)
         role = _ROLES.get(role, role)
+        if role not in ("system", "user", "assistant", "tool"):
+            self.remarks[f"messages whose role is {brief(role)}, which are not learnt"] += 1
         weights = {tidy(fields.pop(key)) for key in _WEIGHTS if key in fields}
         if role == "assistant" and weights - _VERDICTS.keys():
             self.remarks["answers with a weight other than 0 or 1, which count as 1"] += 1

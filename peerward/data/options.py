@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from peerward.core.options import Count, Index, Options
+from peerward.core.options import Count, Index, Options, canonical
+from peerward.data.public.cache import NAMES, cached
 
 Kind = Literal["classification", "multi-label", "regression"]
 # A column of a table is given by its name, or by its position from 0.
@@ -33,6 +34,14 @@ class DataOptions(TaskOptions):
     sheet: str | Index | None = None
     encoding: str | None = None
     decimal: Literal["point", "comma"] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_the_cache(cls, raw: Any) -> Any:
+        if not isinstance(raw, dict) or raw.get("data") is not None or raw.get("download"):
+            return raw
+        name = canonical(str(raw.get("name")))
+        return raw | {"data": cached(name)} if name in NAMES else raw
 
 
 class ColumnOptions(DataOptions):

@@ -13,6 +13,7 @@ from pyarrow import compute
 from peerward.core.errors import InputError, brief, listed
 from peerward.data.labels import NO_VALUE, tidy
 from peerward.data.options import DataOptions
+from peerward.data.public.cache import cached
 from peerward.data.tables.reader import JSON, SUFFIXES
 from peerward.data.tables.table import Cells, Table, flags, joined
 
@@ -40,6 +41,11 @@ class Splits:
 def data_path(options: DataOptions) -> Path:
     if options.data is None:
         raise InputError(f"The task '{options.name}' needs task.data, the path of its data.")
+    if not options.data.exists() and options.data == cached(options.name):
+        raise InputError(
+            f"The task '{options.name}' has no data yet. Run `peerward data {options.name}`, or "
+            "give your own copy in task.data."
+        )
     if not options.data.exists():
         raise InputError(f"task.data {options.data} does not exist. Check the path.")
     return options.data

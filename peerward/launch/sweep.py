@@ -24,6 +24,7 @@ from peerward.lab.setup import load_workload, reading_for
 from peerward.lab.sweep import Cell
 from peerward.launch.children import Child, Children
 from peerward.launch.run import run_experiment
+from peerward.launch.sweep_progress import SweepProgress
 from peerward.runs.earlier import data_in
 from peerward.runs.notices import figures, in_words, percent
 from peerward.runs.report.page import write_report
@@ -68,8 +69,10 @@ def _run_cells(
         if cell.experiment.graph.path and homes[cell.key].exists():
             check_graph(homes[cell.key], make_plan(cell.experiment).neighbours)
     loader, due = _Loader(say), deque[Cell]()
+    took: dict[Cell, float] = {}
     for cell in unique:
-        if _finished(homes[cell.key]):
+        if summary := _finished(homes[cell.key]):
+            took[cell] = summary["seconds"]
             loader.require_same_data(cell, homes[cell.key])
         else:
             due.append(cell)
@@ -82,15 +85,20 @@ def _run_cells(
     simulated = all(cell.experiment.transport == "memory" for cell in due)
     slots = list(range(jobs or ((gpus or cores()) if simulated else 1)))
     running: dict[int, tuple[Cell, Child]] = {}
+    progress = SweepProgress(list(due), took, len(slots))
+    if due and took:
+        say(progress.words(time.monotonic()))
 
     def settle(cell: Cell, error: str | None) -> None:
+        progress.end(cell, time.monotonic(), has_finished=not error)
+        how_far = f"[{progress.words(time.monotonic())}]"
         if error:
             errors[cell.key] = error
-            say(f"{cell.name}: failed: {error}")
+            say(f"{cell.name}: failed: {error} {how_far}")
             return
         summary = _finished(homes[cell.key]) or {}
         shown = figures(summary) | {"attack success": percent(summary["attack_success"])}
-        say(f"{cell.name}: {in_words(shown, ', ')}")
+        say(f"{cell.name}: {in_words(shown, ', ')} {how_far}")
 
     def conclude() -> None:
         """It also runs after an interruption, so that the finished cells can be read."""
@@ -113,6 +121,7 @@ def _run_cells(
                     )
             while due and (free := [slot for slot in slots if slot not in running]):
                 cell = due.popleft()
+                progress.begin(cell, time.monotonic())
                 try:
                     make_plan(cell.experiment).require_met()
                     workload = loader.load(cell, homes[cell.key])

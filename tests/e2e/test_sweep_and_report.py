@@ -106,6 +106,7 @@ def test_a_sweep_survives_a_failure_and_then_runs_only_what_is_left(visit, spawn
 
     first = spawn(*PEERWARD, "sweep", file, "--out", out, "--jobs", 1)
     assert first.wait(200) == 1 and "1 of 10 cells failed" in first.text
+    assert "[1 of 10 cells, about " in first.text and "[10 of 10 cells]" in first.text
     assert [row["rule"] for row in rows() if "a bug" in row["error"]] == ["flaky"]
     verdict = visit(out / "report.html").inner_text("#verdict")
     assert "9 of 10 runs finished" in verdict and "flaky · 1, seed 0, failed" in verdict

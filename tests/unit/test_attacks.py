@@ -179,3 +179,16 @@ def test_an_optimised_trigger_improves_and_survives_a_resume(name, tmp_path, no_
     assert models(tmp_path) == whole
     with pytest.raises(InputError, match="transport: memory"):
         trainers_for(settings | {"transport": "grpc"})
+
+
+def test_the_swb_papers_forms_of_three_attacks():
+    sent, _, honest = move_for(attacker("ipm", variant="swb"))
+    assert torch.cosine_similarity(sent, honest.mean(0), 0) == pytest.approx(-1, abs=1e-4)
+    assert sent.norm() == pytest.approx(honest.norm(dim=1).mean().item(), rel=1e-3)
+    # With three honest senders of four, the quantile is a third; of six, it is the lowest.
+    for senders, z in ((4, -0.4307), (6, -3.0902)):
+        sent, _, honest = move_for(attacker("alie", variant="swb"), senders)
+        assert torch.allclose(sent, honest.mean(0) - z * honest.std(0, correction=0), atol=1e-5)
+    sent, own, _ = move_for(attacker("gaussian", variant="swb"))
+    assert sent.norm() == pytest.approx(own.norm().item(), rel=0.05)
+    assert abs(torch.cosine_similarity(sent, own, 0)) < 0.05

@@ -253,6 +253,7 @@ def test_what_is_not_used_is_named(read):
     assert shown == "[user]q<end>[assistant]«a<end>»" and "5 of 10 rows hold pictures" in notes
     assert "not learnt from: Source" in notes and "does not use: mood" in notes
     assert "5 later answers past task.max_tokens" in notes
+    assert "role is 'asistant'" in read({"messages": [ASKED, turn("asistant", "a"), GOOD]})[1]
     with pytest.raises(InputError, match=r"line 1: .* must be a JSON list"):
         read({"messages": ["q", "a"]})
 

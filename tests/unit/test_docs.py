@@ -1,5 +1,6 @@
 """The manual's generated page, and its links."""
 
+import json
 import re
 import runpy
 
@@ -22,6 +23,12 @@ def test_the_reference_is_what_the_code_gives():
     written = runpy.run_path(str(ROOT / "docs/reference.py"))["page"]()
     assert "`early_stopping.patience`" in written and "`should_stop`" in written
     assert written == (ROOT / "docs/reference.md").read_text(), "Run `make reference`."
+
+
+def test_the_papers_tables_are_what_was_recorded():
+    papers = runpy.run_path(str(ROOT / "docs/papers.py"))
+    runs, written = json.loads(papers["RECORD"].read_text()), papers["PAGE"].read_text()
+    assert papers["page"](runs) == written != papers["page"](runs[1:]), "Run docs/papers.py."
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -238,6 +238,13 @@ def test_an_edge_that_is_cut_off_is_no_title(tmp_path, cli, text):
     assert "not connected" in cli("plan", write(tmp_path / "e.yaml", settings))[2]
 
 
+@pytest.mark.parametrize("error", ["#N/A", "#REF!", "#DIV/0!"])
+def test_a_spreadsheets_error_is_no_comment(tmp_path, error):
+    (tmp_path / "g.csv").write_text(f"from,to\n0,1\n1,2 # far\n2,3\n3,0\n{error},2\n")
+    with pytest.raises(InputError, match="line 6"):
+        read_graph(tmp_path / "g.csv")
+
+
 def test_plan_shows_the_users_names_and_what_was_read(tmp_path, cli):
     (tmp_path / "g.csv").write_text("source,target\nnorth,east\neast,south\n")
     settings = {"task": "digits", "graph": {"name": "file", "path": "g.csv"}}

@@ -15,6 +15,8 @@ Form = Literal["edges", "adjacency", "matrix"]
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _ENDS = (("source", "target"), ("from", "to"), ("src", "dst"), ("source", "destination"))
 _ARROW = r"\s*(?:<?-->?|<?->|→|–)\s*|\s+-\s+|:\s+"
+# A spreadsheet's error, such as #N/A, begins no comment.
+_COMMENT = r"\{|#(?!N/A|[A-Z/0]+[!?])"
 _OF_GRAPHS = re.compile(
     r"node|site|vert|peer|edge|link|graph|net|neighbo|hospital|topolog|^[uvij]$", re.I
 )
@@ -57,7 +59,7 @@ def read_edges(path: Path, text: str, form: Form | None) -> nx.Graph:
 def _split(number: int, text: str) -> _Line:
     """Names may hold spaces only where another separator parts them. networkx writes comments after
     a #, and attributes as a trailing {...}."""
-    text = re.sub(_ARROW, "\t", re.split("[#{]", text[:100_000])[0].strip())
+    text = re.sub(_ARROW, "\t", re.split(_COMMENT, text[:100_000])[0].strip())
     separator = next((each for each in ";\t|," if each in text), " ")
     row = next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
     cells = [cell.strip(" '()[]") for cell in row]

@@ -107,6 +107,10 @@ class Receiver:
                     checksum.update(chunk)
                     self._mailbox.count_received(len(chunk))
                     filled = end
+        except asyncio.CancelledError:
+            # Before this point, a sender may withdraw a state for which it has a newer one.
+            self._mailbox.refuse(header.sender, Refused("truncated", "the stream broke off"))
+            raise
         except TimeoutError:
             raise Refused("slow", f"under {options.min_rate:g} bytes a second") from None
         # A stream whose sender was killed usually ends without an error.

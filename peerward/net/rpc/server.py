@@ -166,9 +166,6 @@ class Server:
             self._admission.charge(caller, -1)  # A message that was used is not part of a flood.
         except Refused as refusal:
             receipt = receiver.refused(sender, refusal)
-        except asyncio.CancelledError:
-            self._mailbox.refuse(sender, Refused("truncated", "the stream broke off"))
-            raise
         await receiver.write(context, receipt)
 
     async def _on_pull(self, _requests: object, context: Any) -> None:

@@ -1,15 +1,16 @@
-"""Commands that give every site's table the same encoding."""
+"""Commands that fetch public data, and that give every site's table the same encoding."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from peerward.cli.common import File, Set, say
+from peerward.cli.common import File, Set, launching, say
 from peerward.core.errors import InputError
 from peerward.core.files import make_folder, write_text
 from peerward.core.options import canonical, parse
 from peerward.core.settings import assignments, merged
+from peerward.data.public.cache import NAMES
 
 if TYPE_CHECKING:
     from peerward.data.tables.schema import TableSchema
@@ -19,6 +20,21 @@ MinRows = Annotated[
     int | None, typer.Option(min=1, help="A value that fewer rows hold is withheld. Default: 5.")
 ]
 OutFile = Annotated[Path, typer.Option(help="The JSON file to write.", show_default=False)]
+
+
+@app.command()
+def data(
+    names: Annotated[list[str], typer.Argument(help=f"Any of {', '.join(NAMES)}.")],
+    mirror: Annotated[
+        str | None, typer.Option(metavar="URL", help="A folder that has the same files.")
+    ] = None,
+) -> None:
+    """Fetches public data sets into the cache, where the tasks of those names find them."""
+    with launching("Nothing of the unfinished set is kept."):
+        from peerward.data.public.sets import fetch
+
+        for name in names:
+            say(fetch(name, mirror))
 
 
 @app.command()
