@@ -21,7 +21,7 @@ from peerward.lab.sweep import load_sweep
         (["graph.name=rings"], "Did you mean 'ring'"),
         (["transport=grcp"], "Did you mean 'grpc'"),
         (["task=gtsbr"], "Did you mean 'gtsrb'"),
-        (["task=gtsrb"], "needs task.data"),
+        (["task=images"], "needs task.data"),
         (["task=gtsrb", "task.data=nowhere"], "nowhere does not exist"),
         (["task.name=absent:thing"], "Cannot import 'absent'"),
         (["task.name=plugins:blob"], "Did you mean 'blobs'"),

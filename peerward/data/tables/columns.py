@@ -1,41 +1,28 @@
 """Decides what becomes of each column of a table, and describes those that are inputs."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
 from peerward.core.errors import InputError, brief, listed
-from peerward.core.machine import cores
 from peerward.data import targets
-from peerward.data.labels import NO_VALUE, is_code, names_for, spelt_as_in, tidy
+from peerward.data.labels import names_for, spelt_as_in
 from peerward.data.options import ColumnOptions, Reading
 from peerward.data.splits import Splits, table_splits
 from peerward.data.tables import grid, people
 from peerward.data.tables.numbers import matches, numbers
-from peerward.data.tables.profiles import FEW_VALUES, Profile, sample_of
+from peerward.data.tables.profiles import FEW_VALUES, Profile
 from peerward.data.tables.reader import read_table
 from peerward.data.tables.recoding import recoded
 from peerward.data.tables.schema import Described, TableSchema, in_order
 from peerward.data.tables.table import Cells, Table, column_key
+from peerward.data.tables.values import Values, on_all_cores
 
 MAX_CATEGORIES = 200
 # A column all but gives the label if it leaves this share of the errors that chance makes.
 _ALL_BUT = 0.1
-_FIX = (
-    "Correct it, give it a value in task.recode, list it in task.missing, or list the column in "
-    "task.categories or task.ignore."
-)
-T = TypeVar("T")
-U = TypeVar("U")
-
-
-def on_all_cores(work: Callable[[T], U], items: Iterable[T]) -> list[U]:
-    """Arrow and NumPy let other threads run while they work on a column."""
-    with ThreadPoolExecutor(cores()) as pool:
-        return list(pool.map(work, items))
 
 
 def column_splits(options: ColumnOptions, reading: Reading) -> Splits:
@@ -59,39 +46,6 @@ def column_splits(options: ColumnOptions, reading: Reading) -> Splits:
     if not len(splits.train):
         raise InputError(f"{options.data} has no rows.")
     return splits
-
-
-class Values:
-    """Reads a table's cells as numbers and categories. A column's decimal mark is the one that is
-    set, or else its own, or else the other columns'. In `private`, no cell has a say."""
-
-    def __init__(self, table: Table, rows: np.ndarray, options: ColumnOptions, private: bool):
-        self.table, self._options = table, options
-        sample, plain = sample_of(rows), [cells for cells in table.columns if cells.is_plain]
-        found = on_all_cores(lambda cells: Profile(cells, sample, options.missing), plain)
-        self.profiles = dict(zip(plain, found, strict=True))
-        self._marks = {} if private else {p.cells: p.mark for p in found if p.mark}
-        shown = set(self._marks.values())
-        self._usual = shown.pop() if len(shown) == 1 else None
-        self.declared = {table.find(column) for column in options.categories}
-
-    def mark(self, cells: Cells) -> str | None:
-        return self._options.decimal or self._marks.get(cells) or self._usual
-
-    def numbers(self, cells: Cells, rows: np.ndarray) -> np.ndarray:
-        return numbers(self.table, cells, rows, self.mark(cells), _FIX, self._options.missing)
-
-    def is_empty(self, cells: Cells, text: str) -> bool:
-        """Among categories that the user has declared, NA may be one."""
-        marks = {""} if cells in self.declared else NO_VALUE
-        return tidy(text) in marks or tidy(text) in map(tidy, self._options.missing)
-
-    def categories(self, cells: Cells, found: Iterable[str]) -> dict[str, str]:
-        """The category of each text that is `found`. A code keeps its zeros, as another site may
-        have the same without them."""
-        texts = [text for text in found if not self.is_empty(cells, text)]
-        names = names_for(texts, cells in self.declared)
-        return {text: text if is_code(text) else name for text, name in names.items()}
 
 
 class Columns:
@@ -182,7 +136,7 @@ class Columns:
         if not profile.filled and len(rows) > len(profile.keys):
             is_number = Profile(cells, rows, self._options.missing).is_numeric
         if is_number and cells not in self.values.declared:
-            return _of_numbers(name, numbers(cells)[rows])
+            return _of_numbers(name, numbers(cells).take(rows))
         counts = cells.counts(rows)
         names = self.values.categories(cells, counts)
         filled, categories = sum(counts[text] for text in names), in_order(names.values())
@@ -247,10 +201,11 @@ class Columns:
 
 
 def _of_numbers(name: str, values: np.ndarray) -> Described:
-    known = values[~np.isnan(values)]
+    """It overwrites the values: each new array of a million costs more than its arithmetic."""
+    is_empty = np.isnan(values)
+    known = values.compress(~is_empty) if is_empty.any() else values
     if not len(known):
         return Described(name=name, kind="empty", empty=len(values))
-    # Each new array of a million values costs more than the arithmetic on it.
     mean, varies = float(known.clip(-1e100, 1e100, known).mean()), known.min() < known.max()
     squares = np.square(np.subtract(known, mean, out=known), out=known)
     return Described(

@@ -71,10 +71,14 @@ def table_of(
     """The table without its empty rows, and those that repeat its header."""
     size = len(columns[0].data) if columns else 0
     void = np.arange(size)
-    for cells in sorted(columns, key=lambda cells: cells.data.type != pa.string()):
+    # Columns of numbers come first, as their empty cells are the quickest to find.
+    for cells in sorted(columns, key=lambda cells: cells.data.type == pa.string()):
         data = cells.data if len(void) == size else cells.data.take(void)
-        texts = compute.utf8_trim_whitespace(data.cast(pa.string())).fill_null("")
-        void = void[flags(compute.is_in(texts, pa.array(["", cells.name * has_header])))]
+        if data.type == pa.string():
+            texts = compute.utf8_trim_whitespace(data).fill_null("")
+            void = void[flags(compute.is_in(texts, pa.array(["", cells.name * has_header])))]
+        else:
+            void = void[flags(data.is_null())]
     table = Table(path, columns, np.delete(np.arange(size), void), where)
     if not has_header and options.header is None and (labels := table.find(options.label_column)):
         _require_no_header(table, labels)

@@ -11,9 +11,9 @@ from torch import Tensor
 from peerward.core.errors import InputError, brief, listed, unknown
 from peerward.core.settings import key_of
 from peerward.data.labels import finder, is_code
-from peerward.data.tables.columns import Values, on_all_cores
 from peerward.data.tables.schema import Described
 from peerward.data.tables.table import Cells, column_key
+from peerward.data.tables.values import Values, on_all_cores
 from peerward.tasks.tensors import TensorClassifier
 
 # Numbers are clipped to this many deviations, so that one wild cell cannot outweigh its row.

@@ -19,11 +19,12 @@ from peerward.data.holdout import hold_out
 from peerward.data.labels import Classes
 from peerward.data.options import Reading
 from peerward.data.splits import Splits
-from peerward.data.tables.columns import Columns, Values, column_splits
+from peerward.data.tables.columns import Columns, column_splits
 from peerward.data.tables.reader import read_table
 from peerward.data.tables.recoding import recoded
 from peerward.data.tables.schema import Described, TableSchema, fates, read_schema
 from peerward.data.tables.table import Cells, Table, text_cells
+from peerward.data.tables.values import Values
 from peerward.data.targets import class_of, labels_in
 from peerward.tasks.base import Classification, Data, Objective, Recipe, Samples, Source, Workload
 from peerward.tasks.contents import groups_of, of_tensors, strata_of
