@@ -24,6 +24,10 @@ IDENTIFIERS = {
     "from 1001": lambda n, rng: 1001 + n,
     "padded": lambda n, rng: f"{n:06}",
     "sparse": lambda n, rng: rng.randrange(100_000, 999_999),
+    "long": lambda n, rng: rng.randrange(10**8, 10**9),
+    "in groups": lambda n, rng: (
+        f"{rng.randrange(100, 999)}-{n % 89 + 10}-{rng.randrange(3000, 9999)}"
+    ),
     "hashed": lambda n, rng: f"{rng.getrandbits(64):016x}",
     "word": lambda n, rng: "".join(rng.choices("aeioubdgklmnrst", k=7)),
 }
@@ -125,6 +129,16 @@ def test_real_measurements_and_categories_stay_inputs(tmp_path):
     loaded = workload(tmp_path, sorted(rows, key=lambda row: row["age"]))
     assert sorted(inputs_of(loaded)) == sorted(list(rows[0])[:-1])
     assert "stay together" not in "".join(loaded.notes)
+
+
+def test_a_long_number_of_one_width_is_an_identifier_and_an_amount_is_not(tmp_path):
+    rng = random.Random(5)
+    rows = [
+        {"card": rng.randrange(10**11, 10**12), "price": rng.randrange(1000, 9999) * 1000}
+        | {"people": rng.randrange(10**6, 10**8), "label": n % 2}
+        for n in range(200)
+    ]
+    assert inputs_of(workload(tmp_path, rows)) == ["people", "price"]
 
 
 def test_an_amount_that_is_mostly_zero_is_not_taken_for_people(tmp_path):

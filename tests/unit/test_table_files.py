@@ -57,6 +57,16 @@ def test_a_workbook_gives_what_its_csv_does(tmp_path):
         assert same_rows(loaded, plain) and "Left out, as it holds dates: Opened." in loaded.notes
 
 
+def test_notes_after_an_empty_line_are_no_rows_but_a_cut_row_is_named(tmp_path):
+    file = save(tmp_path / "t.csv", LOANS)
+    plain, text = workload(file, label_column="late"), file.read_text()
+    file.write_text(f"{text}\nSource: the bank, 2020\nAll amounts in euros\n")
+    assert same_rows(workload(file, label_column="late"), plain)
+    file.write_text(f"{text}12\n")
+    with pytest.raises(InputError, match=f"line {len(text.splitlines()) + 1} has 1 cells"):
+        workload(file, label_column="late")
+
+
 def test_a_patient_that_is_merged_over_their_visits_is_in_each(tmp_path):
     rows = [[None if n % 3 else f"Patient {n}", n / 7 % 1, n // 3 % 2] for n in range(90)]
     book = openpyxl.load_workbook(

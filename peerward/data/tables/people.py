@@ -25,6 +25,7 @@ _PERSON = re.compile(rf"{_PEOPLE}|(full )?name")
 _ID = re.compile(r"(.* )?(id|uid|uuid|guid)|index( level \d)?|unnamed \d+")
 _OPAQUE = r"(?i)^([0-9a-f-]{8,}|\S+@\S+)$"
 _SERIAL = re.compile(r"(\D+)(\d{1,18})")
+_LONG = 1_000_000
 # With fewer people than this, a fifth cannot be held out.
 _FEWEST_PEOPLE = 5
 # Rows of one person may differ in label this share of how often two people's do. That is looked
@@ -42,7 +43,7 @@ def is_identifier(profile: Profile) -> bool:
     if profile.distinct <= FEW_VALUES:
         return False
     if profile.is_whole:
-        return _is_running(profile.known)
+        return _is_running(profile.known) or _is_of_one_long_width(profile.known)
     return _has_few_rows_each(profile) and _looks_like_keys(profile)
 
 
@@ -62,6 +63,12 @@ def _is_running(values: np.ndarray) -> bool:
     if gaps.all():
         return bool(is_sorted or (gaps == 1).sum() >= _ENOUGH)
     return bool(is_sorted and np.median(gaps[gaps > 0]) == 1 and values.min() % 1000 <= 1)
+
+
+def _is_of_one_long_width(values: np.ndarray) -> bool:
+    """As record and card numbers are. Amounts that large differ in width, or are rounded."""
+    widths = {len(f"{value:.0f}") for value in (values.min(), values.max())}
+    return len(widths) == 1 and values.min() >= _LONG and (values % 10 == 0).mean() < 0.5
 
 
 def _has_few_rows_each(profile: Profile) -> bool:
