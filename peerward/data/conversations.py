@@ -12,13 +12,16 @@ from peerward.core.errors import InputError, brief
 from peerward.data.labels import tidy
 
 _HISTORIES = ("messages", "conversations", "conversation")
+_PROMPTS, _ANSWERS = ("prompt", "question"), ("output", "response", "completion", "answer")
+_CONTENTS = ("content", "value", "refusal")
 # A file must have one of these columns.
-COLUMNS = (*_HISTORIES, "instruction", "prompt", "chosen", "chosen_messages", "input", "text")
+COLUMNS = (*_HISTORIES, *_PROMPTS, "instruction", "chosen", "chosen_messages", "input", "text")
 _ROLES = dict.fromkeys(("human", "prompter"), "user") | {"developer": "system"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot"), "assistant")
 _ROLES |= dict.fromkeys(("observation", "function", "function_response"), "tool")
 _WEIGHTS = ("weight", "loss_weight", "loss", "train", "training")
-_VERDICTS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_VERDICTS = dict.fromkeys(("true", "1", "yes", "good", "desirable"), True)
+_VERDICTS |= dict.fromkeys(("false", "0", "no", "bad", "undesirable"), False)
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 _HAS_MEDIA = "hold pictures, sound or other parts that are no text"
 
@@ -107,10 +110,10 @@ class Conversations:
             parts = [self._text(key) for key in ("instruction", "input", "context")]
             prompt = [*self._history(), Message("user", "\n\n".join(filter(None, parts)))]
         else:
-            prompt = _as_context(self._as_messages(self._take("prompt"), "user"))
+            prompt = _as_context(self._as_messages(self._take(*_PROMPTS), "user"))
         if chosen:
             return [*_as_context(prompt), *chosen]
-        answer = self._as_messages(self._take("output", "response", "completion"), "assistant")
+        answer = self._as_messages(self._take(*_ANSWERS), "assistant")
         # A text that has a label is for a classifier.
         if not prompt and not answer and "label" not in self._row:
             return [Message("assistant", self._text("text"), is_learnt=True)]
@@ -128,7 +131,9 @@ class Conversations:
         """A cell holds messages, or else one text of this `role`."""
         found = _decoded(cell)
         found = [found] if isinstance(found, dict) else found
-        if isinstance(found, list) and all(map(_is_message, found)) and (found or not role):
+        are_messages = isinstance(found, list) and all(_has(each, "role", "from") for each in found)
+        # An answer may itself be JSON that has a key `role`.
+        if are_messages and (not role or any(_has(e, *_CONTENTS, "tool_calls") for e in found)):
             return list(map(self._message, found))
         if role is None:
             raise InputError(
@@ -139,8 +144,9 @@ class Conversations:
 
     def _message(self, raw: dict[str, Any]) -> Message:
         fields = {str(key).lower(): value for key, value in raw.items() if value is not None}
-        role = _text(fields.pop("role", None) or fields.pop("from", None)).lower()
-        content = fields.pop("content", None) or fields.pop("value", None)
+        role = _text(fields.pop("role", None) or fields.pop("from", None)).strip().lower()
+        contents = [fields.pop(key) for key in _CONTENTS if key in fields]
+        content: Any = next((each for each in contents if each != ""), None)
         calls = _listed(fields.pop("tool_calls", None)) + _listed(fields.pop("function_call", None))
         if role == "function_call":
             role, content, calls = "assistant", None, _listed(content)
@@ -184,8 +190,8 @@ class Conversations:
         return (extra if isinstance(extra, dict) else {}) | ({"tools": tools} if tools else {})
 
 
-def _is_message(each: Any) -> bool:
-    return isinstance(each, dict) and bool({"role", "from"} & {str(key).lower() for key in each})
+def _has(each: Any, *keys: str) -> bool:
+    return isinstance(each, dict) and any(str(key).lower() in keys for key in each)
 
 
 def _as_context(messages: list[Message]) -> list[Message]:
@@ -193,7 +199,10 @@ def _as_context(messages: list[Message]) -> list[Message]:
 
 
 def _text(cell: Any) -> str:
-    return "" if cell is None else str(cell).encode(errors="replace").decode().strip()
+    """Without the space around it, but for the indentation of its first line, as in code."""
+    text = "" if cell is None else str(cell).encode(errors="replace").decode().rstrip()
+    text = text.lstrip("\r\n")
+    return text if text.startswith(("  ", "\t")) else text.lstrip()
 
 
 def _decoded(cell: Any) -> Any:

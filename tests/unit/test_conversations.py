@@ -244,6 +244,31 @@ def test_an_answer_that_the_template_later_shows_otherwise_gets_a_row_of_its_own
     )
 
 
+@pytest.mark.parametrize(
+    ("row", "answer"),
+    [
+        ({"question": "q", "answer": "a"}, "a"),
+        ({"question": "q", "chosen": "a", "rejected": "b"}, "a"),
+        ({"messages": [ASKED, turn("assistant", 0)]}, "0"),
+        ({"messages": [ASKED, turn("assistant", None, refusal="no")]}, "no"),
+        ({"prompt": "q", "completion": '[{"role": "admin"}]'}, '[{"role": "admin"}]'),
+        ({"prompt": "q", "completion": "\n    return 1\n"}, "    return 1"),
+    ],
+)
+def test_an_answer_is_learnt_as_it_was_meant(read, row, answer):
+    assert read(row)[0] == f"[user]q<end>[assistant]«{answer}<end>»"
+
+
+def test_an_object_is_learnt_as_its_json_without_escapes(read):
+    as_text = read({"instruction": "q", "output": '{"a": "é"}'})[0]
+    assert read({"instruction": "q", "output": {"a": "é"}})[0] == as_text
+
+
+def test_an_answer_that_is_called_bad_is_not_learnt(read):
+    rows = [{"prompt": "q", "completion": word, "label": word} for word in ("Good", "Bad")]
+    assert read(*rows)[0] == "[user]q<end>[assistant]«Good<end>»"
+
+
 def test_what_is_not_used_is_named(read):
     picture = turn("user", [{"type": "image_url", "image_url": {"url": "a.png"}}])
     long = [ASKED, GOOD | {"mood": "kind"}, turn("user", "q" * 50), GOOD]

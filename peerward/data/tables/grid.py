@@ -27,7 +27,7 @@ def as_text(value: Any, options: DataOptions) -> str | None:
         text = repr(value).removesuffix(".0")
         return text.replace(".", ",") if options.decimal == "comma" else text
     if isinstance(value, list | dict):
-        return json.dumps(value)
+        value = json.dumps(value, ensure_ascii=False)
     # JSON can hold half of a character, which is no text.
     return None if value is None else str(value).encode(errors="replace").decode()
 
