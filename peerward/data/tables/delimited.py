@@ -138,7 +138,7 @@ class Delimited:
         wanted = {c if isinstance(c, int) else column_key(c) for c in self._wanted}
         places = [at + 1 for at, key in enumerate(keys) if {at, key} & wanted or (whole and key)]
         needed, chunks = max(places, default=0), [list[Any]() for _ in keys]
-        records = islice(self._records(), self._has_header, self._count_before_notes(needed))
+        records = islice(self._before_notes(needed), self._has_header, None)
         while some := list(islice(records, _ROWS_AT_ONCE)):
             for line, _, row in some:
                 if (len(row) < needed and "".join(row).strip()) or "".join(row[width:]).strip():
@@ -152,14 +152,17 @@ class Delimited:
                 chunk.append(pa.array([row[at] for *_, row in some], pa.string()))
         return [pa.chunked_array(chunk, pa.string()) for chunk in chunks]
 
-    def _count_before_notes(self, needed: int) -> int:
-        """Of the rows. Notes follow an empty line at the end, and are too short to be rows."""
-        count, are_notes, last = 0, False, self._top
-        for number, (begin, end, row) in enumerate(self._records(), 1):
-            is_short = 2 * len(row) <= needed
-            are_notes = is_short and (are_notes or begin > last + 1)
-            count, last = count if are_notes else number, end
-        return count
+    def _before_notes(self, needed: int) -> Iterator[tuple[int, int, list[str]]]:
+        """The records. Notes follow an empty line at the end, and are too short to be rows."""
+        held, last = list[tuple[int, int, list[str]]](), self._top
+        for record in self._records():
+            begin, end, row = record
+            is_note = 2 * len(row) <= needed and (bool(held) or begin > last + 1)
+            held.append(record)
+            if not is_note:
+                yield from held
+                held = []
+            last = end
 
     def _check_quotes(self) -> None:
         """Tab-separated text is often written with no quoting, so a quote there may be plain text.
