@@ -1,8 +1,10 @@
 """gRPC links through a relay on loopback, which can be slow or stop carrying anything."""
 
+import queue
 import socket
 import time
 
+import grpc
 import pytest
 import torch
 from relay import Relay
@@ -16,6 +18,8 @@ from peerward.net.codec import Codec
 from peerward.net.liveness import State
 from peerward.net.mailbox import Mailbox
 from peerward.net.messages import Message, NetworkOptions
+from peerward.net.peer_pb2 import Header, Receipt
+from peerward.net.rpc import wire
 from peerward.net.rpc.transport import GrpcTransport
 from peerward.study.certificates import load_credentials, make_cluster
 
@@ -72,6 +76,29 @@ def test_min_rate_decides_whether_a_slow_link_is_cut_off(linked):
     assert swap(1) == [{}, {}]
     # By now a handshake that no call had followed would have been reported.
     assert not nodes[0].mailbox.refusals() and not nodes[1].mailbox.refusals()
+
+
+@pytest.mark.parametrize(
+    ("quorum", "sent", "is_logged"), [(0.5, 0, False), (0.5, 4096, True), (None, 0, True)]
+)
+def test_an_offer_that_is_withdrawn_as_it_is_accepted(linked, tmp_path, quorum, sent, is_logged):
+    _, relays, (sender, receiver) = linked(10_000, quorum=quorum)
+    known = sender.greeting(1)
+    header = Header(protocol=known.protocol, settings=known.settings, round=1, size=40_000)
+    keys, frames = load_credentials(tmp_path / "node-0", 0), queue.Queue()
+    with wire.open_channel(grpc, relays[1].address, 1, keys) as channel:
+        call = channel.stream_stream(f"/{wire.SERVICE}/Push")(iter(frames.get, None))
+        frames.put(header.SerializeToString())
+        assert Receipt.FromString(next(call)).refusal == ""
+        if sent:
+            frames.put(bytes(sent))
+            until(lambda: receiver.mailbox.bytes_received >= sent)
+        call.cancel()
+        frames.put(None)
+    # The receiver takes no second stream from a sender until it has dealt with the first.
+    sender.publish(Message(0, 1, None))
+    assert not receiver.collect([0]).missing
+    assert ("truncated" in [each.reason for each in receiver.mailbox.refusals()]) == is_logged
 
 
 def test_a_site_is_shut_out_until_a_call_of_its_own_is_answered(linked, monkeypatch):

@@ -51,7 +51,7 @@ def test_a_quorum_goes_on_without_a_slow_site_and_still_uses_its_states(consorti
     assert all(script.result()["accuracy"] > 85 for script in group.scripts.values())
     slow, used = group.heard(2), sum(2 in heard for heard in group.heard(0))
     assert len(group.heard(0)) > 3 * len(slow) and used >= max(3, len(slow) - 3)
-    assert "the stream broke off" not in group.scripts[2].text
+    assert "(truncated)" not in group.scripts[2].text
     assert all(slow[:-1]) and largest_gap(group.scripts.values()) == 0
 
 

@@ -16,6 +16,11 @@ from peerward.net.rpc import wire
 from peerward.net.rpc.agreement import Agreement
 
 
+def _truncated(filled: int, size: int) -> Refused:
+    detail = f"the stream broke off at {filled:,} of {size:,} bytes"
+    return Refused("truncated", detail) if filled else wire.EndedEmpty(detail)
+
+
 class Receiver:
     def __init__(self, agreement: Agreement, codec: Codec, mailbox: Mailbox) -> None:
         self._agreement, self._codec, self._mailbox = agreement, codec, mailbox
@@ -49,7 +54,11 @@ class Receiver:
         return not receipt.refusal
 
     def refused(self, sender: int | None, refusal: Refused) -> Receipt:
-        self._mailbox.refuse(sender, refusal)
+        # Under a quorum a sender withdraws an offer for which it has a newer state, and its
+        # cancellation can cross this node's first receipt.
+        may_be_withdrawn = self._mailbox.options.quorum is not None
+        if not (may_be_withdrawn and isinstance(refusal, wire.EndedEmpty)):
+            self._mailbox.refuse(sender, refusal)
         return Receipt(refusal=refusal.reason, detail=refusal.detail)
 
     async def take(
@@ -108,14 +117,13 @@ class Receiver:
                     self._mailbox.count_received(len(chunk))
                     filled = end
         except asyncio.CancelledError:
-            # Before this point, a sender may withdraw a state for which it has a newer one.
-            self._mailbox.refuse(header.sender, Refused("truncated", "the stream broke off"))
+            self.refused(header.sender, _truncated(filled, size))
             raise
         except TimeoutError:
             raise Refused("slow", f"under {options.min_rate:g} bytes a second") from None
         # A stream whose sender was killed usually ends without an error.
         if filled < size:
-            raise Refused("truncated", f"the stream ended at {filled:,} of {size:,} bytes")
+            raise _truncated(filled, size)
         if checksum.intdigest() != header.checksum:
             raise Refused("checksum", "the state does not match its checksum")
         return payload

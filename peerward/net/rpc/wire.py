@@ -48,9 +48,16 @@ RETRY_SECONDS = 0.25
 M = TypeVar("M", bound=Proto)
 
 
+class EndedEmpty(Refused):
+    """A stream that ended before its header, or before the first byte of its state."""
+
+    def __init__(self, detail: str) -> None:
+        super().__init__("truncated", detail)
+
+
 def decoded(kind: type[M], frame: bytes | None, limit: int) -> M:
     if frame is None:
-        raise Refused("truncated", f"no header, or one over {limit:,} bytes")
+        raise EndedEmpty(f"no header, or one over {limit:,} bytes")
     if len(frame) > limit:
         raise Refused("oversized", f"a {kind.__name__} over {limit:,} bytes")
     try:
