@@ -28,6 +28,13 @@ def _settings(file: Path, axis: str, label: str, data: Path, seed: int) -> Tree:
     return tree
 
 
+def _paper_settings(data: Path, seed: int) -> Tree:
+    """The auditing paper's setting at full size, from a shared start. Its rounds are long, so nodes
+    fit their own data well."""
+    changes = {"task.data": data / "gtsrb", "training.same_init": True}
+    return merged(read_yaml(ROOT / "launch" / "gtsrb.yaml"), changes, ROOT)
+
+
 def _attacks(file: Path, axis: str) -> Iterator[tuple[str, str]]:
     """Each scenario's label, with the name of its attack."""
     values = read_yaml(file)["grid"][axis]
@@ -37,6 +44,7 @@ def _attacks(file: Path, axis: str) -> Iterator[tuple[str, str]]:
 
 
 def rows() -> Iterator[Row]:
+    yield Row("more/gtsrb/full-size/attacked", "more", _paper_settings)
     for file, data, axis in _FILES:
         for label, attack in _attacks(SWEEPS / file, axis):
             group = "gtsrb" if (data, label) in _BY_DEFAULT else "more"
