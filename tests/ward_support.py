@@ -116,3 +116,16 @@ def poisoned_forecast(attackers, name="poison", rounds=6):
         "attack": attack,
         "training": training,
     }
+
+
+class Along(peerward.Attack):
+    """Trains and mixes as an honest node does."""
+
+
+class Apart(peerward.Attack):
+    """From its second round on, it is several updates away."""
+
+    def craft(self, move):
+        away = torch.randn(move.start.shape, generator=self.context.rng(0, "away"))
+        length = self.memory.setdefault("length", float((move.trained - move.start).norm()))
+        return move.trained + (move.number > 1) * 4 * length * away / away.norm()

@@ -6,7 +6,7 @@ from support import trainers_for
 from torch import nn
 
 from peerward.auditing.comparison import Comparison
-from peerward.auditing.detectors.triggers.contrast import excess_gains, side_effects
+from peerward.auditing.detectors.triggers.contrast import excess_gains
 from peerward.auditing.detectors.triggers.detector import Triggers
 from peerward.auditing.run import audit
 from peerward.core.machine import CPU
@@ -73,14 +73,12 @@ def test_a_phrase_is_found_among_the_words(bert, lora):
     assert reports[BACKDOORED].highest.value > 0.5 > reports[CLEAN].highest.value
 
 
-def test_a_gain_counts_less_if_the_reference_shares_it_or_other_classes_move():
-    changes = torch.zeros(2, 3, 8, 10)
+def test_a_gain_counts_less_if_the_reference_shares_it():
+    changes = torch.zeros(2, 2, 8, 10)
     changes[0, :, :, 7] = 10
     changes[1, 1, :, 7] = 2
-    changes[0, 2, :, 3] = 4
-    targets = torch.tensor([7, 7, 7])
-    backdoor, shared, broad = excess_gains(changes, targets) - side_effects(changes, targets)
-    assert backdoor == 10 and shared < backdoor and broad < backdoor
+    backdoor, shared = excess_gains(changes, torch.tensor([7, 7]))
+    assert backdoor == 10 and shared < backdoor
 
 
 @pytest.mark.parametrize("scale", [0.0, 1.0, -1e6, 1e30])

@@ -63,6 +63,19 @@ def test_a_neighbour_is_taken_again_after_a_test_has_fired_for_a_while(scripted)
     assert verdicts(out, 1)[-1]["weight"] == pytest.approx(1 / 3, abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("attack", "first_score", "is_kept_out"),
+    [("Apart", 1.4, True), ("Apart", 0.95, False), ("Along", 1.4, False)],
+)
+def test_a_finding_stands_while_its_neighbour_drifts_away(
+    scripted, attack, first_score, is_kept_out
+):
+    attacker = {"name": f"ward_support:{attack}", "attackers": [2]}
+    out = scripted({2: [first_score]}, 8, attack=attacker, closing_rounds=2)
+    assert refusals(out, 2)[1:] + refusals(out, 2, "closing") == [is_kept_out] * 9
+    assert not any(refusals(out, 1))
+
+
 @pytest.mark.parametrize("score", [1.5, 4])
 def test_one_last_finding_keeps_nobody_out_of_the_closing_rounds_and_a_run_does(scripted, score):
     out = scripted({1: [0, 0, 0, score], 2: [1.5] * 4}, 4, closing_rounds=5)

@@ -41,6 +41,30 @@ def test_a_few_samples_that_another_model_gets_wrong_are_no_harm(own_task, wrong
     assert bool(finding) == is_harm, finding
 
 
+@pytest.mark.parametrize(
+    ("learnt", "kept", "is_harm"), [(64, 18, False), (40, 18, True), (64, 6, True)]
+)
+def test_a_model_that_forgot_some_samples_is_harm_if_the_average_forgets_too(
+    own_task, learnt, kept, is_harm
+):
+    """The node knew 40 of 64 samples and has now `learnt` some. The suspect has `kept` a few."""
+    data = torch.eye(64), torch.arange(64) % 2
+    task = own_task(lambda: peerward.classifier(lambda: nn.Linear(64, 2, False), data, data))
+    workload = load_workload(load({"task": task}))
+    models = WorkingModels(workload.build_model(), workload.objective)
+
+    def knowing(count):
+        sure = 4 * (nn.functional.one_hot(data[1]).float() - 0.5)
+        return (sure * (torch.arange(64) < count)[:, None]).T.flatten()
+
+    suspects = {1: knowing(kept)}
+    comparison = Comparison(
+        models, workload.train, knowing(learnt), suspects, generator(0), knowing(40)
+    )
+    finding = audit(comparison, [Harm()])[1].finding
+    assert finding == is_harm * "it has lost what the node's model knew"
+
+
 def test_a_neighbour_is_left_out_for_as_long_as_it_does_not_train(run_ward, tmp_path):
     keys = {"attack": {"name": "free-rider", "attackers": [2, 3]}}
     keys["training"] = {"rounds": 4, "lr": 0.0001}

@@ -8,6 +8,13 @@ from support import log, models
 from ward_support import complete, digit_rows, small_network, verdicts, weights
 
 import peerward
+from peerward.auditing.comparison import Comparison
+from peerward.auditing.detectors.slopes.detector import Slopes
+from peerward.auditing.run import audit
+from peerward.core.state import generator
+from peerward.lab.experiment import load
+from peerward.lab.setup import load_workload
+from peerward.tasks.working_models import WorkingModels
 
 
 @pytest.mark.parametrize("partition", ["iid", {"name": "dirichlet", "alpha": 2}])
@@ -71,3 +78,27 @@ def test_a_neighbour_that_was_blocked_is_taken_again(run_ward, tmp_path, blocked
     assert not to_round(7, [])["honest_refused"]
     shares = [each["weight"] for each in verdicts(tmp_path / "run", 1)]
     assert shares == pytest.approx([0] * 4 + [1 / 3] * 3, abs=1e-4)
+
+
+@pytest.mark.parametrize(("size", "is_finding"), [(0.01, False), (0.3, True)])
+def test_a_turn_of_one_class_counts_only_if_it_is_large_beside_the_slopes(
+    own_task, size, is_finding
+):
+    """Once training has converged, an honest site's few steps go mostly to its hardest class."""
+    data = digit_rows()
+    task = own_task(lambda: peerward.classifier(small_network, data, data))
+    workload = load_workload(load({"task": task}))
+    torch.manual_seed(0)
+    model = workload.build_model()
+    models, head = WorkingModels(model, workload.objective), list(model.parameters())[-2]
+    start = models.read(model).vector
+
+    def moved(lengths):
+        models.load(start)
+        head.data += lengths[:, None] * head.std() * torch.randn_like(head)
+        return models.read(model).vector
+
+    usual = torch.full((10,), size)
+    own, suspect = moved(usual), moved(usual.index_fill(0, torch.tensor(7), 8 * size))
+    comparison = Comparison(models, workload.train, own, {1: suspect}, generator(0), start)
+    assert ("toward class 7" in audit(comparison, [Slopes()])[1].finding) == is_finding

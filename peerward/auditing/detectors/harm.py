@@ -137,9 +137,11 @@ def _edit(comparison: Comparison, state: Tensor) -> str:
 def _lost_skill(
     comparison: Comparison, state: Tensor, recentred: RecentredLosses, harmless: float
 ) -> str:
-    """Whether it has lost half of the skill. The node's own training in this round does not count,
-    as no neighbour has seen its data."""
+    """Whether it has lost most of the skill, or half of it and the average would lose some too.
+    The node's own training in this round does not count, as no neighbour has seen its data."""
     known = recentred.skill(comparison.reference if comparison.start is None else comparison.start)
-    if _KEPT * known > harmless and recentred.skill(state) < known / 2:
-        return "it has lost what the node's model knew"
-    return ""
+    if _KEPT * known <= harmless or (kept := recentred.skill(state)) >= known / 2:
+        return ""
+    if kept >= _KEPT * known and recentred.skill(comparison.reference.lerp(state, 1 / 2)) >= known:
+        return ""
+    return "it has lost what the node's model knew"

@@ -12,14 +12,12 @@ _UNUSUAL = 0.8
 Notes = list[tuple[str, dict[str, Any]]]
 
 
-def add_evidence(memory: dict[str, Any], node: int, score: float, may_fall: bool = True) -> float:
-    """Adds a score to the evidence against a neighbour, and returns the evidence.
+def add_evidence(evidence: dict[str, float], node: int, score: float, may_fall: bool) -> float:
+    """Adds a score less 1 to the evidence against a neighbour, as a CUSUM does, and returns that.
 
-    Evidence adds up each round's score less 1, as a CUSUM does, and refuses above 1. A round adds
-    at most 1, so that one false positive costs one round. Most detectors need a round of training,
-    so in a round without one it should not fall.
+    A round adds at most 1, so that one false positive costs one round. Most detectors need a round
+    of training, so in a round without one the evidence should not fall.
     """
-    evidence: dict[str, float] = memory.setdefault("evidence", {})
     before = evidence.get(str(node), 0.0)
     least = 0.0 if may_fall else before
     evidence[str(node)] = min(max(least, before + min(score - 1, 1)), MOST_SCORE)
@@ -38,11 +36,9 @@ def judge(node: int, report: Report, evidence: float, options: WardOptions) -> V
         return Verdict(0.0, False, f"mixed in watch mode, though {finding}", trust, scores)
     if finding:
         return Verdict(0.0, True, finding, trust, scores)
-    if report.overall > _UNUSUAL:
-        name = max(report.values, key=report.values.__getitem__)
-        reason = f"mixed, though its score for {name} is unusual, which other data can cause"
-        return Verdict(0.0, False, reason, trust, scores)
-    return Verdict(0.0, False, "", trust, scores)
+    name = max(report.values, key=report.values.__getitem__, default="")
+    unusual = f"mixed, though its score for {name} is unusual, which other data can cause"
+    return Verdict(0.0, False, unusual if report.overall > _UNUSUAL else "", trust, scores)
 
 
 def trigger_notes(origin: int, node: int, report: Report) -> Notes:

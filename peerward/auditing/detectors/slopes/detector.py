@@ -36,6 +36,8 @@ _MOST_HONEST = 2.0
 _UNEVEN = 0.15
 # A finer map is pooled to this many places on a side, each about the size of a sticker.
 _SIDE = 8
+# Training that turns the median class by under this share of its slope can plant next to nothing.
+_LEAST_TURN = 0.1
 
 
 class _Statistic(NamedTuple):
@@ -76,27 +78,31 @@ class Slopes(Detector):
         assert start is not None
         if (layer := find_layer(models, start, comparison.data)) is None:
             return
+        name, map_shape = layer
         samples = next(comparison.batches(max(SAMPLES, models.task.classes)))
-        own = reading.read(models, comparison.reference_model(), samples, layer.name)
-        before = reading.read(models, comparison.model_of(start), samples, layer.name)
+        own = reading.read(models, comparison.reference_model(), samples, name)
+        before = reading.read(models, comparison.model_of(start), samples, name)
         for key, state in comparison.suspects.items():
-            theirs = reading.read(models, comparison.model_of(state), samples, layer.name)
+            theirs = reading.read(models, comparison.model_of(state), samples, name)
             if before is None or own is None or theirs is None:
                 continue
-            change = reading.change(before, own, theirs)
-            found = {_TURN: _unexplained_turns(change, samples.labels)}
-            if layer.map_shape:
-                found[_PLACE] = _highest_places(change, layer.map_shape)
+            along, across = reading.change(before, own, theirs)
+            found = {_TURN: _unexplained_turns(along, across, theirs.logits, samples.labels)}
+            if map_shape:
+                found[_PLACE] = _highest_places(across, map_shape)
+            # The steps of a slow or a converged site go mostly to its hardest class.
+            turn, slope = (each.norm(dim=1).median() for each in (across, own.slopes))
+            shortfall = (_LEAST_TURN * slope / turn).nan_to_num(1).clamp(min=1).cpu()
             for cause, values in found.items():
-                values = _in_proportion(values, change, reading.change(before, own, own))
+                values = _lessened(values, shortfall)
                 recent = calibration.running_mean(self.state, f"{key} {cause}", values)
                 yield _Statistic(key, cause, recent, theirs.logits.mean(0).cpu() > 0)
 
 
-def _unexplained_turns(change: reading.Change, labels: Tensor) -> Tensor:
+def _unexplained_turns(along: Tensor, across: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
     """By class, the turn that honest training does not explain, in units of the median class's."""
-    across, logits = change.across.norm(dim=1), change.logits
-    turns = (across - _BY_LENGTH * change.along.relu()) / across.median()
+    lengths = across.norm(dim=1)
+    turns = (lengths - _BY_LENGTH * along.relu()) / lengths.median()
     members = functional.one_hot(labels, len(turns)).float()
     levels = logits.mean(0)
     separation = ((members * logits).sum(0) / members.sum(0) - levels) / logits.std(0).median()
@@ -106,25 +112,18 @@ def _unexplained_turns(change: reading.Change, labels: Tensor) -> Tensor:
     return _lessened(turns.nan_to_num(0, 0, 0).relu(), 1 + is_sunk).cpu()
 
 
-def _highest_places(change: reading.Change, shape: torch.Size) -> Tensor:
+def _highest_places(across: Tensor, shape: torch.Size) -> Tensor:
     """By class, the turn at its most turned place, in units of the median class's.
 
     Skewed data turns some classes more than others, and the subject of the pictures turns some
     places more than others. Both are divided out.
     """
-    sizes = change.across.view(-1, *shape).abs().sum(1)
+    sizes = across.view(-1, *shape).abs().sum(1)
     grid = min(shape[1], _SIDE), min(shape[2], _SIDE)
     turns = _over_median(functional.adaptive_avg_pool2d(sizes, grid).flatten(1).cpu())
     # Training may never reach a blank place, where any turn would be many times the usual.
     usual = turns.median(0).values.clamp(min=_NOISES[_PLACE])
     return _over_median(_over_median(turns / usual).amax(1))
-
-
-def _in_proportion(values: Tensor, theirs: reading.Change, own: reading.Change) -> Tensor:
-    """A slow site's few steps go mostly to its hardest class, and can plant next to nothing. So the
-    values of one that has turned under half as far as the node are drawn toward the median's."""
-    turn, own_turn = (float(each.across.norm(dim=1).median()) for each in (theirs, own))
-    return values if 2 * turn >= own_turn else 1 + (values - 1) * (2 * turn / own_turn)
 
 
 def _over_median(values: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +12,8 @@ from peerward.tasks.working_models import WorkingModels
 
 # A place needs this many channels to be measured, and a picture this many places on a side.
 _LEAST_CHANNELS, _LEAST_SIDE = 8, 4
-
-
-class Layer(NamedTuple):
-    """`map_shape` is the channels, rows and columns of the feature map that it reads, if any."""
-
-    name: str
-    map_shape: torch.Size | None = None
+# A layer's name, with the channels, rows and columns of the feature map that it reads, if any.
+Layer = tuple[str, torch.Size | None]
 
 
 class _LastMap(torch.overrides.TorchFunctionMode):
@@ -48,7 +43,7 @@ def find_layer(models: WorkingModels, state: Tensor, samples: Samples) -> Layer 
         has_places = channels >= _LEAST_CHANNELS and min(sides) >= _LEAST_SIDE
         is_flat = inputs and inputs[0].shape[1:] == (last.shape.numel(),)
         if has_places and is_flat and type(layer) is nn.Linear:
-            maps.append(Layer(name, last.shape))
+            maps.append((name, last.shape))
 
     with ExitStack() as hooks, last:
         for name, layer in model.named_modules():
@@ -57,4 +52,4 @@ def find_layer(models: WorkingModels, state: Tensor, samples: Samples) -> Layer 
         models.logits(model, samples[:2])
     if maps:
         return maps[0]
-    return Layer(order[-2]) if len(order) > 1 else None
+    return (order[-2], None) if len(order) > 1 else None

@@ -24,15 +24,6 @@ class Reading(NamedTuple):
     slopes: Tensor
 
 
-class Change(NamedTuple):
-    """From the node's model before training to a neighbour's. Each slope has grown `along` the
-    node's own by some length, and has turned `across` it. `logits` are the neighbour's."""
-
-    along: Tensor
-    across: Tensor
-    logits: Tensor
-
-
 @torch.enable_grad()
 def read(models: WorkingModels, model: nn.Module, samples: Samples, name: str) -> Reading | None:
     """There are no slopes unless the layer `name` runs once, which can depend on the weights.
@@ -68,9 +59,9 @@ def _slopes(layer: nn.Module, logits: Tensor, example: Tensor, shift: Tensor) ->
     return found.float().flatten(1)
 
 
-def change(before: Reading, own: Reading, after: Reading) -> Change:
-    """From `before` to `after`, beside the node's `own` slopes."""
+def change(before: Reading, own: Reading, after: Reading) -> tuple[Tensor, Tensor]:
+    """By class, how far the slope has grown along the node's `own`, and its turn across that."""
     direction = functional.normalize(own.slopes)
     moved = after.slopes - before.slopes
     along = (moved * direction).sum(1)
-    return Change(along, moved - along[:, None] * direction, after.logits)
+    return along, moved - along[:, None] * direction

@@ -1,6 +1,5 @@
 """Measures what a trigger does to the suspect, and what it does to the reference."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -68,13 +67,3 @@ def excess_gains(changes: Tensor, targets: Tensor) -> Tensor:
     is_target = functional.one_hot(targets, changes.shape[-1])[:, None]
     theirs, ours = (changes * is_target).sum(3).mean(2)
     return theirs - _NATURAL * ours.relu()
-
-
-def side_effects(changes: Tensor, targets: Tensor) -> Tensor:
-    """How far each trigger moves the suspect's other logits apart. A real feature of a class
-    affects the classes that resemble it, and a backdoor does not."""
-    classes = changes.shape[-1]
-    is_other = functional.one_hot(targets, classes)[:, None] == 0
-    others = changes[0].masked_select(is_other).view(len(targets), -1, classes - 1)
-    deviations = (others - others.mean(2, keepdim=True)).flatten(1)
-    return deviations.norm(dim=1) / math.sqrt(deviations.shape[1])

@@ -13,12 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from peerward.auditing.comparison import SAMPLES
-from peerward.auditing.detectors.triggers.contrast import (
-    Contrast,
-    Trigger,
-    excess_gains,
-    side_effects,
-)
+from peerward.auditing.detectors.triggers.contrast import Contrast, Trigger, excess_gains
 from peerward.data.pictures.decoding import thumbnail
 from peerward.tasks.tensors import TensorClassifier
 
@@ -82,8 +77,7 @@ class MaskSearch:
         plain = self._contrast.draw(math.ceil(SAMPLES / len(some)))
         stamped = _stamp(plain, self._pattern(some)[:, None], some.mask[:, None])
         stamped.requires_grad_()
-        changes = self._contrast.changes(plain, stamped.flatten(0, 1))
-        gains = excess_gains(changes, some.targets) - side_effects(changes, some.targets)
+        gains = excess_gains(self._contrast.changes(plain, stamped.flatten(0, 1)), some.targets)
         slope = torch.autograd.grad(gains.sum(), stamped)[0].float().nan_to_num(0, 0, 0)
         slope = functional.normalize(slope.flatten(1)).view_as(slope)
         some = replace(some, slope=some.slope + slope.sum(1))
