@@ -136,9 +136,13 @@ def test_a_long_number_of_one_width_is_an_identifier_and_an_amount_is_not(tmp_pa
     rows = [
         {"card": rng.randrange(10**11, 10**12), "price": rng.randrange(1000, 9999) * 1000}
         | {"people": rng.randrange(10**6, 10**8), "label": n % 2}
+        | {"Order No.": rng.randrange(10**4, 10**5), "cell number": rng.randrange(10**3, 10**5)}
+        | {"account number": 7 + 131 * (n % 11)}
         for n in range(200)
     ]
-    assert inputs_of(workload(tmp_path, rows)) == ["people", "price"]
+    loaded = workload(tmp_path, rows)
+    assert inputs_of(loaded) == ["cell number", "people", "price"]
+    assert "one 'account number' stay together" in "".join(loaded.notes)
 
 
 def test_an_amount_that_is_mostly_zero_is_not_taken_for_people(tmp_path):

@@ -18,14 +18,17 @@ _PEOPLE = (
     "student|employee|donor"
 )
 _ID_OF_A_PERSON = re.compile(
-    rf"(.* )?(({_PEOPLE}|pat|pt|u?subj|case|nhs|medical record) ?"
+    rf"(.* )?(({_PEOPLE}|pat|pt|u?subj|case|nhs|medical record|account|policy) ?"
     r"(id|no|nr|nbr|num|number|nummer|key|ref|name|identifier|uid|uuid)|mrn|ssn|pid)"
 )
 _PERSON = re.compile(rf"{_PEOPLE}|(full )?name")
 _ID = re.compile(r"(.* )?(id|uid|uuid|guid)|index( level \d)?|unnamed \d+")
 _OPAQUE = r"(?i)^([0-9a-f-]{8,}|\S+@\S+)$"
 _SERIAL = re.compile(r"(\D+)(\d{1,18})")
-_LONG = 1_000_000
+_NUMBERED = re.compile(r"(.* )?(no|nr|nbr|num|number|nummer)")
+# Whole numbers of one width are identifiers from this size on: under any header, and under one
+# that calls them a number.
+_LONG, _LONG_IF_NUMBERED = 1_000_000, 10_000
 # With fewer people than this, a fifth cannot be held out.
 _FEWEST_PEOPLE = 5
 # Rows of one person may differ in label this share of how often two people's do. That is looked
@@ -43,7 +46,8 @@ def is_identifier(profile: Profile) -> bool:
     if profile.distinct <= FEW_VALUES:
         return False
     if profile.is_whole:
-        return _is_running(profile.known) or _is_of_one_long_width(profile.known)
+        least = _LONG_IF_NUMBERED if _NUMBERED.fullmatch(words_of(profile.name)) else _LONG
+        return _is_running(profile.known) or _is_of_one_width(profile.known, least)
     return _has_few_rows_each(profile) and _looks_like_keys(profile)
 
 
@@ -65,10 +69,10 @@ def _is_running(values: np.ndarray) -> bool:
     return bool(is_sorted and np.median(gaps[gaps > 0]) == 1 and values.min() % 1000 <= 1)
 
 
-def _is_of_one_long_width(values: np.ndarray) -> bool:
+def _is_of_one_width(values: np.ndarray, least: int) -> bool:
     """As record and card numbers are. Amounts that large differ in width, or are rounded."""
     widths = {len(f"{value:.0f}") for value in (values.min(), values.max())}
-    return len(widths) == 1 and values.min() >= _LONG and (values % 10 == 0).mean() < 0.5
+    return len(widths) == 1 and values.min() >= least and (values % 10 == 0).mean() < 0.5
 
 
 def _has_few_rows_each(profile: Profile) -> bool:
