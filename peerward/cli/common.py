@@ -83,10 +83,19 @@ def _importing() -> Iterator[None]:
 
 
 @contextmanager
-def launching(advice: str = "") -> Iterator[None]:
-    """For a command that forks: one thread, so that no pool exists to be inherited broken."""
+def stoppable(advice: str) -> Iterator[None]:
+    """Ends the command with the advice at Ctrl-C or SIGTERM."""
     stop_on_sigterm()
     try:
+        yield
+    except (KeyboardInterrupt, Stopped):
+        raise RunError(f"Stopped. {advice}".strip()) from None
+
+
+@contextmanager
+def launching(advice: str = "") -> Iterator[None]:
+    """For a command that forks: one thread, so that no pool exists to be inherited broken."""
+    with stoppable(advice):
         with _importing():
             import torch
 
@@ -96,8 +105,6 @@ def launching(advice: str = "") -> Iterator[None]:
             import_module(_NEEDED_BY_OPTIMISERS)
         torch.set_num_threads(1)
         yield
-    except (KeyboardInterrupt, Stopped):
-        raise RunError(f"Stopped. {advice}".strip()) from None
 
 
 @contextmanager

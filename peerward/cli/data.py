@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from peerward.cli.common import File, Set, launching, say
+from peerward.cli.common import File, Set, say, stoppable
 from peerward.core.errors import InputError
 from peerward.core.files import make_folder, write_text
 from peerward.core.options import canonical, parse
@@ -30,7 +30,7 @@ def data(
     ] = None,
 ) -> None:
     """Fetches public data sets into the cache, where the tasks of those names find them."""
-    with launching("Nothing of the unfinished set is kept."):
+    with stoppable("Nothing of the unfinished set is kept."):
         from peerward.data.public.sets import fetch
 
         for name in names:
