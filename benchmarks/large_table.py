@@ -20,7 +20,7 @@ from peerward.lab.experiment import load
 from peerward.lab.setup import load_workload
 from peerward.launch.children import Children
 
-ROWS, REPEATS = 1_000_000, 7
+ROWS, REPEATS = 1_000_000, 21
 
 
 def write(path: Path, count: int, _: Connection) -> None:

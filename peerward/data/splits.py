@@ -139,26 +139,25 @@ def _among(labels: Cells, texts: frozenset[str] | set[str]) -> np.ndarray:
     """Whether each label is one of the texts."""
     if not labels.is_plain:
         return flags(labels.data.is_null())
-    written = compute.utf8_trim(labels.data.cast(pa.string()).fill_null(""), " \t\xa0")
+    written, codes = labels.coded()
     spellings = pa.array([*texts, *(f"{text}." for text in texts)], pa.string())
-    return flags(compute.is_in(compute.ascii_lower(written), spellings))
+    return flags(compute.is_in(compute.ascii_lower(written), spellings))[codes]
 
 
 def _labelled(table: Table, options: DataOptions, notes: list[str]) -> np.ndarray:
     labels = table.column(options.label_column)
     classes = options.classes if isinstance(options.classes, list) else ()
     lacks = _among(labels, NO_VALUE - set(map(tidy, classes)))[table.rows]
-    if lacks.any():
-        first = table.rows[lacks.argmax()]
-        if options.unlabelled == "refuse":
-            raise InputError(
-                f"{table.where(first)} has no label, only "
-                f"{brief(labels.data[first].as_py() or '')}. Label the row, set task.unlabelled: "
-                "skip or, if that is a class, list it in task.classes."
-            )
-        notes.append(
-            f"Skipped {lacks.sum():,} rows that have no label, such as {table.where(first)}."
+    if not lacks.any():
+        return table.rows
+    first = table.rows[lacks.argmax()]
+    if options.unlabelled == "refuse":
+        raise InputError(
+            f"{table.where(first)} has no label, only {brief(labels.data[first].as_py() or '')}. "
+            "Label the row, set task.unlabelled: skip or, if that is a class, list it in "
+            "task.classes."
         )
+    notes.append(f"Skipped {lacks.sum():,} rows that have no label, such as {table.where(first)}.")
     return table.rows[~lacks]
 
 

@@ -120,6 +120,12 @@ class Columns:
         has_too_many = profile.distinct > most and not profile.is_numeric
         return "it has too many different texts for categories" if has_too_many else ""
 
+    def code_categories(self) -> None:
+        """Does the part of `summary` that does not depend on its rows."""
+        for cells in self.inputs:
+            if not (self.values.profiles[cells].is_numeric or self.why_left_out(cells)):
+                cells.coded()
+
     def summary(self, rows: np.ndarray, numbers: Callable[[Cells], np.ndarray]) -> TableSchema:
         """Of these rows. `numbers` gives a column's values."""
         rows = np.flatnonzero(np.bincount(rows))  # They are quicker to read in order.

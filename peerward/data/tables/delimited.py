@@ -24,7 +24,7 @@ from peerward.data.tables.numbers import USUAL_EMPTY, matches
 from peerward.data.tables.table import Cells, Table, column_key
 
 _MAX_CELL, _ROWS_AT_ONCE = 16 << 20, 1000
-_BYTES_AT_ONCE = 1 << 20
+_BYTES_AT_ONCE, _ARROW_BLOCK = 1 << 20, 4 << 20
 # A text holds commas and spaces far more often than the others, so they come last where two fit.
 _SEPARATORS = "\t;|, "
 # Its point cannot be a separator of thousands.
@@ -119,6 +119,7 @@ class Delimited:
                 self._path,
                 arrow_csv.ReadOptions(
                     encoding=self._options.encoding or "utf8",
+                    block_size=_ARROW_BLOCK,
                     column_names=names,
                     skip_rows=self._top + self._has_header,
                 ),

@@ -70,7 +70,7 @@ def table_of(
 ) -> Table:
     """The table without its empty rows, and those that repeat its header."""
     size = len(columns[0].data) if columns else 0
-    void = np.arange(size)
+    void = rows = np.arange(size)
     # Columns of numbers come first, as their empty cells are the quickest to find.
     for cells in sorted(columns, key=lambda cells: cells.data.type == pa.string()):
         data = cells.data if len(void) == size else cells.data.take(void)
@@ -79,7 +79,7 @@ def table_of(
             void = void[flags(compute.is_in(texts, pa.array(["", cells.name * has_header])))]
         else:
             void = void[flags(data.is_null())]
-    table = Table(path, columns, np.delete(np.arange(size), void), where)
+    table = Table(path, columns, np.delete(rows, void) if len(void) else rows, where)
     if not has_header and options.header is None and (labels := table.find(options.label_column)):
         _require_no_header(table, labels)
     return table

@@ -92,6 +92,8 @@ class Profile:
         # The pattern takes long to compile, and a table may have thousands of columns.
         if self.share == 1 and known.max() < 10_000 and not is_named:
             return False
+        if spelt.share(matches(spelt.texts, r"\d.*\d")) < MOSTLY:
+            return False
         if spelt.share(matches(spelt.texts, f"(?i)^({_DATE})$")) >= MOSTLY:
             return True
         if self.share < MOSTLY:

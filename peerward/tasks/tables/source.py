@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache, partial
 from itertools import pairwise
@@ -58,11 +59,13 @@ class TableSource(Source):
     def load(self, options: TableOptions, reading: Reading) -> Workload:
         splits = column_splits(options, reading)
         columns, notes = Columns(splits, options, reading), splits.notes
-        strata = strata_of(splits) if columns.has_classes else None
-        content = _contents(splits, columns) if reading.private else None
-        train, test = hold_out(splits, options, reading, strata, columns.people, content)
+        with ThreadPoolExecutor(1) as beside:
+            beside.submit(columns.code_categories)
+            strata = strata_of(splits) if columns.has_classes else None
+            content = _contents(splits, columns) if reading.private else None
+            train, test = hold_out(splits, options, reading, strata, columns.people, content)
         rows, count = np.concatenate([train, test]), len(train)
-        numbers = cache(partial(columns.values.numbers, rows=rows))
+        numbers = _numbers_of(columns.values, rows)
         if options.schema_file:
             schema = read_schema(options.schema_file)
             if reading.earlier is None:
@@ -153,6 +156,13 @@ class _EncodedRows(Dataset[Any]):
 
     def __getitems__(self, rows: list[int]) -> tuple[Tensor, Tensor]:
         return self._encoding.inputs(self._stored[rows]), self._targets[rows]
+
+
+def _numbers_of(values: Values, rows: np.ndarray) -> Callable[[Cells], np.ndarray]:
+    """Texts are parsed once. Numbers are quicker to convert again than to find new memory for."""
+    convert = partial(values.numbers, rows=rows)
+    parse = cache(convert)
+    return lambda cells: parse(cells) if cells.data.type == "string" else convert(cells)
 
 
 def _contents(splits: Splits, columns: Columns) -> Callable[[int], bytes]:
