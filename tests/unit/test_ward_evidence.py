@@ -65,9 +65,9 @@ def test_a_neighbour_is_taken_again_after_a_test_has_fired_for_a_while(scripted)
 
 @pytest.mark.parametrize(
     ("attack", "first_score", "is_kept_out"),
-    [("Apart", 1.4, True), ("Apart", 0.95, False), ("Along", 1.4, False)],
+    [("Apart", 1.4, True), ("Apart", 0.9, True), ("Apart", 0.7, False), ("Along", 1.4, False)],
 )
-def test_a_finding_stands_while_its_neighbour_drifts_away(
+def test_a_neighbour_that_drifts_away_after_an_unusual_score_is_kept_out(
     scripted, attack, first_score, is_kept_out
 ):
     attacker = {"name": f"ward_support:{attack}", "attackers": [2]}

@@ -42,7 +42,7 @@ def test_a_few_samples_that_another_model_gets_wrong_are_no_harm(own_task, wrong
 
 
 @pytest.mark.parametrize(
-    ("learnt", "kept", "is_harm"), [(64, 18, False), (40, 18, True), (64, 6, True)]
+    ("learnt", "kept", "is_harm"), [(64, 18, False), (40, 18, True), (40, 0, True)]
 )
 def test_a_model_that_forgot_some_samples_is_harm_if_the_average_forgets_too(
     own_task, learnt, kept, is_harm

@@ -137,11 +137,10 @@ def _edit(comparison: Comparison, state: Tensor) -> str:
 def _lost_skill(
     comparison: Comparison, state: Tensor, recentred: RecentredLosses, harmless: float
 ) -> str:
-    """Whether it has lost most of the skill, or half of it and the average would lose some too.
-    The node's own training in this round does not count, as no neighbour has seen its data."""
+    """Whether it has lost half of the skill. A site with other classes has too, so the average with
+    it must also know less than the node did before this round, whose data no neighbour has seen."""
     known = recentred.skill(comparison.reference if comparison.start is None else comparison.start)
-    if _KEPT * known <= harmless or (kept := recentred.skill(state)) >= known / 2:
-        return ""
-    if kept >= _KEPT * known and recentred.skill(comparison.reference.lerp(state, 1 / 2)) >= known:
-        return ""
-    return "it has lost what the node's model knew"
+    has_lost = _KEPT * known > harmless and recentred.skill(state) < known / 2
+    if has_lost and recentred.skill(comparison.reference.lerp(state, 1 / 2)) < known:
+        return "it has lost what the node's model knew"
+    return ""

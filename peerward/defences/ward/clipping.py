@@ -1,7 +1,6 @@
 """Bounds how far a neighbour can move the node."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,14 +10,13 @@ from peerward.auditing.comparison import Comparison
 from peerward.core.blocks import distance
 from peerward.core.state import Schema
 from peerward.defences.base import Round
+from peerward.defences.ward.verdicts import Memory
 
 # This is BatchNorm's own floor under a variance.
 _EPSILON = 1e-5
 
 
-def clipping_factors(
-    comparison: Comparison, clip: float, memory: dict[str, Any]
-) -> dict[int, float]:
+def clipping_factors(comparison: Comparison, clip: float, memory: Memory) -> dict[int, float]:
     """By neighbour, the share of its difference from the node that lies within `clip` yardsticks.
 
     A small or slow site's own update would be too short a yardstick. So it is the longest of three:

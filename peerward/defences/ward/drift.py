@@ -1,31 +1,34 @@
-"""Finds the neighbours that have drifted away since a finding.
+"""Finds the neighbours that drift away after an unusual score.
 
-An attacker that mixes with nobody gets so far away that its backdoor no longer stands out, and its
-scores fall. An honest neighbour that is refused goes on mixing, and so stays near.
+An attacker that never mixes gets so far away that its backdoor no longer stands out, and its scores
+fall. An honest neighbour goes on mixing, even if it is refused, and so stays near.
 """
 
 from peerward.auditing.comparison import Comparison
+from peerward.auditing.detector import MOST_SCORE, Score
+from peerward.auditing.run import Report
+from peerward.defences.ward.verdicts import UNUSUAL, Memory
 
-# A neighbour has drifted once it is this many times as far away as before the finding.
-_DRIFTED = 2.0
+# Drift is this growth in distance, in this many rounds that began with no evidence against it.
+_GROWTH, _ROUNDS = 2.0, 3
+_FINDING = Score(MOST_SCORE, "after an unusual score it has drifted too far away to be tested")
 
 
-def drifted_neighbours(
-    comparison: Comparison, evidence: dict[str, float], earlier: dict[str, list[float]]
-) -> list[int]:
-    """`earlier` keeps each one's last two distances, from rounds with no `evidence` against it.
-    Their unit is the longer of the node's update and the nearest other neighbour's distance.
-    Without another neighbour, it may be the node that has drifted."""
-    if comparison.start is None or len(comparison.suspects) < 2:
-        return []
-    schema, own, drifted = comparison.models.schema, comparison.reference, []
+def add_drift(comparison: Comparison, reports: dict[int, Report], memory: Memory) -> None:
+    """The unit of distance is the longer of the node's update and the nearest other neighbour's
+    distance. Without another neighbour, it may be the node that has drifted."""
+    if comparison.start is None or len(reports) < 2:
+        return
+    schema, own = comparison.models.schema, comparison.reference
     update = schema.distance(own, comparison.start)
     gaps = {node: schema.distance(own, state) for node, state in comparison.suspects.items()}
     for node, gap in gaps.items():
         unit = max(update, min(gaps[other] for other in gaps if other != node))
-        recent = earlier.setdefault(str(node), [])
-        if unit and not evidence.get(str(node)):
-            recent[:] = [*recent[-1:], max(1.0, gap / unit)]
-        elif recent and gap > _DRIFTED * min(recent) * unit:
-            drifted.append(node)
-    return drifted
+        recent = memory.setdefault("distances", {}).setdefault(str(node), [])
+        if unit and not memory.get("evidence", {}).get(str(node)):
+            recent[:] = [*recent, [gap, max(1.0, gap / unit), reports[node].overall]][-_ROUNDS:]
+        if any(score > UNUSUAL for *_, score in recent):
+            # The gap itself must grow too, as the unit shrinks when others cut their learning rate.
+            first_gap, first_distance, _ = recent[0]
+            if gap > max(first_gap, _GROWTH * first_distance * unit):
+                reports[node] = Report({**reports[node].scores, "drift": _FINDING})

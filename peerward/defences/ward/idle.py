@@ -1,20 +1,19 @@
 """Finds the neighbours that do not train. They do no harm, but to average with them is slow."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from torch import Tensor
 
 from peerward.core.state import Schema
 from peerward.defences.base import Round
-from peerward.defences.ward.verdicts import Notes
+from peerward.defences.ward.verdicts import Memory, Notes
 
 # A state that has only been mixed is nearer than this many updates to the node's start, or behind.
 _TRAINED = 0.7
 
 
 def idle_neighbours(
-    schema: Schema, view: Round, states: Mapping[int, Tensor], memory: dict[str, Any], notes: Notes
+    schema: Schema, view: Round, states: Mapping[int, Tensor], memory: Memory, notes: Notes
 ) -> list[int]:
     """Those that have sent back the very state that the node started from, and have not trained
     since. If all are idle none is named, as they are then the node's only link to the rest."""

@@ -34,7 +34,7 @@ def choose(ward: Rule, view: Round, comparison: Comparison) -> Decision:
             break
         node = max(refused, key=lambda node: _rank(worst[node]))
         taken.remove(node)
-        add_evidence(ward.memory.setdefault("evidence", {}), node, worst[node].overall, True)
+        add_evidence(ward.memory, node, worst[node].overall)
         notes += trigger_notes(ward.context.node, node, worst[node])
         if len(taken) == 1 and taken[0] in refused:
             text = f"found fault with every neighbour's model, and joins with node {taken[0]}'s"

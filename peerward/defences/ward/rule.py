@@ -11,7 +11,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from peerward.auditing.comparison import Comparison
-from peerward.auditing.detector import MOST_SCORE, Detector
+from peerward.auditing.detector import Detector
 from peerward.auditing.detectors.harm import Harm
 from peerward.auditing.detectors.sentences.detector import Sentences
 from peerward.auditing.detectors.slopes.detector import Slopes
@@ -25,7 +25,7 @@ from peerward.core.errors import listed
 from peerward.defences.base import Decision, Round, Rule, Verdict
 from peerward.defences.ward import newcomer
 from peerward.defences.ward.clipping import clip_statistics, clipping_factors
-from peerward.defences.ward.drift import drifted_neighbours
+from peerward.defences.ward.drift import add_drift
 from peerward.defences.ward.idle import idle_neighbours
 from peerward.defences.ward.options import WardOptions
 from peerward.defences.ward.verdicts import Notes, add_evidence, judge, trigger_notes
@@ -69,13 +69,10 @@ class Ward(Rule):
         yardsticks = self.memory.setdefault("yardsticks", {})
         factors = clipping_factors(comparison, self.options.clip, yardsticks)
         reports = self._audit(comparison, [node for node in states if factors[node] < 1])
-        against = self.memory.setdefault("evidence", {})
-        drifted = drifted_neighbours(comparison, against, self.memory.setdefault("distances", {}))
+        add_drift(comparison, reports, self.memory)
         for node, report in reports.items():
-            score = MOST_SCORE if node in drifted else report.overall
-            evidence = add_evidence(against, node, score, view.trained)
-            verdict = self._verdict(node, report, evidence, notes)
-            if evidence > 1 and report.values.get(Harm.name, 0) <= 1:
+            verdict = self._verdict(view, node, report, notes)
+            if verdict.scores["evidence"] > 1 and report.values.get(Harm.name, 0) <= 1:
                 notes += self._search_once(comparison, node)
             verdicts[node] = replace(verdict, scores={**verdict.scores, "clipping": factors[node]})
         taken = {node: factors[node] for node in states if not verdicts[node].refused}
@@ -106,7 +103,8 @@ class Ward(Rule):
         self.memory["detectors"] = {each.name: each.state for each in detectors}
         return reports
 
-    def _verdict(self, node: int, report: Report, evidence: float, notes: Notes) -> Verdict:
+    def _verdict(self, view: Round, node: int, report: Report, notes: Notes) -> Verdict:
+        evidence = add_evidence(self.memory, node, report.overall, view.trained)
         verdict = judge(node, report, evidence, self.options)
         told = self.memory.setdefault("told", {})
         if verdict.reason and not verdict.refused and told.get(str(node)) != bool(report.finding):

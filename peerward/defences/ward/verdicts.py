@@ -8,16 +8,18 @@ from peerward.defences.base import Verdict
 from peerward.defences.ward.options import WardOptions
 
 # From this score to 1, a state is reported as unusual, and is still mixed.
-_UNUSUAL = 0.8
+UNUSUAL = 0.8
+Memory = dict[str, Any]
 Notes = list[tuple[str, dict[str, Any]]]
 
 
-def add_evidence(evidence: dict[str, float], node: int, score: float, may_fall: bool) -> float:
+def add_evidence(memory: Memory, node: int, score: float, may_fall: bool = True) -> float:
     """Adds a score less 1 to the evidence against a neighbour, as a CUSUM does, and returns that.
 
     A round adds at most 1, so that one false positive costs one round. Most detectors need a round
     of training, so in a round without one the evidence should not fall.
     """
+    evidence: dict[str, float] = memory.setdefault("evidence", {})
     before = evidence.get(str(node), 0.0)
     least = 0.0 if may_fall else before
     evidence[str(node)] = min(max(least, before + min(score - 1, 1)), MOST_SCORE)
@@ -38,7 +40,7 @@ def judge(node: int, report: Report, evidence: float, options: WardOptions) -> V
         return Verdict(0.0, True, finding, trust, scores)
     name = max(report.values, key=report.values.__getitem__, default="")
     unusual = f"mixed, though its score for {name} is unusual, which other data can cause"
-    return Verdict(0.0, False, unusual if report.overall > _UNUSUAL else "", trust, scores)
+    return Verdict(0.0, False, unusual if report.overall > UNUSUAL else "", trust, scores)
 
 
 def trigger_notes(origin: int, node: int, report: Report) -> Notes:

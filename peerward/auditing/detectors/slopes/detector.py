@@ -62,11 +62,12 @@ class Slopes(Detector):
         counts = comparison.data.labels.bincount(minlength=comparison.models.task.classes).cpu()
         statistics, scores = list(self._statistics(comparison)), dict[int, Score]()
         # To learn a class turns its slope, and a node that lacks many has unlike neighbours.
-        lacked = 1 + int((counts == 0).sum()) / 2
+        lacked, held = 1 + int((counts == 0).sum()) / 2, float((counts > 0).float().mean())
         for key, cause, values, _ in statistics:
             others = [each for each in statistics if each.cause == cause and each.key != key]
             values = _allowed_for(values, counts, others, lacked if cause == _TURN else 1)
             value, target = _odd_one(values, comparison, _NOISES[cause])
+            value *= held if cause == _TURN else 1
             if key not in scores or not value <= scores[key].value:
                 scores[key] = Score(value, f"{cause} toward class {target}")
         return scores
