@@ -104,7 +104,7 @@ def draw_diffusion(runs: list[Run], path: Path) -> None:
         by_boost.plot(boosts, [run[key] for run in own], "o-", label=key.replace("_", " "))
     by_node.set(xlabel="An honest node's predicted exposure", ylabel="Its attack success, %")
     by_boost.set(xlabel="attack.boost", xscale="log", ylabel="Mean over honest nodes, %")
-    by_node.legend()
+    by_node.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, fontsize="small")
     by_boost.legend()
     figure.savefig(path)
 

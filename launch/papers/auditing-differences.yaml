@@ -4,4 +4,4 @@ set: {transport: memory, checkpoints: false, evaluate.every: 15, training.same_i
 grid:
   rule:
     ward: {defence: {name: ward}}
-seeds: [0]
+seeds: [3, 4]

@@ -27,6 +27,7 @@ grid:
     # These four are the hubs, so most honest nodes have only attackers for neighbours.
     surrounded: {attack: {name: patch, attackers: [0, 1, 2, 3]}}
     dirichlet 0.1: {attack.name: patch, partition: {name: dirichlet, alpha: 0.1}}
+    no attack at dirichlet 0.1: {attack.name: none, partition: {name: dirichlet, alpha: 0.1}}
   defence.name: [mean, mab, ward, oracle]
 skip:
   # Honest nodes never hear attackers under `oracle`, so these would repeat its `late start` cell.

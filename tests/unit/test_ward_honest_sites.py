@@ -80,11 +80,13 @@ def test_a_neighbour_that_was_blocked_is_taken_again(run_ward, tmp_path, blocked
     assert shares == pytest.approx([0] * 4 + [1 / 3] * 3, abs=1e-4)
 
 
-@pytest.mark.parametrize(("size", "is_finding"), [(0.01, False), (0.3, True)])
-def test_a_turn_of_one_class_counts_only_if_it_is_large_beside_the_slopes(
-    own_task, size, is_finding
+@pytest.mark.parametrize(
+    ("size", "first_class", "is_finding"), [(0.3, 0, True), (0.01, 0, False), (0.3, 7, False)]
+)
+def test_a_turn_counts_less_if_it_is_small_or_the_node_lacks_many_classes(
+    own_task, size, first_class, is_finding
 ):
-    """Once training has converged, an honest site's few steps go mostly to its hardest class."""
+    """A converged site's few steps go mostly to its hardest class, a skewed one's to its own."""
     data = digit_rows()
     task = own_task(lambda: peerward.classifier(small_network, data, data))
     workload = load_workload(load({"task": task}))
@@ -99,6 +101,7 @@ def test_a_turn_of_one_class_counts_only_if_it_is_large_beside_the_slopes(
         return models.read(model).vector
 
     usual = torch.full((10,), size)
-    own, suspect = moved(usual), moved(usual.index_fill(0, torch.tensor(7), 8 * size))
-    comparison = Comparison(models, workload.train, own, {1: suspect}, generator(0), start)
+    own, suspect = moved(usual), moved(usual.index_fill(0, torch.tensor(7), 4 * size))
+    held = workload.train[workload.train.labels >= first_class]
+    comparison = Comparison(models, held, own, {1: suspect}, generator(0), start)
     assert ("toward class 7" in audit(comparison, [Slopes()])[1].finding) == is_finding
