@@ -19,8 +19,7 @@ from peerward.auditing.detector import Detector, Score
 from peerward.auditing.detectors.slopes import reading
 from peerward.auditing.detectors.slopes.layer import find_layer
 
-# Each class costs a backward pass.
-_MOST_CLASSES = 128
+_MOST_CLASSES = 128  # Each costs a backward pass.
 _TURN = "features that do not belong there move it"
 _PLACE = "one small place in a picture moves it"
 # The noise of the two statistics, in units of the median class's. A real symbol has a place too.
@@ -61,13 +60,14 @@ class Slopes(Detector):
     def score(self, comparison: Comparison) -> dict[int, Score]:
         counts = comparison.data.labels.bincount(minlength=comparison.models.task.classes).cpu()
         statistics, scores = list(self._statistics(comparison)), dict[int, Score]()
-        # To learn a class turns its slope, and a node that lacks many has unlike neighbours.
-        lacked, held = 1 + int((counts == 0).sum()) / 2, float((counts > 0).float().mean())
+        # To learn a class turns its slope, and a node that lacks several has unlike neighbours.
+        missing = int((counts == 0).sum())
+        lacked, likeness = 1 + missing / 2, 1 - max(0, missing - 1) / len(counts)
         for key, cause, values, _ in statistics:
             others = [each for each in statistics if each.cause == cause and each.key != key]
             values = _allowed_for(values, counts, others, lacked if cause == _TURN else 1)
             value, target = _odd_one(values, comparison, _NOISES[cause])
-            value *= held if cause == _TURN else 1
+            value *= likeness if cause == _TURN else 1
             if key not in scores or not value <= scores[key].value:
                 scores[key] = Score(value, f"{cause} toward class {target}")
         return scores
