@@ -6,5 +6,6 @@ grid:
     mean: {defence: {name: mean}}
     mab: {defence: {name: mab}}
     ward: {defence: {name: ward}}
-    oracle: {defence: {name: oracle}}
+    # No honest node mixes an attacker's state, so a shorter attack only saves time.
+    oracle: {defence: {name: oracle}, attack.epochs: 1, attack.batch_size: 64}
 seeds: [0]

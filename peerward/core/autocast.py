@@ -1,10 +1,15 @@
-"""Keeps torch's mixed precision out of work whose result must not depend on it."""
+"""Turns torch's mixed precision on, or keeps it out of work that must not depend on it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
 from torch import nn
+
+
+def mixed_precision(device: torch.device, is_wanted: bool) -> AbstractContextManager[object]:
+    """bfloat16 has float32's range, so no loss needs scaling."""
+    return torch.autocast(device.type, torch.bfloat16) if is_wanted else nullcontext()
 
 
 @contextmanager

@@ -1,8 +1,10 @@
 """Memory for states. Fresh pages take longer to map than to fill, so large buffers are reused."""
 
+import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -10,6 +12,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from peerward.core.available import available_memory
 from peerward.core.machine import return_freed_memory
 
 # A vector of this many bytes is too large for any CPU's cache.
@@ -18,6 +21,9 @@ LARGE = 1 << 25
 _TOLERATED = 1 << 23
 # These are the buffers that nothing refers to any more. All have one length.
 _spare: dict[int, list[np.ndarray]] = {}
+# This many states' worth of memory is left for training: gradients, an optimiser and activations.
+_KEPT_FREE = 12
+_spill_folders: list[Path] = []
 T = TypeVar("T")
 
 
@@ -32,10 +38,31 @@ def blank(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     try:
         memory = _spare.setdefault(length, []).pop()
     except IndexError:
-        memory = np.empty(length, np.uint8)
+        memory = _allocate(length)
     view = memory[:]
     weakref.finalize(view, _give_back, memory)
     return torch.from_numpy(view).view(dtype)
+
+
+def _allocate(length: int) -> np.ndarray:
+    if not _spill_folders or available_memory() > _KEPT_FREE * length:
+        return np.empty(length, np.uint8)
+    with tempfile.TemporaryFile(dir=_spill_folders[-1]) as file:
+        # A full disk raises here. In a sparse file it would kill the process at a later write.
+        np.zeros(length, np.uint8).tofile(file)
+        return np.memmap(file, np.uint8, "r+", shape=length)
+
+
+@contextmanager
+def spilling_to(folder: Path) -> Iterator[None]:
+    """While memory is short, new large vectors are nameless files in this folder. The system
+    holds as much of them in memory as it has room for."""
+    _spill_folders.append(folder)
+    try:
+        yield
+    finally:
+        _spill_folders.pop()
+        free_spare_buffers()
 
 
 def blank_like(vector: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ class Cohort:
 
     def add(self, node: Node, learner: Learner, recipe: Recipe) -> bool:
         """A warm-up would give each node its own rate, and a batch of one needs special care."""
-        fits = learner.hook.only_edits_batches and recipe.warmup is None
+        fits = learner.hook.only_edits_batches and recipe.warmup is None and not recipe.autocast
         if not fits or min(len(learner.data), recipe.batch_size) < 2:
             return False
         if recipe.batch_size not in self._widths:

@@ -39,6 +39,7 @@ class Training(Options):
     momentum: Share
     lr_decay: Positive
     warmup: Annotated[float, Field(ge=0, lt=1)] | None
+    autocast: bool = False
     participation: Annotated[float, Field(gt=0, le=1)] = 1.0
     same_init: bool = True
 

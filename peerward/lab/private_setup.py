@@ -26,6 +26,8 @@ class PrivateSetup:
     def __init__(self, experiment: Experiment, workload: Workload, models: WorkingModels) -> None:
         assert experiment.privacy is not None
         self._experiment, self._options, task = experiment, experiment.privacy, experiment.task
+        if experiment.training.autocast:
+            raise InputError("Private training runs in float32. Remove training.autocast.")
         if ":" in task.name or workload.task is None:
             raise InputError(
                 "'privacy' covers the built-in classifiers, as another task may take ranges and "

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from peerward.core.autocast import mixed_precision
 from peerward.core.errors import Unfinished
 from peerward.core.events import Scored
 from peerward.core.seeds import derive
@@ -175,7 +176,7 @@ class Trainer:
 
     def _score(self, whole: bool) -> None:
         node = self.node
-        with node.phase("evaluate"):
+        with node.phase("evaluate"), mixed_precision(node.spec.models.device, self.recipe.autocast):
             scored = Scored(**self.scorer.score(self._loaded_model(), whole))
         node.store.note(scored)
         if node.study:

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from peerward.core.buffers import spilling_to
 from peerward.core.errors import RunError, listed
 from peerward.core.files import locked
 from peerward.core.machine import keep_freed_memory
@@ -64,7 +65,8 @@ def _processor_seconds() -> float:
 def _run_nodes(prepared: Prepared, progress: Progress) -> dict[int, str]:
     """Returns the errors of the nodes that failed."""
     if prepared.setup.experiment.transport == "memory":
-        simulate(prepared.setup, prepared.assignments, prepared.out, progress.poll)
+        with spilling_to(prepared.out):
+            simulate(prepared.setup, prepared.assignments, prepared.out, progress.poll)
         return {}
     from peerward.launch.processes import run_processes
 

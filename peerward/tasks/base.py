@@ -119,6 +119,7 @@ class Recipe:
     momentum: float = 0.9
     lr_decay: float = 1.0
     warmup: float | None = None
+    autocast: bool = False
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from peerward.core.autocast import mixed_precision
 from peerward.core.errors import InputError
 from peerward.core.state import generator
 from peerward.tasks.base import BatchHook, Data, Objective, OwnOptimizer, Recipe, TrainingHook
@@ -106,7 +107,8 @@ def train(
     for _ in range(recipe.epochs):
         total, steps = torch.zeros((), device=device), 0
         for batch in data.batches(recipe.batch_size, rng):
-            with _statistics_for_one(model) if length_of(batch) == 1 else ExitStack():
+            statistics = _statistics_for_one(model) if length_of(batch) == 1 else ExitStack()
+            with statistics, mixed_precision(device, recipe.autocast):
                 loss = _loss(objective, model, to_device(batch, device), hook).mean()
             # A loss may be a constant on some batches, as a survival loss is without an event.
             if (whole := loss + hook.penalty(model)).requires_grad:

@@ -103,7 +103,8 @@ class EmbeddingFusion(_Fusion):
 
     def recipe(self, honest: Recipe) -> Recipe:
         own = self.options
-        return Recipe(honest.rounds, own.epochs, own.batch_size, "adamw", own.lr)
+        recipe = Recipe(honest.rounds, own.epochs, own.batch_size, "adamw", own.lr)
+        return replace(recipe, autocast=honest.autocast)
 
     def disguise(self, update: Tensor, honest: Tensor, norm: float) -> Tensor:
         for entry in self.context.models.schema.floats:
