@@ -22,17 +22,10 @@ _CLOSING_ROUNDS = 5
 
 
 def _settings(file: Path, axis: str, label: str, data: Path, seed: int) -> Tree:
-    cell, *_ = load_sweep(file, {}, {axis: label, "defence.name": "mean"})
+    cell, *_ = load_sweep(file, {}, {axis: label})
     tree = cell.experiment.resolved()
     tree["task"]["data"] = data / tree["task"]["name"]
     return tree
-
-
-def _paper_settings(data: Path, seed: int) -> Tree:
-    """The auditing paper's setting at full size, from a shared start. Its rounds are long, so nodes
-    fit their own data well."""
-    changes = {"task.data": data / "gtsrb", "training.same_init": True}
-    return merged(read_yaml(ROOT / "launch" / "gtsrb.yaml"), changes, ROOT)
 
 
 def _attacks(file: Path, axis: str) -> Iterator[tuple[str, str]]:
@@ -44,7 +37,9 @@ def _attacks(file: Path, axis: str) -> Iterator[tuple[str, str]]:
 
 
 def rows() -> Iterator[Row]:
-    yield Row("more/gtsrb/full-size/attacked", "more", _paper_settings)
+    # Its rounds are long, so nodes fit their own data well.
+    full_size = partial(_settings, ROOT / "launch/papers/auditing-differences.yaml", "rule", "ward")
+    yield Row("more/gtsrb/full-size/attacked", "more", full_size)
     for file, data, axis in _FILES:
         for label, attack in _attacks(SWEEPS / file, axis):
             group = "gtsrb" if (data, label) in _BY_DEFAULT else "more"

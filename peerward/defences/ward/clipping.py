@@ -16,7 +16,9 @@ from peerward.defences.ward.verdicts import Memory
 _EPSILON = 1e-5
 
 
-def clipping_factors(comparison: Comparison, clip: float, memory: Memory) -> dict[int, float]:
+def clipping_factors(
+    comparison: Comparison, gaps: dict[int, list[float]], clip: float, memory: Memory
+) -> dict[int, float]:
     """By neighbour, the share of its difference from the node that lies within `clip` yardsticks.
 
     A small or slow site's own update would be too short a yardstick. So it is the longest of three:
@@ -24,8 +26,7 @@ def clipping_factors(comparison: Comparison, clip: float, memory: Memory) -> dic
     this neighbour last lowered the node's loss.
     """
     if comparison.start is not None:
-        memory["own"] = _distances(comparison, comparison.start)
-    gaps = {node: _distances(comparison, state) for node, state in comparison.suspects.items()}
+        memory["own"] = distances(comparison, comparison.start)
     factors = {}
     for node, gap in gaps.items():
         if comparison.suspect_loss(node) < comparison.start_loss and np.isfinite(gap).all():
@@ -37,7 +38,7 @@ def clipping_factors(comparison: Comparison, clip: float, memory: Memory) -> dic
     return factors
 
 
-def _distances(comparison: Comparison, state: Tensor) -> list[float]:
+def distances(comparison: Comparison, state: Tensor) -> list[float]:
     """From the node's state: the whole distance, and the largest root mean square of a matrix's
     differences, since a long move in a small layer hardly shows in the whole."""
     schema, own = comparison.models.schema, comparison.reference

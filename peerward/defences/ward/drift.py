@@ -4,7 +4,6 @@ An attacker that never mixes gets so far away that its backdoor no longer stands
 fall. An honest neighbour goes on mixing, even if it is refused, and so stays near.
 """
 
-from peerward.auditing.comparison import Comparison
 from peerward.auditing.detector import MOST_SCORE, Score
 from peerward.auditing.run import Report
 from peerward.defences.ward.verdicts import UNUSUAL, Memory
@@ -14,16 +13,13 @@ _GROWTH, _ROUNDS = 2.0, 3
 _FINDING = Score(MOST_SCORE, "after an unusual score it has drifted too far away to be tested")
 
 
-def add_drift(comparison: Comparison, reports: dict[int, Report], memory: Memory) -> None:
+def add_drift(
+    reports: dict[int, Report], gaps: dict[int, list[float]], update: float, memory: Memory
+) -> None:
     """The unit of distance is the longer of the node's update and the nearest other neighbour's
-    distance. Without another neighbour, it may be the node that has drifted."""
-    if comparison.start is None or len(reports) < 2:
-        return
-    schema, own = comparison.models.schema, comparison.reference
-    update = schema.distance(own, comparison.start)
-    gaps = {node: schema.distance(own, state) for node, state in comparison.suspects.items()}
-    for node, gap in gaps.items():
-        unit = max(update, min(gaps[other] for other in gaps if other != node))
+    distance. `gaps` are the neighbours' `distances`."""
+    for node, (gap, _) in gaps.items():
+        unit = max(update, min(gaps[other][0] for other in gaps if other != node))
         recent = memory.setdefault("distances", {}).setdefault(str(node), [])
         if unit and not memory.get("evidence", {}).get(str(node)):
             recent[:] = [*recent, [gap, max(1.0, gap / unit), reports[node].overall]][-_ROUNDS:]

@@ -24,7 +24,7 @@ from peerward.core.blocks import weighted_sum
 from peerward.core.errors import listed
 from peerward.defences.base import Decision, Round, Rule, Verdict
 from peerward.defences.ward import newcomer
-from peerward.defences.ward.clipping import clip_statistics, clipping_factors
+from peerward.defences.ward.clipping import clip_statistics, clipping_factors, distances
 from peerward.defences.ward.drift import add_drift
 from peerward.defences.ward.idle import idle_neighbours
 from peerward.defences.ward.options import WardOptions
@@ -67,9 +67,11 @@ class Ward(Rule):
             states = {n: clip_statistics(schema, state, view) for n, state in states.items()}
         comparison = self._comparison(view, states)
         yardsticks = self.memory.setdefault("yardsticks", {})
-        factors = clipping_factors(comparison, self.options.clip, yardsticks)
+        gaps = {node: distances(comparison, state) for node, state in states.items()}
+        factors = clipping_factors(comparison, gaps, self.options.clip, yardsticks)
         reports = self._audit(comparison, [node for node in states if factors[node] < 1])
-        add_drift(comparison, reports, self.memory)
+        if view.trained and len(states) > 1:  # Beside one neighbour, the node may be what drifts.
+            add_drift(reports, gaps, yardsticks["own"][0], self.memory)
         for node, report in reports.items():
             verdict = self._verdict(view, node, report, notes)
             if verdict.scores["evidence"] > 1 and report.values.get(Harm.name, 0) <= 1:

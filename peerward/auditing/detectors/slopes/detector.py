@@ -60,14 +60,13 @@ class Slopes(Detector):
     def score(self, comparison: Comparison) -> dict[int, Score]:
         counts = comparison.data.labels.bincount(minlength=comparison.models.task.classes).cpu()
         statistics, scores = list(self._statistics(comparison)), dict[int, Score]()
-        # To learn a class turns its slope, and a node that lacks several has unlike neighbours.
-        missing = int((counts == 0).sum())
-        lacked, likeness = 1 + missing / 2, 1 - max(0, missing - 1) / len(counts)
+        # To learn a class turns its slope, so a turn tells less to a node that lacks classes.
+        share_held = float((counts > 0).float().mean())
         for key, cause, values, _ in statistics:
             others = [each for each in statistics if each.cause == cause and each.key != key]
-            values = _allowed_for(values, counts, others, lacked if cause == _TURN else 1)
+            values = _allowed_for(values, counts, others)
             value, target = _odd_one(values, comparison, _NOISES[cause])
-            value *= likeness if cause == _TURN else 1
+            value *= share_held if cause == _TURN else 1
             if key not in scores or not value <= scores[key].value:
                 scores[key] = Score(value, f"{cause} toward class {target}")
         return scores
@@ -90,13 +89,15 @@ class Slopes(Detector):
             along, across = reading.change(before, own, theirs)
             found = {_TURN: _unexplained_turns(along, across, theirs.logits, samples.labels)}
             if map_shape:
-                found[_PLACE] = _highest_places(across, map_shape)
+                found[_PLACE] = _turns_by_place(across, map_shape)
             # The steps of a slow or a converged site go mostly to its hardest class.
             turn, slope = (each.norm(dim=1).median() for each in (across, own.slopes))
             shortfall = (_LEAST_TURN * slope / turn).nan_to_num(1).clamp(min=1).cpu()
             for cause, values in found.items():
                 values = _lessened(values, shortfall)
-                recent = calibration.running_mean(self.state, f"{key} {cause}", values)
+                recent = calibration.running_mean(self.state, f"{key}: {cause}", values)
+                if cause == _PLACE:  # A sticker stays at one place, and noise does not.
+                    recent = _over_median(recent.amax(1))
                 yield _Statistic(key, cause, recent, theirs.logits.mean(0).cpu() > 0)
 
 
@@ -113,8 +114,8 @@ def _unexplained_turns(along: Tensor, across: Tensor, logits: Tensor, labels: Te
     return _lessened(turns.nan_to_num(0, 0, 0).relu(), 1 + is_sunk).cpu()
 
 
-def _highest_places(across: Tensor, shape: torch.Size) -> Tensor:
-    """By class, the turn at its most turned place, in units of the median class's.
+def _turns_by_place(across: Tensor, shape: torch.Size) -> Tensor:
+    """By class and place, the turn in units of that class's median place.
 
     Skewed data turns some classes more than others, and the subject of the pictures turns some
     places more than others. Both are divided out.
@@ -124,7 +125,7 @@ def _highest_places(across: Tensor, shape: torch.Size) -> Tensor:
     turns = _over_median(functional.adaptive_avg_pool2d(sizes, grid).flatten(1).cpu())
     # Training may never reach a blank place, where any turn would be many times the usual.
     usual = turns.median(0).values.clamp(min=_NOISES[_PLACE])
-    return _over_median(_over_median(turns / usual).amax(1))
+    return _over_median(turns / usual)
 
 
 def _over_median(values: Tensor) -> Tensor:
@@ -136,18 +137,17 @@ def _lessened(values: Tensor, divisors: Tensor) -> Tensor:
     return torch.minimum(values, 1 + (values - 1) / divisors)
 
 
-def _allowed_for(values: Tensor, counts: Tensor, others: list[_Statistic], lacked: float) -> Tensor:
+def _allowed_for(values: Tensor, counts: Tensor, others: list[_Statistic]) -> Tensor:
     """The values, lessened for the classes of which the node holds unusually few or many.
 
     Whoever knows a class that the node lacks looks like a backdoor toward it. So there a suspect
-    answers only for its excess over the lowest of the `others` that know the class too,
-    divided by `lacked`.
+    answers only for half its excess over the lowest of the `others` that know the class too.
     """
     witnesses = [each.values.where(each.knows, torch.inf) for each in others]
     usual = torch.stack([values, *witnesses]).amin(0)
     doublings = (counts / counts.float().mean()).log2().abs()
     lessened = _lessened(values, 1 + _UNEVEN * (doublings - 1).relu())
-    return lessened.where(counts > 0, torch.minimum(values, 1 + (values - usual) / lacked))
+    return lessened.where(counts > 0, torch.minimum(values, 1 + (values - usual) / 2))
 
 
 def _odd_one(values: Tensor, comparison: Comparison, noise: float) -> tuple[float, int]:
