@@ -13,7 +13,7 @@ from peerward.core.errors import InputError, brief, listed
 MAX_CLASSES = 100_000
 _NUMBER = re.compile(r"\d{1,9}(\.0+)?", re.ASCII)
 # Spreadsheets, R, pandas and databases write these where there is no value.
-NO_VALUE = frozenset({"", "n/a", "#n/a", "na", "<na>", "n.a", "nan", "null", "?"})
+NO_VALUE = frozenset({"", "n/a", "#n/a", "na", "<na>", "n.a", "nan", "null", "\\n", "?"})
 YES_AND_NO = (("yes", "no"), ("true", "false"), ("on", "off"))
 
 

@@ -114,6 +114,25 @@ def test_columns_set_apart_in_other_ways(tmp_path, line, has_header):
     )
 
 
+@pytest.mark.parametrize(
+    ("line", "rule", "end"),
+    [
+        ("{},{},{}", "---,---,----", "\n(40 rows affected)\n"),
+        ("{}|{}|{}", "", "(40 rows)\n"),
+        (" {} | {} | {}", "-----+-----+------", "(40 rows)\n"),
+        ("| {} | {} | {} |", "|:--|--:|---|", ""),
+    ],
+)
+def test_a_table_as_a_database_prints_it(tmp_path, line, rule, end):
+    rows = [(n * 37 % 101, n * 0.25 if n % 7 else "", f"k{n % 2}") for n in range(40)]
+    plain = ["age,crp,label", *(",".join(map(str, row)) for row in rows)]
+    printed = [line.format("age", "crp", "label"), rule]
+    printed += [line.format(age, crp or "\\N", label) for age, crp, label in rows]
+    (tmp_path / "plain.csv").write_text("\n".join(plain))
+    (tmp_path / "printed.txt").write_text("\n".join([*printed, end]))
+    assert same_rows(workload(tmp_path / "plain.csv"), workload(tmp_path / "printed.txt"))
+
+
 def test_a_table_as_r_writes_it_and_a_separator_that_is_set(tmp_path):
     rows = [f'"{n}" {n % 7}.5 "no {n % 2}"' for n in range(40)]
     (tmp_path / "t.txt").write_text("\n".join(['"dose" "label"', *rows]))

@@ -30,6 +30,8 @@ _SEPARATORS = "\t;|, "
 # Its point cannot be a separator of thousands.
 _FRACTION = re.compile(r"-?(0\.\d+|\d+\.(\d\d?|\d{4,}))")
 _NUMBER = re.compile(r"\s*[-+]?[.,]?\d+([.,]\d+| \d{3})*\.?([eE][-+]?\d+)?\s*")
+# A database's client draws a line under the header, and counts the rows at the end.
+_NO_DATA = re.compile(r"[-=+:\s]{3,}|\(\d+ rows?( affected)?\)")
 
 
 class Delimited:
@@ -52,6 +54,7 @@ class Delimited:
             self._check_quotes()
         first, *rest = [row for *_, row in islice(self._records(), grid.HEAD)] or [[]]
         self._head = rest
+        self._is_regular &= not any(_NO_DATA.fullmatch("".join(row).strip()) for row in rest)
         self._header, self._has_header = grid.header_of(first, names, options)
         # R writes no header above the rows' names.
         is_short = {grid.filled_width(row) for row in rest} == {len(first) + 1}
@@ -142,6 +145,8 @@ class Delimited:
         records = islice(self._before_notes(needed), self._has_header, None)
         while some := list(islice(records, _ROWS_AT_ONCE)):
             for line, _, row in some:
+                if _NO_DATA.fullmatch("".join(row).strip()):
+                    row.clear()
                 if (len(row) < needed and "".join(row).strip()) or "".join(row[width:]).strip():
                     raise InputError(
                         f"{self._path}, line {line} has {len(row)} cells and the first row has "
