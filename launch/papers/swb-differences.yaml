@@ -23,10 +23,12 @@ grid:
     none: {defence.beta: 0}
     label-flip: {attack: {name: label-flip}}
     sign-flip: {attack: {name: sign-flip}}
+    gaussian: {attack: {name: gaussian, variant: swb}}
     alie: {attack: {name: alie, variant: swb}}
     ipm: {attack: {name: ipm, variant: swb}}
 skip:
   - {change: more attackers drawn, rule: fltrust}
   - {change: more attackers drawn, attack: none}
+  - {change: more attackers drawn, rule: [mean, swb-dm], attack: gaussian}
   - {change: even shards, rule: [mean, median, swb, swb-dm]}
-  - {change: even shards, attack: [label-flip, sign-flip, alie]}
+  - {change: even shards, attack: [label-flip, gaussian, alie]}

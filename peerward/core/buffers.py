@@ -21,8 +21,8 @@ LARGE = 1 << 25
 _TOLERATED = 1 << 23
 # These are the buffers that nothing refers to any more. All have one length.
 _spare: dict[int, list[np.ndarray]] = {}
-# This many states' worth of memory is left for training: gradients, an optimiser and activations.
-_KEPT_FREE = 12
+# This many states' worth of memory is left for gradients, an optimiser, activations and attacks.
+_KEPT_FREE = 20
 _spill_folders: list[Path] = []
 T = TypeVar("T")
 

@@ -105,3 +105,12 @@ def test_a_turn_counts_less_if_it_is_small_or_the_node_lacks_many_classes(
     held = workload.train[workload.train.labels >= first_class]
     comparison = Comparison(models, held, own, {1: suspect}, generator(0), start)
     assert ("toward class 7" in audit(comparison, [Slopes()])[1].finding) == is_finding
+
+
+def test_a_neighbour_that_sends_noise_gets_no_honest_one_refused(run_ward):
+    summary = run_ward(
+        graph={"name": "complete", "nodes": 5},
+        attack={"name": "gaussian", "variant": "swb", "attackers": [4]},
+        training={"rounds": 3, "epochs": 2},
+    )
+    assert summary["honest_refused"] == 0

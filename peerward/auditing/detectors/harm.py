@@ -45,9 +45,9 @@ class Harm(Detector):
         self._far = far
 
     def score(self, comparison: Comparison) -> dict[int, Score]:
-        usual = max(comparison.start_loss, comparison.reference_loss)
         if not math.isfinite(comparison.start_loss + comparison.reference_loss):
             return {}
+        usual = max(comparison.start_loss, comparison.reference_loss)
         learnt = self._learnt(comparison)
         harmless = _HARMLESS * learnt * caution(comparison.false_positive_rate)
         recentred, rises = RecentredLosses(comparison), self.state.setdefault("rises", {})

@@ -10,14 +10,14 @@ from peerward.auditing.comparison import Comparison
 from peerward.core.blocks import distance
 from peerward.core.state import Schema
 from peerward.defences.base import Round
-from peerward.defences.ward.verdicts import Memory
+from peerward.defences.ward.verdicts import Gaps, Memory
 
 # This is BatchNorm's own floor under a variance.
 _EPSILON = 1e-5
 
 
 def clipping_factors(
-    comparison: Comparison, gaps: dict[int, list[float]], clip: float, memory: Memory
+    comparison: Comparison, gaps: Gaps, clip: float, memory: Memory
 ) -> dict[int, float]:
     """By neighbour, the share of its difference from the node that lies within `clip` yardsticks.
 

@@ -6,16 +6,14 @@ fall. An honest neighbour goes on mixing, even if it is refused, and so stays ne
 
 from peerward.auditing.detector import MOST_SCORE, Score
 from peerward.auditing.run import Report
-from peerward.defences.ward.verdicts import UNUSUAL, Memory
+from peerward.defences.ward.verdicts import UNUSUAL, Gaps, Memory
 
 # Drift is this growth in distance, in this many rounds that began with no evidence against it.
 _GROWTH, _ROUNDS = 2.0, 3
 _FINDING = Score(MOST_SCORE, "after an unusual score it has drifted too far away to be tested")
 
 
-def add_drift(
-    reports: dict[int, Report], gaps: dict[int, list[float]], update: float, memory: Memory
-) -> None:
+def add_drift(reports: dict[int, Report], gaps: Gaps, update: float, memory: Memory) -> None:
     """The unit of distance is the longer of the node's update and the nearest other neighbour's
     distance. `gaps` are the neighbours' `distances`."""
     for node, (gap, _) in gaps.items():

@@ -9,6 +9,7 @@ from peerward.defences.ward.options import WardOptions
 
 # From this score to 1, a state is reported as unusual, and is still mixed.
 UNUSUAL = 0.8
+Gaps = dict[int, list[float]]
 Memory = dict[str, Any]
 Notes = list[tuple[str, dict[str, Any]]]
 

@@ -60,13 +60,12 @@ class Slopes(Detector):
     def score(self, comparison: Comparison) -> dict[int, Score]:
         counts = comparison.data.labels.bincount(minlength=comparison.models.task.classes).cpu()
         statistics, scores = list(self._statistics(comparison)), dict[int, Score]()
-        # To learn a class turns its slope, so a turn tells less to a node that lacks classes.
-        share_held = float((counts > 0).float().mean())
         for key, cause, values, _ in statistics:
             others = [each for each in statistics if each.cause == cause and each.key != key]
-            values = _allowed_for(values, counts, others)
-            value, target = _odd_one(values, comparison, _NOISES[cause])
-            value *= share_held if cause == _TURN else 1
+            allowed = _allowed_for(values, counts, others)
+            value, target = _odd_one(allowed, comparison, _NOISES[cause])
+            # To learn a class turns its slope, so a turn tells less to a node that lacks classes.
+            value *= float((counts > 0).float().mean()) if cause == _TURN else 1
             if key not in scores or not value <= scores[key].value:
                 scores[key] = Score(value, f"{cause} toward class {target}")
         return scores

@@ -46,6 +46,7 @@ class Whitening:
         left, right = factors(own, rng)
         rotation, values, self._inputs = torch.linalg.svd(right, full_matrices=False)
         self._outputs, self._shares = (left @ rotation).T, values.square()
+        self.top = float(values[0])  # This is the top singular value of `own`.
 
     def __call__(self, update: Tensor) -> Tensor:
         update = self._rows(update, self._inputs, _INPUT_DAMPING)

@@ -71,15 +71,17 @@ def summarise(
                 theirs, apart, length = own, own, own_length
             else:
                 apart = theirs - own
-            total, difference = (_concentration(m, whiten, comparison.rng) for m in (theirs, apart))
+            # Beside a neighbour that sends noise, honest ones would look concentrated.
+            total = _concentration(theirs, whiten, comparison.rng, least=whiten.top)
+            difference = _concentration(apart, whiten, comparison.rng, least=0.0)
             rows[key].append(Summary(total, difference, math.log(length / own_length)))
     return {key: Summary(*np.mean(each, axis=0).tolist()) for key, each in rows.items() if each}
 
 
-def _concentration(matrix: Tensor, whiten: Whitening, rng: torch.Generator) -> float:
+def _concentration(matrix: Tensor, whiten: Whitening, rng: torch.Generator, least: float) -> float:
     """Of the matrix at length 1, a weighted mean of two logarithms: that of its top singular value,
-    and that of its longest column once it is whitened."""
+    or of `least` if that is more, and that of its longest column once it is whitened."""
     unit = matrix / matrix.norm()
-    top = torch.linalg.matrix_norm(factors(unit, rng)[1], 2)
+    top = torch.linalg.matrix_norm(factors(unit, rng)[1], 2).clamp(min=least)
     rare_input = whiten(unit).norm(dim=0).max()
     return float(rare_input.log().lerp(top.log(), _DIRECTION))
