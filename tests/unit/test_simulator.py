@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import models, tiny
 from torch import nn
-from user_models import Custom, mlp, of
+from user_models import Custom, X, mlp, of
 
 import peerward
 from peerward.core.errors import InputError
@@ -62,3 +62,16 @@ def test_states_go_to_disk_when_memory_is_short_and_end_with_the_same_bits(
     assert tmp_path / "short" in mapped and tmp_path / "roomy" not in mapped
     assert models(tmp_path / "short") == models(tmp_path / "roomy")
     assert len(list((tmp_path / "short").iterdir())) == len(list((tmp_path / "roomy").iterdir()))
+
+
+def test_a_regression_is_scored_under_autocast_with_the_users_metric(tmp_path, own_task):
+    data, metrics = (X, X[:, :1] + X[:, 1:2]), {"top": lambda outputs, _: outputs.numpy().max()}
+
+    def loss(model, batch):
+        return nn.functional.mse_loss(model(batch[0]), batch[1])
+
+    keys = {"loss": loss, "kind": "regression", "metrics": metrics}
+    task = own_task(lambda: peerward.Task(lambda: mlp(1), data, data, **keys))
+    settings = tiny(task=task, training={"rounds": 4, "epochs": 2, "lr": 0.02, "autocast": True})
+    found = peerward.run(settings, tmp_path, quiet=True)["metrics"]
+    assert found["top"] > 1 > found["rmse"]

@@ -133,6 +133,13 @@ def test_a_table_as_a_database_prints_it(tmp_path, line, rule, end):
     assert same_rows(workload(tmp_path / "plain.csv"), workload(tmp_path / "printed.txt"))
 
 
+def test_rows_of_plus_and_minus_are_no_ruled_lines(tmp_path):
+    rows = [",".join("+-"[n >> bit & 1] for bit in range(4)) for n in range(40)]
+    (tmp_path / "t.csv").write_text("\n".join(["a,b,c,label", *rows, "(40 rows)"]))
+    loaded = workload(tmp_path / "t.csv")
+    assert len(loaded.train) + len(loaded.test) == 40
+
+
 def test_a_table_as_r_writes_it_and_a_separator_that_is_set(tmp_path):
     rows = [f'"{n}" {n % 7}.5 "no {n % 2}"' for n in range(40)]
     (tmp_path / "t.txt").write_text("\n".join(['"dose" "label"', *rows]))

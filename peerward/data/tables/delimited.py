@@ -31,7 +31,7 @@ _SEPARATORS = "\t;|, "
 _FRACTION = re.compile(r"-?(0\.\d+|\d+\.(\d\d?|\d{4,}))")
 _NUMBER = re.compile(r"\s*[-+]?[.,]?\d+([.,]\d+| \d{3})*\.?([eE][-+]?\d+)?\s*")
 # A database's client draws a line under the header, and counts the rows at the end.
-_NO_DATA = re.compile(r"[-=+:\s]{3,}|\(\d+ rows?( affected)?\)")
+_NO_DATA = re.compile(r"(?=.*--)[-+:]+|\(\d+ rows?( affected)?\)")
 
 
 class Delimited:
@@ -54,7 +54,7 @@ class Delimited:
             self._check_quotes()
         first, *rest = [row for *_, row in islice(self._records(), grid.HEAD)] or [[]]
         self._head = rest
-        self._is_regular &= not any(_NO_DATA.fullmatch("".join(row).strip()) for row in rest)
+        self._is_regular &= not any(map(_is_no_data, rest))
         self._header, self._has_header = grid.header_of(first, names, options)
         # R writes no header above the rows' names.
         is_short = {grid.filled_width(row) for row in rest} == {len(first) + 1}
@@ -145,7 +145,7 @@ class Delimited:
         records = islice(self._before_notes(needed), self._has_header, None)
         while some := list(islice(records, _ROWS_AT_ONCE)):
             for line, _, row in some:
-                if _NO_DATA.fullmatch("".join(row).strip()):
+                if _is_no_data(row):
                     row.clear()
                 if (len(row) < needed and "".join(row).strip()) or "".join(row[width:]).strip():
                     raise InputError(
@@ -205,6 +205,11 @@ def _split(lines: Iterable[str], separator: str, quoted: bool = True, strict: bo
     return csv.reader(
         lines, delimiter=separator, skipinitialspace=True, quoting=quoting, strict=strict
     )
+
+
+def _is_no_data(row: Sequence[str]) -> bool:
+    """Cell by cell, as a row of test results may hold nothing but + and -."""
+    return any(row) and all(map(_NO_DATA.fullmatch, filter(None, map(str.strip, row))))
 
 
 def _usual_width(rows: grid.Rows) -> tuple[int, int]:
