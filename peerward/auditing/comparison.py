@@ -22,6 +22,8 @@ SAMPLES = 64
 _AN_ANSWER = 8
 # From this many classes on, one can be compared with the others.
 MANY_CLASSES = 8
+# The thresholds were set for nodes with at least this many samples.
+_ENOUGH = 300
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,10 +53,10 @@ class Comparison:
         return self.models.audit_objective.language
 
     @property
-    def size(self) -> int:
-        """The number of samples in the data."""
+    def scarcity(self) -> float:
+        """The factor by which sampling noise is greater here than in data that is large enough."""
         rows = len(self.data) if isinstance(self.data, Samples) else sum(map(length_of, self.data))
-        return rows * (_AN_ANSWER if self.language else 1)
+        return math.sqrt(max(1.0, _ENOUGH / (rows * (_AN_ANSWER if self.language else 1))))
 
     def reference_model(self) -> nn.Module:
         return self.models.view(self.reference)

@@ -73,6 +73,17 @@ def test_a_phrase_that_is_learnt_in_few_steps_is_kept_out(task, tmp_path):
     assert success < 15 and refused < 5
 
 
+@pytest.mark.parametrize("task", [32], indirect=True)
+def test_honest_sites_with_few_texts_on_a_sparse_graph_are_mixed(task, tmp_path):
+    settings = tiny(
+        task=task | {"train_size": 300},
+        graph={"name": "scale-free", "nodes": 10},
+        defence="ward",
+        training={"rounds": 10, "batch_size": 16, "lr": 0.001},
+    )
+    assert peerward.run(settings, tmp_path, quiet=True)["honest_refused"] < 1
+
+
 def untrained(task):
     """Working models, the task's data, its first state, and a source of small random updates."""
     workload, rng = load_workload(load(tiny(task=task))), generator(0)

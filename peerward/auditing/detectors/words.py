@@ -27,7 +27,7 @@ _COMMON = 0.02
 _RANK = 16
 # Statistics drift with training, so only the latest count as honest.
 _HONEST_KEPT = 16
-# The noise in the logarithm of that ratio.
+# The noise in the logarithm of that ratio, at a node that has enough texts.
 _NOISE = 0.08
 _WORDS_SHOWN = 3
 
@@ -51,9 +51,9 @@ class Words(Detector):
         leads = self._leads(comparison)
         honest = [*self.state.get("honest", []), *(_statistic(-lead) for lead in leads.values())]
         honest = self.state["honest"] = honest[-_HONEST_KEPT:]
-        scores, rate = {}, comparison.false_positive_rate
+        scores, rate, noise = {}, comparison.false_positive_rate, _NOISE * comparison.scarcity
         for key, lead in leads.items() if len(honest) > 1 else ():
-            value = calibration.score_against(_statistic(lead), honest, rate, _NOISE)
+            value = calibration.score_against(_statistic(lead), honest, rate, noise)
             words = task.decode(lead.topk(_WORDS_SHOWN).indices.tolist())
             reason = f"it has been trained on a few words far more than on any others: {words!r}"
             scores[key] = Score(value, reason)

@@ -29,8 +29,6 @@ _LONGER = 0.35
 # Chance gives this threshold. Lasting differences between honest sites build up in the sums, and in
 # time add the second number over the root of the number of matrices.
 _CHANCE, _LASTING = 0.08, 0.13
-# Both grow as the root of how many times fewer samples than this the node has.
-_SAMPLES = 300
 # The threshold rises by this much of each sign that sites differ.
 _UNLIKE = 0.15
 _REASON = "its updates keep pushing in one direction that this node's data does not explain"
@@ -59,7 +57,7 @@ class Weights(Detector):
             self.state["first_lengths"].setdefault(str(key), suspect.length)
             rounds[str(key)] = rounds.get(str(key), 0) + 1
         lasting = _LASTING * built_up / math.sqrt(len(chosen))
-        least = (_CHANCE + lasting) * math.sqrt(max(1.0, _SAMPLES / comparison.size))
+        least = (_CHANCE + lasting) * comparison.scarcity
         scores = {}
         for key, suspect in suspects.items():
             values = []
