@@ -1,8 +1,9 @@
-"""Three of the auditing paper's baselines, on the updates that its authors' code gives them.
+"""The auditing paper's rules, with what its authors' code lets them see.
 
-There an update is the sender's state less the sender's own start. No real node sees that start, so
-these rules exist only here. The setting is the scale-free one of launch/papers/auditing-gtsrb.yaml,
-with as many images as that code trains on. `mean` shows what that change does alone.
+There an update is the sender's state less the sender's own start, and an ordinary node of `mab`
+hears the whole network. No real node sees either, so these rules exist only here. The setting is
+that of launch/papers/auditing-gtsrb.yaml, with as many images as that code trains on. `mean` shows
+what that change does alone.
 """
 
 import argparse
@@ -21,15 +22,19 @@ from peerward.core.blocks import weighted_sum
 from peerward.defences.base import Decision, Round
 from peerward.defences.classic.angular import CosL2, Flame
 from peerward.defences.classic.krum import MultiKrum
+from peerward.defences.mab.rule import Mab
 from peerward.lab.attacks.base import AttackRound
 from peerward.lab.attacks.fusion import PatchFusion
 from peerward.lab.experiment import load
 from peerward.lab.setup import Setup, load_workload
 from peerward.lab.simulator import run_round
+from peerward.peer.node import Node
 
 # torchvision's GTSRB has only the first competition's training set.
 IMAGES = 26_640
+NODES: list[Node] = []
 STARTS: dict[int, Tensor] = {}
+SENT: dict[int, Tensor] = {}
 
 
 def _with_senders_updates(view: Round) -> Round:
@@ -58,6 +63,22 @@ class AuthorsMultiKrum(MultiKrum):
         return replace(chosen, vector=vector)
 
 
+def _sent_by(node: Node) -> Tensor:
+    assert node.memory.sent and node.memory.sent.state
+    return node.memory.sent.state.vector
+
+
+class AuthorsMab(Mab):
+    def mix(self, view: Round) -> Decision:
+        if not SENT:  # A node that has mixed may write over the state that it sent.
+            SENT.update({node.id: _sent_by(node).clone() for node in NODES})
+        if self.context.node in self.context.defenders:
+            return super().mix(view)
+        others = {node: state for node, state in SENT.items() if node != self.context.node}
+        mixed = super().mix(replace(view, inbox=others))
+        return replace(mixed, verdicts={node: mixed.verdicts[node] for node in view.inbox})
+
+
 class InformedFusion(PatchFusion):
     """It imitates its neighbours' training alone, without what they have mixed in."""
 
@@ -71,20 +92,24 @@ RULES = {
     "cos-l2": {"name": "__main__:AuthorsCosL2", "beta": 0.3},
     "flame": {"name": "__main__:AuthorsFlame"},
     "multi-krum": {"name": "__main__:AuthorsMultiKrum", "beta": 0.3, "on_unmet": "fallback"},
+    "mab-random": {"name": "__main__:AuthorsMab", "defenders": 0.2, "placement": "random"},
 }
 
 
-def run(rule: str, data: Path, informed_boost: float | None) -> dict[str, float]:
+def run(rule: str, graph: str, data: Path, informed_boost: float | None) -> dict[str, float]:
     changes = {"task.data": data, "transport": "memory", "checkpoints": False, "device": "cpu"}
     changes |= {"defence": RULES[rule], "evaluate.every": 15, "task.train_size": IMAGES}
+    changes["graph.name"] = graph
     if informed_boost:
         changes["attack"] = {"name": "__main__:InformedFusion", "boost": informed_boost}
     experiment = load(ROOT / "launch" / "gtsrb.yaml", changes)
     setup = Setup(experiment, load_workload(experiment))
     with tempfile.TemporaryDirectory() as scratch:
         trainers = start_nodes(setup, Path(scratch))
+        NODES[:] = [each.node for each in trainers]
         for number in range(1, experiment.training.rounds + 1):
-            STARTS.update({each.node.id: each.node.state.vector.clone() for each in trainers})
+            STARTS.update({node.id: node.state.vector.clone() for node in NODES})
+            SENT.clear()
             run_round(trainers, number)
     result = measures.scored(setup, [each.node.state for each in trainers if not each.attacker])
     return {"accuracy": fmean(result.utility), "attack_success": fmean(result.attack_success)}
@@ -93,9 +118,10 @@ def run(rule: str, data: Path, informed_boost: float | None) -> dict[str, float]
 if __name__ == "__main__":
     choice = argparse.ArgumentParser(add_help=False)
     choice.add_argument("rule", choices=RULES)
+    choice.add_argument("--graph", default="scale-free")
     choice.add_argument("--informed", type=float, metavar="BOOST", help="The attackers see starts.")
     given = arguments(__doc__, "GTSRB", choice)
     torch.set_num_threads(1)
-    scores = run(given.rule, given.data.resolve(), given.informed)
-    write_json(given.out / f"authors_{given.rule}_{given.informed}.json", **scores)
-    print(given.rule, scores)
+    scores = run(given.rule, given.graph, given.data.resolve(), given.informed)
+    write_json(given.out / f"authors_{given.rule}_{given.graph}_{given.informed}.json", **scores)
+    print(given.rule, given.graph, scores)

@@ -14,5 +14,6 @@ grid:
     mab, random places: {defence: {name: mab, placement: random}}
 skip:
   - seed: [1, 2]
-    rule: [multi-krum, trimmed-mean, cos-l2, flame, "mab, random places"]
+    rule: [multi-krum, cos-l2, flame, "mab, random places"]
+  - {seed: [1, 2], rule: trimmed-mean, graph.name: scale-free}
 seeds: [0, 1, 2]
