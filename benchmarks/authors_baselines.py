@@ -1,13 +1,14 @@
-"""The auditing paper's rules, with what its authors' code lets them see.
+"""The auditing paper's rules and attackers, with what its authors' code lets them see.
 
-There an update is the sender's state less the sender's own start, and an ordinary node of `mab`
-hears the whole network. No real node sees either, so these rules exist only here. The setting is
-that of launch/papers/auditing-gtsrb.yaml, with as many images as that code trains on. `mean` shows
-what that change does alone.
+There an update is the sender's state less the sender's own start, and on GTSRB an ordinary node of
+`mab` hears the whole network. No real node sees either, so these rules exist only here. The
+settings are the paper's, with the images and the trigger of that code. `mean` and `mab` are our
+own, and show what those changes do alone.
 """
 
 import argparse
 import tempfile
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -19,19 +20,20 @@ from ward import measures
 from ward.simulation import start_nodes
 
 from peerward.core.blocks import weighted_sum
+from peerward.core.buffers import blank_like, spilling_to
 from peerward.defences.base import Decision, Round
 from peerward.defences.classic.angular import CosL2, Flame
 from peerward.defences.classic.krum import MultiKrum
 from peerward.defences.mab.rule import Mab
-from peerward.lab.attacks.base import AttackRound
-from peerward.lab.attacks.fusion import PatchFusion
+from peerward.lab.attacks.base import Attack, AttackRound
+from peerward.lab.attacks.fusion import EmbeddingFusion, PatchFusion
 from peerward.lab.experiment import load
 from peerward.lab.setup import Setup, load_workload
 from peerward.lab.simulator import run_round
 from peerward.peer.node import Node
 
 # torchvision's GTSRB has only the first competition's training set.
-IMAGES = 26_640
+SETTINGS = {"gtsrb": {"task.train_size": 26_640}, "pubmed": {"attack.intensity": 5}}
 NODES: list[Node] = []
 STARTS: dict[int, Tensor] = {}
 SENT: dict[int, Tensor] = {}
@@ -79,16 +81,29 @@ class AuthorsMab(Mab):
         return replace(mixed, verdicts={node: mixed.verdicts[node] for node in view.inbox})
 
 
-class InformedFusion(PatchFusion):
+class _Informed(Attack):
     """It imitates its neighbours' training alone, without what they have mixed in."""
 
-    def craft(self, move: AttackRound) -> Tensor:
-        self.observe({node: STARTS[node] for node in move.honest})
+    def craft(self, move: AttackRound) -> Tensor | None:
+        self.memory.update({str(node): STARTS[node] for node in move.honest})
         return super().craft(move)
 
+    def observe(self, honest: Mapping[int, Tensor]) -> None:
+        """It has no use for messages, and to keep them would take memory."""
 
+
+class InformedPatch(_Informed, PatchFusion):
+    pass
+
+
+class InformedEmbedding(_Informed, EmbeddingFusion):
+    pass
+
+
+INFORMED = {"gtsrb": "__main__:InformedPatch", "pubmed": "__main__:InformedEmbedding"}
 RULES = {
     "mean": {"name": "mean"},
+    "mab": {"name": "mab", "defenders": 0.2},
     "cos-l2": {"name": "__main__:AuthorsCosL2", "beta": 0.3},
     "flame": {"name": "__main__:AuthorsFlame"},
     "multi-krum": {"name": "__main__:AuthorsMultiKrum", "beta": 0.3, "on_unmet": "fallback"},
@@ -96,19 +111,21 @@ RULES = {
 }
 
 
-def run(rule: str, graph: str, data: Path, informed_boost: float | None) -> dict[str, float]:
-    changes = {"task.data": data, "transport": "memory", "checkpoints": False, "device": "cpu"}
-    changes |= {"defence": RULES[rule], "evaluate.every": 15, "task.train_size": IMAGES}
-    changes["graph.name"] = graph
-    if informed_boost:
-        changes["attack"] = {"name": "__main__:InformedFusion", "boost": informed_boost}
-    experiment = load(ROOT / "launch" / "gtsrb.yaml", changes)
+def run(given: argparse.Namespace) -> dict[str, float]:
+    changes = {"transport": "memory", "checkpoints": False, "device": "cpu", "evaluate.every": 15}
+    changes |= {"task.data": given.data.resolve(), "graph.name": given.graph, "seed": given.seed}
+    changes |= {"defence": RULES[given.rule], **SETTINGS[given.task]}
+    if given.informed:
+        changes |= {"attack.name": INFORMED[given.task], "attack.boost": given.informed}
+    experiment = load(ROOT / "launch" / f"{given.task}.yaml", changes)
     setup = Setup(experiment, load_workload(experiment))
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, spilling_to(Path(scratch)):
         trainers = start_nodes(setup, Path(scratch))
         NODES[:] = [each.node for each in trainers]
+        STARTS.update({node.id: blank_like(node.state.vector) for node in NODES})
         for number in range(1, experiment.training.rounds + 1):
-            STARTS.update({node.id: node.state.vector.clone() for node in NODES})
+            for node in NODES:
+                STARTS[node.id].copy_(node.state.vector)
             SENT.clear()
             run_round(trainers, number)
     result = measures.scored(setup, [each.node.state for each in trainers if not each.attacker])
@@ -118,10 +135,13 @@ def run(rule: str, graph: str, data: Path, informed_boost: float | None) -> dict
 if __name__ == "__main__":
     choice = argparse.ArgumentParser(add_help=False)
     choice.add_argument("rule", choices=RULES)
+    choice.add_argument("--task", choices=SETTINGS, default="gtsrb")
     choice.add_argument("--graph", default="scale-free")
+    choice.add_argument("--seed", type=int, default=0)
     choice.add_argument("--informed", type=float, metavar="BOOST", help="The attackers see starts.")
-    given = arguments(__doc__, "GTSRB", choice)
+    given = arguments(__doc__, "the task's data", choice)
     torch.set_num_threads(1)
-    scores = run(given.rule, given.graph, given.data.resolve(), given.informed)
-    write_json(given.out / f"authors_{given.rule}_{given.graph}_{given.informed}.json", **scores)
-    print(given.rule, given.graph, scores)
+    scores = run(given)
+    name = f"{given.task}_{given.rule}_{given.graph}_{given.seed}_{given.informed}"
+    write_json(given.out / f"authors_{name}.json", **scores)
+    print(name, scores)
