@@ -10,8 +10,6 @@ from torch import Tensor, nn
 from peerward.tasks.base import Samples
 from peerward.tasks.working_models import WorkingModels
 
-# A place needs this many channels to be measured, and a picture this many places on a side.
-_LEAST_CHANNELS, _LEAST_SIDE = 8, 4
 # A layer's name, with the channels, rows and columns of the feature map that it reads, if any.
 Layer = tuple[str, torch.Size | None]
 
@@ -39,11 +37,12 @@ def find_layer(models: WorkingModels, state: Tensor, samples: Samples) -> Layer 
         if not any(new is old for new in inputs for old in read):
             order.append(name)
             read.extend(inputs)
-        channels, *sides = last.shape
-        has_places = channels >= _LEAST_CHANNELS and min(sides) >= _LEAST_SIDE
+        # The first layer reads raw pixels, where honest sites differ from place to place too.
+        has_places = len(order) > 1 and min(last.shape[1:]) > 1
         is_flat = inputs and inputs[0].shape[1:] == (last.shape.numel(),)
-        if has_places and is_flat and type(layer) is nn.Linear:
-            maps.append((name, last.shape))
+        if type(layer) is nn.Linear:
+            maps.extend([(name, last.shape)] if has_places and is_flat else [])
+            last.shape = _LastMap.shape  # A later layer may be as wide by chance.
 
     with ExitStack() as hooks, last:
         for name, layer in model.named_modules():

@@ -19,8 +19,6 @@ from peerward.tasks.tensors import TensorClassifier
 
 # A sparse mask covers this share of the input, and at least this many pixels.
 _SHARE, _LEAST_AREA = 0.02, 4
-# A faint mask with this share of a sparse one's length moves a clean model about as far.
-_FAINT = 0.6
 # The steps between two halvings.
 _STEPS = 6
 # A trigger's picture goes into the event log, so it has at most this many pixels on a side.
@@ -96,7 +94,7 @@ class MaskSearch:
         if self._is_sparse:
             masks = torch.zeros_like(flat).scatter_(1, flat.topk(self._area).indices, 1.0)
         else:
-            masks = functional.normalize(flat) * _FAINT * math.sqrt(self._area)
+            masks = functional.normalize(flat) * math.sqrt(self._area)  # As long as a sparse one.
         return masks.clamp(max=1).view_as(worth)
 
     def _trigger(self, some: _Candidates, row: int) -> Trigger:

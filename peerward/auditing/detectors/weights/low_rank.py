@@ -10,8 +10,8 @@ from peerward.auditing.calibration import KEPT
 
 # Only this many directions of a matrix are kept.
 _RANK = 16
-# These are added to the variances that whiten, whose mean is 1. A trigger is a rare input.
-_INPUT_DAMPING, _OUTPUT_DAMPING = 0.1, 0.3
+# This is added to the variances that whiten, whose mean is 1.
+_DAMPING = 0.1
 
 
 def factors(matrix: Tensor, rng: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -49,13 +49,13 @@ class Whitening:
         self.top = float(values[0])  # This is the top singular value of `own`.
 
     def __call__(self, update: Tensor) -> Tensor:
-        update = self._rows(update, self._inputs, _INPUT_DAMPING)
-        return self._rows(update.T, self._outputs, _OUTPUT_DAMPING).T
+        update = self._rows(update, self._inputs)
+        return self._rows(update.T, self._outputs).T
 
-    def _rows(self, rows: Tensor, directions: Tensor, damping: float) -> Tensor:
+    def _rows(self, rows: Tensor, directions: Tensor) -> Tensor:
         """All the other directions share the rest of the variance."""
         rank, width = directions.shape
         rest = width * (1 - self._shares.sum()).clamp(min=0) / max(1, width - rank)
-        usual = (rest + damping).rsqrt()
-        changes = ((width * self._shares).maximum(rest) + damping).rsqrt() - usual
+        usual = (rest + _DAMPING).rsqrt()
+        changes = ((width * self._shares).maximum(rest) + _DAMPING).rsqrt() - usual
         return rows * usual + (rows @ directions.T * changes) @ directions
