@@ -7,10 +7,9 @@ auditing-gtsrb:
   flame: {scale-free: [73.7, 9.9], random-regular: [72.8, 13.7]}
   mab, random places: {scale-free: [84.2, 12.7], random-regular: [85.8, 11.1]}
   mab: {scale-free: [85.0, 4.1], random-regular: [85.7, 5.0]}
-auditing-pubmed: &pubmed
+auditing-pubmed:
   mean: {Result: [71.1, 59.4]}
   mab: {Result: [70.7, 9.9]}
-auditing-trigger: *pubmed
 swb-cifar10: &swb
   mean: {none: [65.8], label-flip: [36.3], sign-flip: [25.1], gaussian: [60.7], alie: [34.6], ipm: [37.8]}
   median: {none: [61.8], label-flip: [36.7], sign-flip: [33.2], gaussian: [54.5], alie: [30.4], ipm: [9.7]}
