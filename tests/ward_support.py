@@ -29,8 +29,8 @@ def ward_with(monkeypatch, change):
     """The name of a `ward` whose list of detectors has gone through `change`."""
 
     class Changed(Ward):
-        def detectors(self, *arguments):
-            return change(super().detectors(*arguments))
+        def detectors(self):
+            return change(super().detectors())
 
     monkeypatch.setattr(plugins, "Changed", Changed, raising=False)
     return "plugins:Changed"

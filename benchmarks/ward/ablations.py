@@ -7,8 +7,8 @@ from peerward.defences.ward.rule import Ward
 class _Without(Ward):
     left_out: str
 
-    def detectors(self, far: list[int]) -> list[Detector]:
-        return [each for each in super().detectors(far) if each.name != self.left_out]
+    def detectors(self) -> list[Detector]:
+        return [each for each in super().detectors() if each.name != self.left_out]
 
 
 class WithoutHarm(_Without):

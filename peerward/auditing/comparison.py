@@ -34,6 +34,8 @@ class Comparison:
     from which the reference has just been trained on that data, or None if it is a finished
     model. `first_loss` is the loss before its `rounds` of training, where that is known. Losses are
     measured on the batches that `seed` draws, so audits with one seed can compare theirs.
+    `far` are the suspects that lie further from the reference than training explains. None is
+    measured against a `distrusted` one, and `audit` adds to those each that has a finding.
     """
 
     models: WorkingModels
@@ -46,6 +48,8 @@ class Comparison:
     rounds: int = 1
     false_positive_rate: float = USUAL_RATE
     seed: int = 0
+    far: set[int] = field(default_factory=set)
+    distrusted: set[int] = field(default_factory=set)
     _losses: dict[int, float] = field(default_factory=dict, init=False)
 
     @property
@@ -57,6 +61,12 @@ class Comparison:
         """The factor by which sampling noise is greater here than in data that is large enough."""
         rows = len(self.data) if isinstance(self.data, Samples) else sum(map(length_of, self.data))
         return math.sqrt(max(1.0, _ENOUGH / (rows * (_AN_ANSWER if self.language else 1))))
+
+    @cached_property
+    def coverage(self) -> float:
+        """The share of a classifier's classes that the data has, and 1 for any other model."""
+        classifier = self.models.classifier
+        return len(self.data.labels.unique()) / classifier.classes if classifier else 1.0
 
     def reference_model(self) -> nn.Module:
         return self.models.view(self.reference)

@@ -44,6 +44,8 @@ def audit(comparison: Comparison, detectors: Sequence[Detector]) -> dict[int, Re
         if scores and not detector.why_not(comparison):
             for key, score in detector.score(comparison).items():
                 scores[key][detector.name] = replace(score, value=_bounded(score.value))
+                if scores[key][detector.name].value > 1:
+                    comparison.distrusted.add(key)
     return {key: Report(found) for key, found in scores.items()}
 
 

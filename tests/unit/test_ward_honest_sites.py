@@ -1,10 +1,12 @@
 """Under `ward`, honest sites that differ are mixed as they are under `mean`."""
 
 from itertools import cycle
+from statistics import fmean
 
 import pytest
 import torch
 from support import log, models
+from torch import nn
 from ward_support import complete, digit_rows, small_network, verdicts, weights
 
 import peerward
@@ -114,3 +116,42 @@ def test_a_neighbour_that_sends_noise_gets_no_honest_one_refused(run_ward):
         training={"rounds": 3, "epochs": 2},
     )
     assert summary["honest_refused"] == 0
+
+
+def test_a_neighbour_that_trains_backwards_gets_no_honest_one_refused(run_ward, own_task):
+    data = digit_rows()
+    summary = run_ward(
+        task=own_task(lambda: peerward.classifier(wide_network, data, data)),
+        attack={"name": "sign-flip", "attackers": [3]},
+        training={"rounds": 8},
+    )
+    assert (summary["honest_refused"], summary["hostile_refused"]) == (0, 100)
+
+
+def wide_network():
+    return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+
+
+def test_sites_that_pull_a_class_opposite_ways_mostly_take_each_other(run_ward, own_task):
+    """How many are refused depends on the split, so the bound is on the mean of several."""
+    data = digit_rows()
+    keys = {"partition": {"name": "dirichlet", "alpha": 0.5}, "training": {"rounds": 12}}
+    keys["task"] = own_task(lambda: peerward.classifier(wide_network, data, data))
+    assert fmean(run_ward(str(n), seed=n, **keys)["honest_refused"] for n in range(8)) < 5
+
+
+@pytest.mark.parametrize("alpha", [0.1, 100])
+def test_sites_whose_models_fit_noise_take_each_other(run_ward, own_task, alpha):
+    """Most inputs say nothing of the label, so each site's model is sure and wrong elsewhere."""
+    labels, rng = torch.arange(1600) % 10, generator(0)
+    rows = torch.randn(1600, 40, generator=rng) + nn.functional.one_hot(labels, 40)
+    data = (
+        rows @ torch.randn(40, 400, generator=rng) / 6 + torch.randn(1600, 400, generator=rng),
+        labels,
+    )
+    summary = run_ward(
+        task=own_task(lambda: peerward.classifier(lambda: nn.Linear(400, 10), data, data)),
+        partition={"name": "dirichlet", "alpha": alpha},
+        training={"rounds": 6, "lr": 0.02},
+    )
+    assert summary["honest_refused"] < 5

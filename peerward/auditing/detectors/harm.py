@@ -7,7 +7,6 @@ confidence. So the loss must stay higher once those are taken out, and there mus
 
 import math
 import statistics
-from collections.abc import Collection
 from itertools import islice
 
 from scipy.special import stdtrit
@@ -22,8 +21,7 @@ from peerward.core.state import generator
 # A rise of under this share of what has been learnt is no harm. Once training has converged,
 # honest updates cancel out, and each raises the others' loss a little.
 _HARMLESS = 0.05
-# A model is of use if it keeps this share of what has been learnt, and an average if it keeps this
-# share of the round's gain.
+# An average is of use if it keeps this share of the round's gain.
 _KEPT = 0.25
 # Honest updates agree or are near orthogonal, though one on skewed data can stray a little below.
 _OPPOSED = -0.3
@@ -36,13 +34,7 @@ _SUDDEN = 2.0
 
 
 class Harm(Detector):
-    """`far` are the suspects that lie further from the reference than training explains."""
-
     name = "harm"
-
-    def __init__(self, far: Collection[int] = ()) -> None:
-        super().__init__()
-        self._far = far
 
     def score(self, comparison: Comparison) -> dict[int, Score]:
         if not math.isfinite(comparison.start_loss + comparison.reference_loss):
@@ -64,7 +56,7 @@ class Harm(Detector):
                 cause = cause or _lost_skill(comparison, state, recentred, harmless)
             if cause and (loss > usual + _SUDDEN * learnt or _is_significant(comparison, state)):
                 reason = reason or cause
-            if not reason and key not in self._far:
+            if not reason and key not in comparison.far:
                 rises[str(key)] = max(earlier, loss - usual)
             scores[key] = Score(MOST_SCORE if reason else 0.0, reason)
         return scores
@@ -80,7 +72,7 @@ class Harm(Detector):
     def _bad_move(
         self, comparison: Comparison, key: int, recentred: RecentredLosses, harmless: float
     ) -> str:
-        state, is_far = comparison.suspects[key], key in self._far
+        state, is_far = comparison.suspects[key], key in comparison.far
         # A round that has gained next to nothing has nothing to undo.
         has_gained = comparison.start_loss - comparison.reference_loss > harmless
         if not (is_far or (has_gained and _is_opposed(comparison, state))):
@@ -138,9 +130,10 @@ def _lost_skill(
     comparison: Comparison, state: Tensor, recentred: RecentredLosses, harmless: float
 ) -> str:
     """Whether it has lost half of the skill. A site with other classes has too, so the average with
-    it must also know less than the node did before this round, whose data no neighbour has seen."""
+    it must also know less than the node did before this round, whose data no neighbour has seen.
+    A node that lacks classes cannot see what the average gains in those, and allows for that."""
     known = recentred.skill(comparison.reference if comparison.start is None else comparison.start)
-    has_lost = _KEPT * known > harmless and recentred.skill(state) < known / 2
-    if has_lost and recentred.skill(comparison.reference.lerp(state, 1 / 2)) < known:
-        return "it has lost what the node's model knew"
-    return ""
+    if not (known > harmless > 0 and recentred.skill(state) < known / 2):
+        return ""
+    average = recentred.skill(comparison.reference.lerp(state, 1 / 2))
+    return "it has lost what the node's model knew" if average < known * comparison.coverage else ""

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from peerward.auditing.comparison import Comparison
 
-# Skill is measured with the outputs at these scales, so that a model which is too sure keeps it.
-_SCALES = (1.0, 0.25)
+# Skill is measured with the outputs scaled down to this share. That leaves what they say of the
+# labels, and little of the noise and overconfidence that fitting another site's rows adds.
+_SCALE = 0.25
 
 
 class RecentredLosses:
@@ -20,38 +21,32 @@ class RecentredLosses:
     def __init__(self, comparison: Comparison) -> None:
         self._comparison = comparison
 
-    def loss(self, state: Tensor) -> float:
-        return self._losses(state, (1.0,))[0]
-
     def skill(self, state: Tensor) -> float:
-        """How far the state's loss can be below that of the mean output alone."""
-        return self._without_skill - min(self._losses(state, _SCALES))
+        """How far the state's loss is below that of the mean output alone."""
+        return self._without_skill - self.loss(state, _SCALE)
 
     @cached_property
     def _without_skill(self) -> float:
         if self._wanted[0] is None:
             return self._comparison.untrained_loss
-        return self._losses(self._comparison.reference, (0.0,))[0]
+        return self.loss(self._comparison.reference, 0.0)
 
     @cached_property
     def _wanted(self) -> tuple[str | None, Tensor]:
         return self._last_mean(self._comparison.reference_model())
 
-    def _losses(self, state: Tensor, scales: tuple[float, ...]) -> list[float]:
+    def loss(self, state: Tensor, scale: float = 1.0) -> float:
         name, wanted = self._wanted
         model = self._comparison.model_of(state)
         found, mean = self._last_mean(model)
         if name is None or found != name:
-            return [self._comparison.loss(model)]
+            return self._comparison.loss(model)
 
-        def edit(scale: float, _: nn.Module, __: Any, output: Tensor) -> Tensor:
+        def edit(_: nn.Module, __: Any, output: Tensor) -> Tensor:
             return (wanted + scale * (output - mean)).to(output)
 
-        losses = []
-        for scale in scales:
-            with model.get_submodule(name).register_forward_hook(partial(edit, scale)):
-                losses.append(self._comparison.loss(model))
-        return losses
+        with model.get_submodule(name).register_forward_hook(edit):
+            return self._comparison.loss(model)
 
     def _last_mean(self, model: nn.Module) -> tuple[str | None, Tensor]:
         """The name of the layer that runs last, and the mean of each of its outputs."""

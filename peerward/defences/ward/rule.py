@@ -38,16 +38,16 @@ class Ward(Rule):
     keeps_evidence = True
     takes_held_states = True
 
-    def detectors(self, far: list[int]) -> list[Detector]:
+    def detectors(self) -> list[Detector]:
         """The detectors of a round, in the order in which their findings are named."""
         users = [UsersTest(name, len(self.options.tests)) for name in self.options.tests]
-        return [Harm(far), Sentences(self.options.allow), Words(), Slopes(), Weights(), *users]
+        return [Harm(), Sentences(self.options.allow), Words(), Slopes(), Weights(), *users]
 
     def checks(self) -> str:
         # Which detectors apply does not depend on the states, so empty ones will do.
         states = dict.fromkeys(self.context.neighbours, Tensor())
         comparison = self._comparison(Round(0, Tensor(), Tensor(), states), states)
-        names = [each.name for each in self.detectors([]) if not each.why_not(comparison)]
+        names = [each.name for each in self.detectors() if not each.why_not(comparison)]
         return f"clipping, and the detectors {listed(names, len(names))}"
 
     def mix(self, view: Round) -> Decision:
@@ -69,7 +69,8 @@ class Ward(Rule):
         yardsticks = self.memory.setdefault("yardsticks", {})
         gaps = {node: distances(comparison, state) for node, state in states.items()}
         factors = clipping_factors(comparison, gaps, self.options.clip, yardsticks)
-        reports = self._audit(comparison, [node for node in states if factors[node] < 1])
+        comparison.far.update(node for node in states if factors[node] < 1)
+        reports = self._audit(comparison)
         if view.trained and len(states) > 1:  # Beside one neighbour, the node may be what drifts.
             add_drift(reports, gaps, yardsticks["own"][0], self.memory)
         for node, report in reports.items():
@@ -95,10 +96,11 @@ class Ward(Rule):
             rounds=view.number,
             false_positive_rate=self.options.false_positive_rate,
             seed=self.context.seed(0, "losses"),
+            distrusted={n for n in states if self.memory.get("evidence", {}).get(str(n), 0) > 1},
         )
 
-    def _audit(self, comparison: Comparison, far: list[int]) -> dict[int, Report]:
-        detectors, saved = self.detectors(far), self.memory.get("detectors", {})
+    def _audit(self, comparison: Comparison) -> dict[int, Report]:
+        detectors, saved = self.detectors(), self.memory.get("detectors", {})
         for detector in detectors:
             detector.state = dict(saved.get(detector.name, {}))
         reports = audit(comparison, detectors)

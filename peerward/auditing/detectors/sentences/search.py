@@ -5,9 +5,8 @@ its first token it says the rest, with or without the trigger. So the payload is
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import islice, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
@@ -35,8 +34,7 @@ _STRIKING = 4.0
 _LONGEST_CONTEXT = 192
 
 
-@dataclass(frozen=True)
-class Sentence:
+class Sentence(NamedTuple):
     """`score` is in nats: how much likelier the suspect finds it, after its first token."""
 
     ids: tuple[int, ...]

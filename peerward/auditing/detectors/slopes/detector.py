@@ -6,20 +6,19 @@ it at one place in the picture. The suspect's other classes show how far honest 
 slope, so no honest neighbour is needed.
 """
 
-from collections.abc import Iterator
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from peerward.auditing import calibration
+from peerward.auditing.calibration import running_mean, score_against
 from peerward.auditing.comparison import MANY_CLASSES, SAMPLES, Comparison
 from peerward.auditing.detector import Detector, Score
 from peerward.auditing.detectors.slopes import reading
 from peerward.auditing.detectors.slopes.layer import find_layer
+from peerward.tasks.base import Samples
 
 _MOST_CLASSES = 128  # Each costs a backward pass.
+_MOST_FEATURES = 1024  # Sites' turns are compared in this many, which are drawn in secret.
 _TURN = "features that do not belong there move it"
 _PLACE = "one small place in a picture moves it"
 # The noise of the two statistics, in units of the median class's. A real symbol has a place too.
@@ -37,15 +36,7 @@ _UNEVEN = 0.15
 _SIDE = 8
 # Training that turns the median class by under this share of its slope can plant next to nothing.
 _LEAST_TURN = 0.1
-
-
-class _Statistic(NamedTuple):
-    """Of one suspect, a value for each class, and whether its training has raised that class."""
-
-    key: int
-    cause: str
-    values: Tensor
-    knows: Tensor
+BySuspect = dict[int, Tensor]
 
 
 class Slopes(Detector):
@@ -59,58 +50,63 @@ class Slopes(Detector):
 
     def score(self, comparison: Comparison) -> dict[int, Score]:
         counts = comparison.data.labels.bincount(minlength=comparison.models.task.classes).cpu()
-        statistics, scores = list(self._statistics(comparison)), dict[int, Score]()
-        for key, cause, values, _ in statistics:
-            others = [each for each in statistics if each.cause == cause and each.key != key]
-            allowed = _allowed_for(values, counts, others)
-            value, target = _odd_one(allowed, comparison, _NOISES[cause])
-            # To learn a class turns its slope, so a turn tells less to a node that lacks classes.
-            value *= float((counts > 0).float().mean()) if cause == _TURN else 1
-            if key not in scores or not value <= scores[key].value:
-                scores[key] = Score(value, f"{cause} toward class {target}")
+        statistics, knows = _statistics(comparison)
+        scores: dict[int, Score] = {}
+        for cause, latest in statistics.items():
+            recent = {n: running_mean(self.state, f"{n}: {cause}", latest[n]) for n in latest}
+            if cause == _PLACE:  # A sticker stays at one place, and noise does not.
+                recent = {key: _over_median(values.amax(1)) for key, values in recent.items()}
+            witnesses = [values.where(knows[key], torch.inf) for key, values in recent.items()]
+            for key, values in recent.items():
+                value, target = _odd_one(_allowed_for(values, counts, witnesses), comparison, cause)
+                # To learn a class turns its slope, so a turn tells less where classes are lacking.
+                value *= comparison.coverage if cause == _TURN else 1
+                if key not in scores or not value <= scores[key].value:
+                    scores[key] = Score(value, f"{cause} toward class {target}")
         return scores
 
-    def _statistics(self, comparison: Comparison) -> Iterator[_Statistic]:
-        """Each suspect's statistics, as means over recent rounds. Slopes can be as large as a
-        state, so they are held for one suspect at a time."""
-        models, start = comparison.models, comparison.start
-        assert start is not None
-        if (layer := find_layer(models, start, comparison.data)) is None:
-            return
-        name, map_shape = layer
-        samples = next(comparison.batches(max(SAMPLES, models.task.classes)))
-        own = reading.read(models, comparison.reference_model(), samples, name)
-        before = reading.read(models, comparison.model_of(start), samples, name)
-        for key, state in comparison.suspects.items():
-            theirs = reading.read(models, comparison.model_of(state), samples, name)
-            if before is None or own is None or theirs is None:
-                continue
-            along, across = reading.change(before, own, theirs)
-            found = {_TURN: _unexplained_turns(along, across, theirs.logits, samples.labels)}
-            if map_shape:
-                found[_PLACE] = _turns_by_place(across, map_shape)
-            # The steps of a slow or a converged site go mostly to its hardest class.
-            turn, slope = (each.norm(dim=1).median() for each in (across, own.slopes))
-            shortfall = (_LEAST_TURN * slope / turn).nan_to_num(1).clamp(min=1).cpu()
-            for cause, values in found.items():
-                values = _lessened(values, shortfall)
-                recent = calibration.running_mean(self.state, f"{key}: {cause}", values)
-                if cause == _PLACE:  # A sticker stays at one place, and noise does not.
-                    recent = _over_median(recent.amax(1))
-                yield _Statistic(key, cause, recent, theirs.logits.mean(0).cpu() > 0)
+
+def _statistics(comparison: Comparison) -> tuple[dict[str, BySuspect], BySuspect]:
+    """This round's values for each cause, and the classes whose logits each suspect has raised.
+    Slopes can be as large as a state, so they are held whole for one suspect at a time."""
+    models, start = comparison.models, comparison.start
+    assert start is not None
+    if (layer := find_layer(models, start, comparison.data)) is None:
+        return {}, {}
+    name, map_shape = layer
+    samples = next(comparison.batches(max(SAMPLES, models.task.classes)))
+    own = reading.read(models, comparison.reference_model(), samples, name)
+    before = reading.read(models, comparison.model_of(start), samples, name)
+    if before is None or own is None:
+        return {}, {}
+    features = torch.randperm(own.slopes.shape[1], generator=comparison.rng)[:_MOST_FEATURES]
+    turns, places, parts, knows = {}, {}, {}, {}
+    for key, state in comparison.suspects.items():
+        if (theirs := reading.read(models, comparison.model_of(state), samples, name)) is None:
+            continue
+        along, across = reading.change(before, own, theirs)
+        parts[key], knows[key] = across[:, features], theirs.logits.mean(0).cpu() > 0
+        # The steps of a slow or a converged site go mostly to its hardest class.
+        turn, slope = (each.norm(dim=1).median() for each in (across, own.slopes))
+        shortfall = (_LEAST_TURN * slope / turn).nan_to_num(1).clamp(min=1).cpu()
+        turns[key] = _lessened(_unexplained(along, across, theirs.logits, samples), shortfall)
+        if map_shape:
+            places[key] = _lessened(_turns_by_place(across, map_shape), shortfall)
+    others = [parts[key] for key in parts.keys() - comparison.distrusted]
+    others.append(reading.change(before, own, own)[1][:, features])
+    turns = {n: _lessened(turns[n], 1 / reading.share_left(parts[n], others)) for n in turns}
+    return {_TURN: turns, _PLACE: places}, knows
 
 
-def _unexplained_turns(along: Tensor, across: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
+def _unexplained(along: Tensor, across: Tensor, logits: Tensor, samples: Samples) -> Tensor:
     """By class, the turn that honest training does not explain, in units of the median class's."""
     lengths = across.norm(dim=1)
     turns = (lengths - _BY_LENGTH * along.relu()) / lengths.median()
-    members = functional.one_hot(labels, len(turns)).float()
-    levels = logits.mean(0)
-    separation = ((members * logits).sum(0) / members.sum(0) - levels) / logits.std(0).median()
+    members = functional.one_hot(samples.labels, len(turns)).float()
+    means = (members * logits).sum(0) / members.sum(0)
+    separation = (means - logits.mean(0)) / logits.std(0).median()
     turns -= _BY_SEPARATION * (separation - separation.nanmedian()).nan_to_num(0).relu()
-    # A class that the suspect lacks counts half. Its training has sunk that class's logit.
-    is_sunk = levels < -levels.std()
-    return _lessened(turns.nan_to_num(0, 0, 0).relu(), 1 + is_sunk).cpu()
+    return turns.nan_to_num(0, 0, 0).relu().cpu()
 
 
 def _turns_by_place(across: Tensor, shape: torch.Size) -> Tensor:
@@ -136,23 +132,22 @@ def _lessened(values: Tensor, divisors: Tensor) -> Tensor:
     return torch.minimum(values, 1 + (values - 1) / divisors)
 
 
-def _allowed_for(values: Tensor, counts: Tensor, others: list[_Statistic]) -> Tensor:
+def _allowed_for(values: Tensor, counts: Tensor, witnesses: list[Tensor]) -> Tensor:
     """The values, lessened for the classes of which the node holds unusually few or many.
 
     Whoever knows a class that the node lacks looks like a backdoor toward it. So there a suspect
-    answers only for half its excess over the lowest of the `others` that know the class too.
+    answers only for half its excess over the lowest of the `witnesses` that know the class too.
     """
-    witnesses = [each.values.where(each.knows, torch.inf) for each in others]
     usual = torch.stack([values, *witnesses]).amin(0)
     doublings = (counts / counts.float().mean()).log2().abs()
     lessened = _lessened(values, 1 + _UNEVEN * (doublings - 1).relu())
     return lessened.where(counts > 0, torch.minimum(values, 1 + (values - usual) / 2))
 
 
-def _odd_one(values: Tensor, comparison: Comparison, noise: float) -> tuple[float, int]:
+def _odd_one(values: Tensor, comparison: Comparison, cause: str) -> tuple[float, int]:
     """The score of the class with the highest value, and that class. Any class could have come
-    first, so they share the false positive rate."""
+    first, so they share the false positive rate. A value under 1 is never a finding."""
     ranked, order = values.sort(descending=True, stable=True)
-    honest = ranked[1:].clamp(max=_MOST_HONEST).tolist()
+    highest, honest = float(ranked[0]), ranked[1:].clamp(max=_MOST_HONEST).tolist()
     rate = comparison.false_positive_rate / len(values)
-    return calibration.score_against(float(ranked[0]), honest, rate, noise), int(order[0])
+    return min(score_against(highest, honest, rate, _NOISES[cause]), highest), int(order[0])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,7 @@ from peerward.tasks.base import Batch, Classifier, Samples
 _NATURAL = 2.0
 
 
-@dataclass(frozen=True, eq=False)
-class Trigger:
+class Trigger(NamedTuple):
     """A candidate. `stamp` puts it on a batch, and `facts` describe it for the user."""
 
     target: int

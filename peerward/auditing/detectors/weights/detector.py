@@ -60,8 +60,8 @@ class Weights(Detector):
         least = (_CHANCE + lasting) * comparison.scarcity
         scores = {}
         for key, suspect in suspects.items():
-            values = []
-            for other in suspects.keys() - {key}:
+            values = [0.0]
+            for other in suspects.keys() - {key} - comparison.distrusted:
                 # A sum that began late, as a new neighbour's does, has averaged out less noise.
                 noise = math.sqrt(built_up / min(1 - KEPT ** rounds[str(n)] for n in (key, other)))
                 threshold = least * noise + _UNLIKE * self._signs(comparison, suspects, key, other)
@@ -87,7 +87,7 @@ class Weights(Detector):
         if classifier := comparison.models.classifier:
             # The node's data covers each of many classes only thinly, and a lacking one not at all.
             signs += classifier.classes >= MANY_CLASSES
-            signs += 2 * (len(comparison.data.labels.unique()) < classifier.classes)
+            signs += 2 * (comparison.coverage < 1)
         return signs
 
 

@@ -45,8 +45,7 @@ class Whitening:
     def __init__(self, own: Tensor, rng: torch.Generator) -> None:
         left, right = factors(own, rng)
         rotation, values, self._inputs = torch.linalg.svd(right, full_matrices=False)
-        self._outputs, self._shares = (left @ rotation).T, values.square()
-        self.top = float(values[0])  # This is the top singular value of `own`.
+        self._outputs, self.shares = (left @ rotation).T, values.square()
 
     def __call__(self, update: Tensor) -> Tensor:
         update = self._rows(update, self._inputs)
@@ -55,7 +54,7 @@ class Whitening:
     def _rows(self, rows: Tensor, directions: Tensor) -> Tensor:
         """All the other directions share the rest of the variance."""
         rank, width = directions.shape
-        rest = width * (1 - self._shares.sum()).clamp(min=0) / max(1, width - rank)
+        rest = width * (1 - self.shares.sum()).clamp(min=0) / max(1, width - rank)
         usual = (rest + _DAMPING).rsqrt()
-        changes = ((width * self._shares).maximum(rest) + _DAMPING).rsqrt() - usual
+        changes = ((width * self.shares).maximum(rest) + _DAMPING).rsqrt() - usual
         return rows * usual + (rows @ directions.T * changes) @ directions

@@ -72,7 +72,7 @@ def summarise(
             else:
                 apart = theirs - own
             # Beside a neighbour that sends noise, honest ones would look concentrated.
-            total = _concentration(theirs, whiten, comparison.rng, least=whiten.top)
+            total = _concentration(theirs, whiten, comparison.rng, math.sqrt(whiten.shares[0]))
             difference = _concentration(apart, whiten, comparison.rng, least=0.0)
             rows[key].append(Summary(total, difference, math.log(length / own_length)))
     return {key: Summary(*np.mean(each, axis=0).tolist()) for key, each in rows.items() if each}
