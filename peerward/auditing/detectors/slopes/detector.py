@@ -103,10 +103,11 @@ def _unexplained(along: Tensor, across: Tensor, logits: Tensor, samples: Samples
     lengths = across.norm(dim=1)
     turns = (lengths - _BY_LENGTH * along.relu()) / lengths.median()
     members = functional.one_hot(samples.labels, len(turns)).float()
-    means = (members * logits).sum(0) / members.sum(0)
-    separation = (means - logits.mean(0)) / logits.std(0).median()
+    levels = logits.mean(0)
+    separation = ((members * logits).sum(0) / members.sum(0) - levels) / logits.std(0).median()
     turns -= _BY_SEPARATION * (separation - separation.nanmedian()).nan_to_num(0).relu()
-    return turns.nan_to_num(0, 0, 0).relu().cpu()
+    # A class that the suspect lacks counts half. Its training has sunk that class's logit.
+    return _lessened(turns.nan_to_num(0, 0, 0).relu(), 1 + (levels < -levels.std())).cpu()
 
 
 def _turns_by_place(across: Tensor, shape: torch.Size) -> Tensor:

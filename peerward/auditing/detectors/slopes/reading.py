@@ -69,8 +69,7 @@ def change(before: Reading, own: Reading, after: Reading) -> tuple[Tensor, Tenso
 
 def share_left(turn: Tensor, others: list[Tensor]) -> Tensor:
     """By class, the share of a turn's square that is left once one of the `others` has undone what
-    it can. Honest sites that differ pull a slope opposite ways. None undoes a backdoor, whose
-    features are not in its data."""
+    it can. Honest sites that differ pull opposite ways, but none has a backdoor's features."""
     pulls = torch.stack(others)
     against = (-(turn * pulls).sum(2) / pulls.square().sum(2)).nan_to_num(0).clamp(0, 1)
     left = (turn + against[..., None] * pulls).square().sum(2).amin(0)
