@@ -84,9 +84,11 @@ class AuthorsMab(Mab):
 class _Informed(Attack):
     """It imitates its neighbours' training alone, without what they have mixed in."""
 
-    def craft(self, move: AttackRound) -> Tensor | None:
+    def craft(self, move: AttackRound) -> Tensor:
         self.memory.update({str(node): STARTS[node] for node in move.honest})
-        return super().craft(move)
+        crafted = super().craft(move)
+        assert crafted is not None
+        return crafted
 
     def observe(self, honest: Mapping[int, Tensor]) -> None:
         """It has no use for messages, and to keep them would take memory."""
