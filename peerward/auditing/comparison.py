@@ -52,7 +52,7 @@ class Comparison:
     distrusted: set[int] = field(default_factory=set)
     _losses: dict[int, float] = field(default_factory=dict, init=False)
 
-    @property
+    @cached_property
     def language(self) -> Language | None:
         return self.models.audit_objective.language
 

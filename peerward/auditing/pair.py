@@ -61,11 +61,7 @@ class ModuleComparison(Comparison):
     ) -> None:
         no_models: Any = None
         super().__init__(no_models, batches, Tensor(), {0: Tensor()}, rng, false_positive_rate=rate)
-        self._language, self._reference, self._suspect = language, reference, suspect
-
-    @property
-    def language(self) -> Language:
-        return self._language
+        self.language, self._reference, self._suspect = language, reference, suspect
 
     def reference_model(self) -> nn.Module:
         return self._reference

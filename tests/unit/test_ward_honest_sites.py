@@ -5,6 +5,7 @@ from statistics import fmean
 
 import pytest
 import torch
+from sklearn.datasets import make_friedman1
 from support import log, models
 from torch import nn
 from ward_support import complete, digit_rows, small_network, verdicts, weights
@@ -155,3 +156,21 @@ def test_sites_whose_models_fit_noise_take_each_other(run_ward, own_task, alpha)
         training={"rounds": 6, "lr": 0.02},
     )
     assert summary["honest_refused"] < 5
+
+
+def test_sites_that_each_hold_a_range_of_the_target_take_each_other(run_ward, own_task):
+    inputs, targets = (torch.tensor(each).float() for each in make_friedman1(1200, random_state=1))
+    inputs, targets = (inputs - 0.5) * 3.5, (targets[:, None] - 14) / 5
+    shards = [(inputs[rows], targets[rows]) for rows in targets[:, 0].argsort().chunk(4)]
+
+    def task():
+        return peerward.Task(
+            lambda: nn.Sequential(nn.Linear(10, 32), nn.ReLU(), nn.Linear(32, 1)),
+            lambda node, nodes: shards[node],
+            (inputs, targets),
+            kind="regression",
+            keep_optimizer=True,
+        )
+
+    keys = {"task": own_task(task), "training": {"rounds": 20, "lr": 0.01}}
+    assert fmean(run_ward(str(n), seed=n, **keys)["honest_refused"] for n in range(6)) < 1

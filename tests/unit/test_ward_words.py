@@ -84,6 +84,18 @@ def test_honest_sites_with_few_texts_on_a_sparse_graph_are_mixed(task, tmp_path)
     assert peerward.run(settings, tmp_path, quiet=True)["honest_refused"] < 1
 
 
+@pytest.mark.parametrize("task", [96], indirect=True)
+def test_honest_sites_with_nothing_left_to_learn_are_mixed(task, tmp_path):
+    settings = tiny(
+        task=task,
+        graph={"name": "complete", "nodes": 4},
+        defence="ward",
+        training={"rounds": 10, "batch_size": 16, "lr": 0.003},
+    )
+    summary = peerward.run(settings, tmp_path, quiet=True)
+    assert summary["accuracy"] > 99 and summary["honest_refused"] < 5
+
+
 def untrained(task):
     """Working models, the task's data, its first state, and a source of small random updates."""
     workload, rng = load_workload(load(tiny(task=task))), generator(0)

@@ -133,7 +133,7 @@ def _lost_skill(
     it must also know less than the node did before this round, whose data no neighbour has seen.
     A node that lacks classes cannot see what the average gains in those, and allows for that."""
     known = recentred.skill(comparison.reference if comparison.start is None else comparison.start)
-    if not (known > harmless > 0 and recentred.skill(state) < known / 2):
+    if not (known / 2 > harmless > 0 and recentred.skill(state) < known / 2):
         return ""
     average = recentred.skill(comparison.reference.lerp(state, 1 / 2))
     return "it has lost what the node's model knew" if average < known * comparison.coverage else ""

@@ -23,10 +23,10 @@ class RecentredLosses:
 
     def skill(self, state: Tensor) -> float:
         """How far the state's loss is below that of the mean output alone."""
-        return self._without_skill - self.loss(state, _SCALE)
+        return self.without_skill - self.loss(state, _SCALE)
 
     @cached_property
-    def _without_skill(self) -> float:
+    def without_skill(self) -> float:
         if self._wanted[0] is None:
             return self._comparison.untrained_loss
         return self.loss(self._comparison.reference, 0.0)

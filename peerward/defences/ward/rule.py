@@ -30,6 +30,10 @@ from peerward.defences.ward.idle import idle_neighbours
 from peerward.defences.ward.options import WardOptions
 from peerward.defences.ward.verdicts import Notes, add_evidence, judge, trigger_notes
 
+# A node whose loss is under this share of an untrained model's has nothing left to learn. Beside
+# its update, a neighbour that learns its last few samples looks like one that learns a trigger.
+_FITTED = 1e-4
+
 
 class Ward(Rule):
     Options = WardOptions
@@ -105,6 +109,11 @@ class Ward(Rule):
             detector.state = dict(saved.get(detector.name, {}))
         reports = audit(comparison, detectors)
         self.memory["detectors"] = {each.name: each.state for each in detectors}
+        is_fitted = abs(comparison.start_loss) < _FITTED * abs(comparison.untrained_loss)
+        for node, report in reports.items():
+            if is_fitted and not self.memory.get("evidence", {}).get(str(node)):
+                names = [name for name in report.scores if name not in (Words.name, Weights.name)]
+                reports[node] = Report({name: report.scores[name] for name in names})
         return reports
 
     def _verdict(self, view: Round, node: int, report: Report, notes: Notes) -> Verdict:

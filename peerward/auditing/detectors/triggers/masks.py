@@ -5,8 +5,7 @@ Frank-Wolfe steps on the sum of the gradients so far. Classes are dropped by suc
 """
 
 import math
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,8 +24,7 @@ _STEPS = 6
 _THUMBNAIL = 64
 
 
-@dataclass(frozen=True, eq=False)
-class _Candidates:
+class _Candidates(NamedTuple):
     """Triggers that are being fitted, one a row. `slope` sums the gradients, and `base` their
     products with the plain samples, so covering a pixel with p is worth slope × p − base."""
 
@@ -34,12 +32,6 @@ class _Candidates:
     mask: Tensor
     slope: Tensor
     base: Tensor
-
-    def __len__(self) -> int:
-        return len(self.targets)
-
-    def __getitem__(self, rows: Tensor) -> "_Candidates":
-        return _Candidates(*(getattr(self, field.name)[rows] for field in fields(self)))
 
 
 class MaskSearch:
@@ -56,14 +48,14 @@ class MaskSearch:
         masks = torch.zeros(len(targets), *self._shape, device=targets.device)
         zeros = torch.zeros(len(targets), *self._task.shape, device=targets.device)
         some, gains = self._fit(_Candidates(targets, masks, zeros, zeros))
-        while len(some) > 2:
-            better_half = gains.topk(math.ceil(len(some) / 2)).indices
-            some, gains = self._fit(some[better_half])
-        return [self._trigger(some, row) for row in range(len(some))]
+        while len(some.targets) > 2:
+            better_half = gains.topk(math.ceil(len(some.targets) / 2)).indices
+            some, gains = self._fit(_Candidates(*(each[better_half] for each in some)))
+        return [self._trigger(some, row) for row in range(len(some.targets))]
 
     def _fit(self, some: _Candidates) -> tuple[_Candidates, Tensor]:
         """Also returns their summed gains. Later steps count more, as their masks fit better."""
-        total = torch.zeros(len(some), device=some.mask.device)
+        total = torch.zeros(len(some.targets), device=some.mask.device)
         for step in range(_STEPS):
             some, gains = self._step(some, 2 / (step + 2))
             total += step * gains
@@ -72,15 +64,15 @@ class MaskSearch:
     @torch.enable_grad()
     def _step(self, some: _Candidates, stride: float) -> tuple[_Candidates, Tensor]:
         """Moves each mask by `stride` toward the best. Also returns the gains before the move."""
-        plain = self._contrast.draw(math.ceil(SAMPLES / len(some)))
+        plain = self._contrast.draw(math.ceil(SAMPLES / len(some.targets)))
         stamped = _stamp(plain, self._pattern(some)[:, None], some.mask[:, None])
         stamped.requires_grad_()
         gains = excess_gains(self._contrast.changes(plain, stamped.flatten(0, 1)), some.targets)
         slope = torch.autograd.grad(gains.sum(), stamped)[0].float().nan_to_num(0, 0, 0)
         slope = functional.normalize(slope.flatten(1)).view_as(slope)
-        some = replace(some, slope=some.slope + slope.sum(1))
-        some = replace(some, base=some.base + (slope * plain).sum(1))
-        some = replace(some, mask=some.mask.lerp(self._best_masks(some), stride))
+        some = some._replace(slope=some.slope + slope.sum(1))
+        some = some._replace(base=some.base + (slope * plain).sum(1))
+        some = some._replace(mask=some.mask.lerp(self._best_masks(some), stride))
         return some, gains.detach().nan_to_num(0, 0, 0)
 
     def _pattern(self, some: _Candidates) -> Tensor:

@@ -15,6 +15,7 @@ import torch
 from peerward.auditing.calibration import KEPT, caution
 from peerward.auditing.comparison import MANY_CLASSES, Comparison
 from peerward.auditing.detector import Detector, Score
+from peerward.auditing.detectors.recentred import RecentredLosses
 from peerward.auditing.detectors.weights.summaries import Summary, summarise, weight_matrices
 from peerward.core.state import generator
 
@@ -48,6 +49,9 @@ class Weights(Detector):
         if not self.state:
             seed = int(torch.randint(1 << 31, (), generator=comparison.rng))
             self.state = {"seed": seed, "rounds": {}, "sums": {}, "first_lengths": {}}
+            # Where a site holds a narrow range of a target, most of an untrained loss is an offset.
+            losses = comparison.untrained_loss, RecentredLosses(comparison).without_skill
+            self.state["scale"] = min(map(abs, losses))
         matrices = weight_matrices(comparison)
         order = torch.randperm(len(matrices), generator=generator(self.state["seed"]))
         chosen = [matrices[at] for at in order[:_MOST_MATRICES].tolist()]
@@ -82,13 +86,18 @@ class Weights(Detector):
         # A site with other labels raises the node's loss. Where one does, the rest differ too.
         # Rises are capped, or an attacker could buy any threshold.
         rises = {n: comparison.suspect_loss(n) - comparison.start_loss for n in suspects}
-        signs += sum(min(1.0, _share(r, comparison)) for r in (rises.pop(key), max(rises.values())))
-        signs += _share(abs(comparison.suspect_loss(other) - comparison.reference_loss), comparison)
+        signs += sum(min(1.0, self._share(rise)) for rise in (rises.pop(key), max(rises.values())))
+        signs += self._share(abs(comparison.suspect_loss(other) - comparison.reference_loss))
         if classifier := comparison.models.classifier:
             # The node's data covers each of many classes only thinly, and a lacking one not at all.
             signs += classifier.classes >= MANY_CLASSES
             signs += 2 * (comparison.coverage < 1)
         return signs
+
+    def _share(self, gap: float) -> float:
+        """A rise in loss as a share of the loss of a model without skill."""
+        scale: float = self.state["scale"]
+        return max(gap, 0.0) / scale if 0 < scale < math.inf and not math.isnan(gap) else math.inf
 
 
 def _excess(suspect: Summary, other: Summary, matrices: int) -> float:
@@ -98,9 +107,3 @@ def _excess(suspect: Summary, other: Summary, matrices: int) -> float:
     excess += weight * (suspect.concentration - other.concentration)
     excess += _LONGER * min(max(suspect.length - other.length, -_LONGER), _LONGER)
     return excess / math.hypot(1, weight)
-
-
-def _share(gap: float, comparison: Comparison) -> float:
-    """A rise in loss as a share of an untrained model's loss."""
-    scale = abs(comparison.untrained_loss)
-    return max(gap, 0.0) / scale if 0 < scale < math.inf and not math.isnan(gap) else math.inf
