@@ -98,12 +98,12 @@ class Receiver:
 
     async def _payload(self, header: Header, stream: Any, permit: Callable[[], None]) -> Any:
         self._codec.screen(header.sender, header)
-        await self.write(stream, Receipt())
         options, size = self._mailbox.options, header.size
         payload = self._codec.buffer(size)
         buffer = payload.numpy()
         checksum, filled = xxhash.xxh3_64(), 0
         try:
+            await self.write(stream, Receipt())
             async with asyncio.timeout(options.patience + size / options.min_rate):
                 while chunk := await self.read(stream):
                     permit()
