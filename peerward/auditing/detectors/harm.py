@@ -53,7 +53,7 @@ class Harm(Detector):
             if loss > usual + harmless + _SUDDEN * earlier:
                 cause = self._bad_move(comparison, key, recentred, harmless)
             if loss > max(usual + harmless, comparison.untrained_loss - learnt / 2):
-                cause = cause or _lost_skill(comparison, state, recentred, harmless)
+                cause = cause or _lost_skill(comparison, key, recentred, harmless)
             if cause and (loss > usual + _SUDDEN * learnt or _is_significant(comparison, state)):
                 reason = reason or cause
             if not reason and key not in comparison.far:
@@ -126,14 +126,16 @@ def _edit(comparison: Comparison, state: Tensor) -> str:
     return "a few of its weights are edited, as to add a constant to some outputs"
 
 
-def _lost_skill(
-    comparison: Comparison, state: Tensor, recentred: RecentredLosses, harmless: float
-) -> str:
-    """Whether it has lost half of the skill. A site with other classes has too, so the average with
-    it must also know less than the node did before this round, whose data no neighbour has seen.
-    A node that lacks classes cannot see what the average gains in those, and allows for that."""
-    known = recentred.skill(comparison.reference if comparison.start is None else comparison.start)
-    if not (known / 2 > harmless > 0 and recentred.skill(state) < known / 2):
+def _lost_skill(comparison: Comparison, key: int, losses: RecentredLosses, harmless: float) -> str:
+    """Whether it has lost half of the skill. A site with other data has too, so the average with it
+    must also know less than the node did before this round, whose data no neighbour has seen."""
+    state, loss = comparison.suspects[key], comparison.suspect_loss(key)
+    known = losses.skill(comparison.reference if comparison.start is None else comparison.start)
+    if not (known / 2 > harmless > 0 and losses.skill(state) < known / 2):
         return ""
-    average = recentred.skill(comparison.reference.lerp(state, 1 / 2))
-    return "it has lost what the node's model knew" if average < known * comparison.coverage else ""
+    # The node cannot see what the average gains in classes that it lacks, or in another range of
+    # the target. An offset shows such a range, and explains much of the loss.
+    has_range = not comparison.models.classifier and loss > 0
+    share = losses.loss(state) / loss if has_range else comparison.coverage
+    average = losses.skill(comparison.reference.lerp(state, 1 / 2))
+    return "it has lost what the node's model knew" if average < known * min(share, 1) else ""

@@ -39,9 +39,8 @@ class UsersTest(Detector):
         self.name, self._count = name, count
 
     def why_not(self, comparison: Comparison) -> str:
-        if comparison.start is None and "honest" not in self.state:
-            return "it needs a round of training"
-        return ""
+        has_trained = comparison.start is not None or "honest" in self.state
+        return "" if has_trained else "it needs a round of training"
 
     def score(self, comparison: Comparison) -> dict[int, Score]:
         if comparison.start is not None:

@@ -84,8 +84,7 @@ class Ward(Rule):
             verdicts[node] = replace(verdict, scores={**verdict.scores, "clipping": factors[node]})
         taken = {node: factors[node] for node in states if not verdicts[node].refused}
         vector, weights = self._average(view, states, taken)
-        for node, weight in weights.items():
-            verdicts[node] = replace(verdicts[node], weight=weight)
+        verdicts |= {node: replace(verdicts[node], weight=weights[node]) for node in weights}
         return Decision(vector, dict(sorted(verdicts.items())), notes)
 
     def _comparison(self, view: Round, states: Mapping[int, Tensor]) -> Comparison:
