@@ -94,15 +94,13 @@ class Comparison:
         model, wanted = self.reference_model(), SAMPLES // (_AN_ANSWER if self.language else 1)
         usable: list[tuple[Any, float]] = []
         others: list[tuple[Any, float]] = []
-        count = 0
         for batch in self.batches(wanted, generator(self.seed)):
             loss = self.loss(model, [batch])
             if loss and math.isfinite(loss):
                 usable.append((batch, loss))
-                count += length_of(batch)
             elif not others or loss == 0:
                 others = [(batch, loss)]
-            if count >= wanted:
+            if sum(length_of(each) for each, _ in usable) >= wanted:
                 break
         batches, losses = zip(*(usable or others), strict=True)
         return list(batches), fmean(losses)

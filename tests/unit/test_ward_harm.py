@@ -62,7 +62,14 @@ def test_a_model_that_forgot_some_samples_is_harm_if_the_average_forgets_too(
         models, workload.train, knowing(learnt), suspects, generator(0), knowing(40)
     )
     finding = audit(comparison, [Harm()])[1].finding
-    assert finding == is_harm * "it has lost what the node's model knew"
+    assert finding == is_harm * "it knows far less than the other models"
+
+
+def test_flipped_labels_are_refused_while_the_model_still_learns_quickly(run_ward):
+    keys = {"attack": {"name": "label-flip", "attackers": [3]}}
+    keys["training"] = {"rounds": 4, "epochs": 1}
+    runs = [run_ward(str(seed), seed=seed, **keys) for seed in range(2)]
+    assert all(run["hostile_refused"] > 50 and not run["honest_refused"] for run in runs)
 
 
 def test_a_neighbour_is_left_out_for_as_long_as_it_does_not_train(run_ward, tmp_path):

@@ -127,10 +127,12 @@ def _edit(comparison: Comparison, state: Tensor) -> str:
 
 
 def _lost_skill(comparison: Comparison, key: int, losses: RecentredLosses, harmless: float) -> str:
-    """Whether it has lost half of the skill. A site with other data has too, so the average with it
-    must also know less than the node did before this round, whose data no neighbour has seen."""
+    """Whether it lacks half the skill of the node's start or the median suspect, which have not
+    just fitted this data. A site with other data does too, so the average must also know less."""
     state, loss = comparison.suspects[key], comparison.suspect_loss(key)
     known = losses.skill(comparison.reference if comparison.start is None else comparison.start)
+    ranked = sorted(comparison.suspects, key=comparison.suspect_loss)
+    known = max(known, losses.skill(comparison.suspects[ranked[(len(ranked) - 1) // 2]]))
     if not (known / 2 > harmless > 0 and losses.skill(state) < known / 2):
         return ""
     # The node cannot see what the average gains in classes that it lacks, or in another range of
@@ -138,4 +140,4 @@ def _lost_skill(comparison: Comparison, key: int, losses: RecentredLosses, harml
     has_range = not comparison.models.classifier and loss > 0
     share = losses.loss(state) / loss if has_range else comparison.coverage
     average = losses.skill(comparison.reference.lerp(state, 1 / 2))
-    return "it has lost what the node's model knew" if average < known * min(share, 1) else ""
+    return "it knows far less than the other models" if average < known * min(share, 1) else ""
