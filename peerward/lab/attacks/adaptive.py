@@ -83,7 +83,8 @@ class Evader(_Evasion, Patch):
 
 
 class PoisonEvaderOptions(_EvasionOptions, UserPoisonOptions):
-    pass
+    noise: NonNegative = 2.5
+    ceiling: Positive = 1.8
 
 
 class PoisonEvader(_Evasion, UserPoison):
