@@ -1,36 +1,39 @@
 """The auditing paper's rules and attackers, with what its authors' code lets them see.
 
-There an update is the sender's state less the sender's own start, and on GTSRB an ordinary node of
-`mab` hears the whole network. No real node sees either, so these rules exist only here. The
-settings are the paper's, with the images and the trigger of that code. `mean` and `mab` are our
-own, and show what those changes do alone.
+There an update is the sender's state less the sender's own start, an attacker knows every honest
+update, and on GTSRB an ordinary node of `mab` hears the whole network. No real node sees any of
+these, so they exist only here. The settings are the paper's, with the images and the trigger of
+that code. `mean`, `trimmed-mean`, `mab` and `oracle` are our own.
 """
 
 import argparse
-import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from statistics import fmean
+from typing import Any
+from urllib.parse import quote
 
+import networkx as nx
+import numpy as np
 import torch
+from authors_run import rounds, score, started
 from common import ROOT, arguments, write_json
 from torch import Tensor
-from ward import measures
-from ward.simulation import start_nodes
 
-from peerward.core.blocks import weighted_sum
-from peerward.core.buffers import blank_like, spilling_to
-from peerward.defences.base import Decision, Round
-from peerward.defences.classic.angular import CosL2, Flame
+from peerward.core import settings
+from peerward.core.blocks import gram, weighted_sum
+from peerward.core.buffers import blank_like
+from peerward.core.state import generator
+from peerward.defences.base import Decision, Round, Rule
 from peerward.defences.classic.krum import MultiKrum
 from peerward.defences.mab.rule import Mab
 from peerward.lab.attacks.base import Attack, AttackRound
 from peerward.lab.attacks.fusion import EmbeddingFusion, PatchFusion
-from peerward.lab.experiment import load
-from peerward.lab.setup import Setup, load_workload
-from peerward.lab.simulator import run_round
+from peerward.lab.experiment import Experiment, load
+from peerward.lab.plan import make_plan
+from peerward.lab.setup import Setup, assignments, load_workload
 from peerward.peer.node import Node
+from peerward.tasks.base import Samples, Workload
 
 # torchvision's GTSRB has only the first competition's training set.
 SETTINGS = {"gtsrb": {"task.train_size": 26_640}, "pubmed": {"attack.intensity": 5}}
@@ -44,14 +47,42 @@ def _with_senders_updates(view: Round) -> Round:
     return replace(view, inbox=inbox)
 
 
-class AuthorsCosL2(CosL2):
+class _ByAngle(Rule):
+    """It chooses among the updates, and adds their clipped mean to the node's own start."""
+
+    noise = 0.0
+
+    def choose(self, cosines: np.ndarray) -> Sequence[int]:
+        """Row 0 is the node's own update."""
+        raise NotImplementedError
+
     def mix(self, view: Round) -> Decision:
-        return super().mix(_with_senders_updates(view))
+        states = [view.own, *_with_senders_updates(view).inbox.values()]
+        products = gram(states, view.start)
+        norms = np.sqrt(products.diagonal())
+        kept = list(self.choose(products / np.outer(norms, norms)))
+        limit = float(np.median(norms[kept]))
+        weights = np.minimum(1, limit / norms[kept]) / len(kept)
+        noise = torch.randn(len(view.start), generator=self.context.rng(view.number, "rule"))
+        rows = [*(states[row] for row in kept), view.start, noise.to(view.start)]
+        return Decision(weighted_sum(rows, [*weights, 1 - weights.sum(), self.noise * limit]))
 
 
-class AuthorsFlame(Flame):
-    def mix(self, view: Round) -> Decision:
-        return super().mix(_with_senders_updates(view))
+class AuthorsCosL2(_ByAngle):
+    """It rounds the number of neighbours kept down, where ours rounds the number dropped down."""
+
+    def choose(self, cosines: np.ndarray) -> Sequence[int]:
+        neighbours = max(1, int((1 - self.options.beta) * (len(cosines) - 1)))
+        return np.argsort(-cosines[0])[: 1 + neighbours].tolist()
+
+
+class AuthorsFlame(_ByAngle):
+    """It keeps the node's own cluster, however small, where FLAME keeps a majority."""
+
+    noise = 0.001
+
+    def choose(self, cosines: np.ndarray) -> Sequence[int]:
+        return sorted(nx.node_connected_component(nx.from_numpy_array(cosines > 0.5), 0))
 
 
 class AuthorsMultiKrum(MultiKrum):
@@ -82,11 +113,12 @@ class AuthorsMab(Mab):
 
 
 class _Informed(Attack):
-    """It imitates its neighbours' training alone, without what they have mixed in."""
+    """It imitates the training of all honest nodes, without what they have mixed in."""
 
     def craft(self, move: AttackRound) -> Tensor:
-        self.memory.update({str(node): STARTS[node] for node in move.honest})
-        crafted = super().craft(move)
+        honest = {node.id: _sent_by(node) for node in NODES if node.spec.role != "attacker"}
+        self.memory.update({str(node): STARTS[node] for node in honest})
+        crafted = super().craft(replace(move, honest=honest))
         assert crafted is not None
         return crafted
 
@@ -105,6 +137,8 @@ class InformedEmbedding(_Informed, EmbeddingFusion):
 INFORMED = {"gtsrb": "__main__:InformedPatch", "pubmed": "__main__:InformedEmbedding"}
 RULES = {
     "mean": {"name": "mean"},
+    "oracle": {"name": "oracle"},
+    "trimmed-mean": {"name": "trimmed-mean", "beta": 0.3, "on_unmet": "fallback"},
     "mab": {"name": "mab", "defenders": 0.2},
     "cos-l2": {"name": "__main__:AuthorsCosL2", "beta": 0.3},
     "flame": {"name": "__main__:AuthorsFlame"},
@@ -113,25 +147,35 @@ RULES = {
 }
 
 
-def run(given: argparse.Namespace) -> dict[str, float]:
-    changes = {"transport": "memory", "checkpoints": False, "device": "cpu", "evaluate.every": 15}
-    changes |= {"task.data": given.data.resolve(), "graph.name": given.graph, "seed": given.seed}
+def workload_of(experiment: Experiment, draw: int | None) -> Workload:
+    """With `draw`, the training set is another one of the same size, drawn with that seed."""
+    if draw is None:
+        return load_workload(experiment)
+    task = experiment.task.model_copy(update={"train_size": None})
+    whole = load_workload(experiment.model_copy(update={"task": task}))
+    assert isinstance(whole.train, Samples) and experiment.task.train_size
+    train = whole.train.draw(experiment.task.train_size, generator(draw))
+    print("samples by class:", train.labels.bincount().tolist())
+    return replace(whole, train=train)
+
+
+def run(given: argparse.Namespace) -> dict[int, dict[str, Any]]:
+    """Each honest node's role and scores."""
+    changes = {"transport": "memory", "checkpoints": False, "task.data": given.data.resolve()}
+    changes |= {"graph.name": given.graph, "seed": given.seed}
     changes |= {"defence": RULES[given.rule], **SETTINGS[given.task]}
-    if given.informed:
-        changes |= {"attack.name": INFORMED[given.task], "attack.boost": given.informed}
+    changes |= {"attack.name": INFORMED[given.task], **settings.assignments(given.set)}
     experiment = load(ROOT / "launch" / f"{given.task}.yaml", changes)
-    setup = Setup(experiment, load_workload(experiment))
-    with tempfile.TemporaryDirectory() as scratch, spilling_to(Path(scratch)):
-        trainers = start_nodes(setup, Path(scratch))
+    setup = Setup(experiment, workload_of(experiment, given.draw))
+    with started(setup, assignments(make_plan(experiment), setup.workload)) as trainers:
         NODES[:] = [each.node for each in trainers]
         STARTS.update({node.id: blank_like(node.state.vector) for node in NODES})
-        for number in range(1, experiment.training.rounds + 1):
+        for _ in rounds(trainers):
             for node in NODES:
                 STARTS[node.id].copy_(node.state.vector)
             SENT.clear()
-            run_round(trainers, number)
-    result = measures.scored(setup, [each.node.state for each in trainers if not each.attacker])
-    return {"accuracy": fmean(result.utility), "attack_success": fmean(result.attack_success)}
+        honest = [each for each in trainers if not each.attacker]
+        return {each.node.id: {"role": each.node.spec.role, **score(each)} for each in honest}
 
 
 if __name__ == "__main__":
@@ -140,10 +184,14 @@ if __name__ == "__main__":
     choice.add_argument("--task", choices=SETTINGS, default="gtsrb")
     choice.add_argument("--graph", default="scale-free")
     choice.add_argument("--seed", type=int, default=0)
-    choice.add_argument("--informed", type=float, metavar="BOOST", help="The attackers see starts.")
+    choice.add_argument("--draw", type=int, help="A seed for another draw of the training set.")
+    choice.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     given = arguments(__doc__, "the task's data", choice)
     torch.set_num_threads(1)
-    scores = run(given)
-    name = f"{given.task}_{given.rule}_{given.graph}_{given.seed}_{given.informed}"
-    write_json(given.out / f"authors_{name}.json", **scores)
+    nodes = run(given)
+    scores = {key: fmean(n[key] for n in nodes.values()) for key in ("accuracy", "attack_success")}
+    name = "_".join(
+        [given.task, given.rule, given.graph, str(given.seed), str(given.draw), *given.set]
+    )
+    write_json(given.out / f"authors_{quote(name, safe='=')}.json", **scores, nodes=nodes)
     print(name, scores)

@@ -16,7 +16,7 @@ from ward.cells import Result
 from ward.recordings import save_round
 
 
-class _UnscoredTrainer(Trainer):
+class UnscoredTrainer(Trainer):
     def evaluate(self) -> None:
         pass
 
@@ -60,7 +60,7 @@ def _lean(trainer: Trainer, attackers_matter: bool) -> Trainer:
     parts = dict(vars(trainer))
     if trainer.attacker and not attackers_matter:
         parts["takes_part"] = lambda node, number: False
-    return _UnscoredTrainer(**parts)
+    return UnscoredTrainer(**parts)
 
 
 def train_pooled(setup: Setup) -> Result:
