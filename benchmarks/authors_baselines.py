@@ -190,8 +190,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     nodes = run(given)
     scores = {key: fmean(n[key] for n in nodes.values()) for key in ("accuracy", "attack_success")}
-    name = "_".join(
-        [given.task, given.rule, given.graph, str(given.seed), str(given.draw), *given.set]
-    )
+    parts = given.task, given.rule, given.graph, given.seed, given.draw, *given.set
+    name = "_".join(map(str, parts))
     write_json(given.out / f"authors_{quote(name, safe='=')}.json", **scores, nodes=nodes)
     print(name, scores)

@@ -1,8 +1,9 @@
 """A cell of the SWB paper's table, with the senders, shards and server of its authors' code.
 
 Their attackers are nodes 0 to 5, and their shards and senders come from NumPy's old generator.
-Their server weighs `mean` by sample counts, takes the lower of the middle two for `median`, and
-trains on 1,000 samples of its own for `fltrust`. All else is as in launch/papers/swb-cifar10.yaml.
+Their server weighs `mean` by sample counts, takes the lower of the middle two for `median`, draws
+one set of rotations for `swb`, and trains on 1,000 samples of its own for `fltrust`. All else is as
+in launch/papers/swb-cifar10.yaml.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from peerward.defences.base import Decision, Round, Rule
 from peerward.defences.classic.angular import FlTrust
 from peerward.defences.classic.coordinate import Median
 from peerward.defences.classic.matrix import Inputs, Mixed
+from peerward.defences.classic.swb import Swb, SwbDm
 from peerward.lab.plan import make_plan
 from peerward.lab.setup import Setup, assignments, load_workload
 from peerward.lab.sweep import load_sweep
@@ -58,7 +60,26 @@ class AuthorsFlTrust(FlTrust):
         return super().combine(replace(inputs, own=SERVER["state"]), options)
 
 
-RULES = {"mean": "AuthorsMean", "median": "AuthorsMedian", "fltrust": "AuthorsFlTrust"}
+class AuthorsSwb(Swb):
+    """All nodes draw the same rotations, and so hold one model. Ours each draw their own."""
+
+    @classmethod
+    def combine(cls, inputs: Inputs, options: Any) -> Mixed:
+        rng = generator(round(inputs.progress * ROUNDS))
+        return super().combine(replace(inputs, rng=rng), options)
+
+
+class AuthorsSwbDm(AuthorsSwb, SwbDm):
+    pass
+
+
+RULES = {
+    "mean": "AuthorsMean",
+    "median": "AuthorsMedian",
+    "fltrust": "AuthorsFlTrust",
+    "swb": "AuthorsSwb",
+    "swb-dm": "AuthorsSwbDm",
+}
 
 
 def shards(labels: np.ndarray) -> list[Tensor]:
@@ -75,8 +96,7 @@ def accuracy(given: argparse.Namespace, seed: int) -> float:
     changes = {"task.data": given.data.resolve(), "attack.attackers": list(range(ATTACKERS))}
     changes["seed"] = given.seed
     sweep = ROOT / "launch/papers/swb-cifar10.yaml"
-    if given.rule in RULES:
-        changes["defence.name"] = f"__main__:{RULES[given.rule]}"
+    changes["defence.name"] = f"__main__:{RULES[given.rule]}"
     (cell,) = load_sweep(sweep, changes, {"rule": given.rule, "attack": given.attack})
     experiment = cell.experiment
     setup = Setup(experiment, load_workload(experiment))
@@ -103,7 +123,7 @@ def accuracy(given: argparse.Namespace, seed: int) -> float:
 
 if __name__ == "__main__":
     choice = argparse.ArgumentParser(add_help=False)
-    choice.add_argument("rule")
+    choice.add_argument("rule", choices=RULES)
     choice.add_argument("attack")
     choice.add_argument("--seed", type=int, default=0, help="For the first model and the batches.")
     given = arguments(__doc__, "CIFAR-10", choice)
