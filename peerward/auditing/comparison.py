@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -50,7 +49,6 @@ class Comparison:
     seed: int = 0
     far: set[int] = field(default_factory=set)
     distrusted: set[int] = field(default_factory=set)
-    _losses: dict[int, float] = field(default_factory=dict, init=False)
 
     @cached_property
     def language(self) -> Language | None:
@@ -85,45 +83,42 @@ class Comparison:
         return (self.data[at] for at in order.tolist())
 
     @cached_property
-    def _probe(self) -> tuple[list[Any], float]:
-        """The batches on which losses are compared, and the reference's loss on them.
+    def _probe(self) -> list[Any]:
+        """The batches on which losses are compared.
 
         A survival loss is NaN or 0 on a batch without an event, whatever the model, so such
         batches serve only where there are no others.
         """
         model, wanted = self.reference_model(), SAMPLES // (_AN_ANSWER if self.language else 1)
-        usable: list[tuple[Any, float]] = []
-        others: list[tuple[Any, float]] = []
+        usable, others = list[Any](), list[Any]()
         for batch in self.batches(wanted, generator(self.seed)):
             loss = self.loss(model, [batch])
             if loss and math.isfinite(loss):
-                usable.append((batch, loss))
+                usable.append(batch)
             elif not others or loss == 0:
-                others = [(batch, loss)]
-            if sum(length_of(each) for each, _ in usable) >= wanted:
+                others = [batch]
+            if sum(map(length_of, usable)) >= wanted:
                 break
-        batches, losses = zip(*(usable or others), strict=True)
-        return list(batches), fmean(losses)
+        return usable or others
 
     @torch.no_grad()
     def loss(self, model: nn.Module, batches: Sequence[Any] | None = None) -> float:
         """The mean loss, by default on the batches that every model of this audit meets."""
-        batches = self._probe[0] if batches is None else batches
+        batches = self._probe if batches is None else batches
         losses = [float(self.models.audit_objective.loss(model, batch)) for batch in batches]
         return sum(losses) / len(losses)
 
-    @property
+    @cached_property
     def reference_loss(self) -> float:
-        return self._probe[1]
+        return self.loss(self.reference_model())
 
     @cached_property
     def start_loss(self) -> float:
         return self.reference_loss if self.start is None else self.loss(self.model_of(self.start))
 
-    def suspect_loss(self, key: int) -> float:
-        if key not in self._losses:
-            self._losses[key] = self.loss(self.model_of(self.suspects[key]))
-        return self._losses[key]
+    @cached_property
+    def suspect_losses(self) -> dict[int, float]:
+        return {key: self.loss(self.model_of(state)) for key, state in self.suspects.items()}
 
     @property
     def untrained_loss(self) -> float:

@@ -79,5 +79,6 @@ def test_a_model_that_knows_nothing_is_refused_and_discredits_no_other(scene):
 def test_with_one_state_it_waits_for_a_second_and_then_says_so(scene):
     peer, states = scene
     *waiting, last = choose(peer, {2: states[2]}, rounds=4)
-    assert all(decision.vector is peer.state.vector for decision in waiting)
-    assert last.vector is states[2] and "nothing to test against" in last.notes[0][1]["text"]
+    assert all(torch.equal(decision.vector, peer.state.vector) for decision in waiting)
+    assert torch.equal(last.vector, states[2])
+    assert "nothing to test against" in last.notes[0][1]["text"]

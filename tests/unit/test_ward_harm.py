@@ -65,6 +65,22 @@ def test_a_model_that_forgot_some_samples_is_harm_if_the_average_forgets_too(
     assert finding == is_harm * "it knows far less than the other models"
 
 
+@pytest.mark.parametrize("has_honest_neighbour", [True, False])
+def test_overconfidence_hides_lost_skill_only_from_the_start(own_task, has_honest_neighbour):
+    """Scaled down, a model that is very sure and often wrong seems as good as the node's start."""
+    data = torch.eye(64), torch.arange(64) % 2
+    task = own_task(lambda: peerward.classifier(lambda: nn.Linear(64, 2, False), data, data))
+    workload = load_workload(load({"task": task}))
+    models = WorkingModels(workload.build_model(), workload.objective)
+    right = 2 * (nn.functional.one_hot(data[1]).float() - 0.5)
+    start, too_sure = right.T.flatten(), 4 * torch.cat([-right[:14], right[14:]]).T.flatten()
+    suspects = {1: too_sure} | ({2: start} if has_honest_neighbour else {})
+    comparison = Comparison(models, workload.train, 1.1 * start, suspects, generator(0), start)
+    findings = [report.finding for report in audit(comparison, [Harm()]).values()]
+    assert findings[0] == has_honest_neighbour * "it knows far less than the other models"
+    assert not any(findings[1:])
+
+
 def test_flipped_labels_are_refused_while_the_model_still_learns_quickly(run_ward):
     keys = {"attack": {"name": "label-flip", "attackers": [3]}}
     keys["training"] = {"rounds": 4, "epochs": 1}

@@ -45,7 +45,7 @@ class Harm(Detector):
         recentred, rises = RecentredLosses(comparison), self.state.setdefault("rises", {})
         scores = {}
         for key, state in comparison.suspects.items():
-            loss, earlier = comparison.suspect_loss(key), rises.get(str(key), 0.0)
+            loss, earlier = comparison.suspect_losses[key], rises.get(str(key), 0.0)
             reason = "" if math.isfinite(loss) else "its loss is not finite"
             if loss > comparison.reference_loss + harmless:
                 reason = reason or _edit(comparison, state)
@@ -64,10 +64,9 @@ class Harm(Detector):
     def _learnt(self, comparison: Comparison) -> float:
         """The fall from an untrained model's loss to the lowest. A slow site has learnt little
         itself, so this round's suspects count too."""
-        own = min(comparison.reference_loss, self.state.get("lowest", math.inf))
-        self.state["lowest"] = own
-        others = filter(math.isfinite, map(comparison.suspect_loss, comparison.suspects))
-        return max(0.0, comparison.untrained_loss - min([own, *others]))
+        self.state["lowest"] = min(comparison.reference_loss, self.state.get("lowest", math.inf))
+        others = filter(math.isfinite, comparison.suspect_losses.values())
+        return max(0.0, comparison.untrained_loss - min([self.state["lowest"], *others]))
 
     def _bad_move(
         self, comparison: Comparison, key: int, recentred: RecentredLosses, harmless: float
@@ -127,17 +126,16 @@ def _edit(comparison: Comparison, state: Tensor) -> str:
 
 
 def _lost_skill(comparison: Comparison, key: int, losses: RecentredLosses, harmless: float) -> str:
-    """Whether it lacks half the skill of the node's start or the median suspect, which have not
-    just fitted this data. A site with other data does too, so the average must also know less."""
-    state, loss = comparison.suspects[key], comparison.suspect_loss(key)
-    known = losses.skill(comparison.reference if comparison.start is None else comparison.start)
-    ranked = sorted(comparison.suspects, key=comparison.suspect_loss)
-    known = max(known, losses.skill(comparison.suspects[ranked[(len(ranked) - 1) // 2]]))
-    if not (known / 2 > harmless > 0 and losses.skill(state) < known / 2):
-        return ""
+    """Whether it lacks half of a usual skill. A site with other data does too, so the average with
+    it must also know less."""
+    state, loss = comparison.suspects[key], comparison.suspect_losses[key]
     # The node cannot see what the average gains in classes that it lacks, or in another range of
     # the target. An offset shows such a range, and explains much of the loss.
     has_range = not comparison.models.classifier and loss > 0
-    share = losses.loss(state) / loss if has_range else comparison.coverage
-    average = losses.skill(comparison.reference.lerp(state, 1 / 2))
-    return "it knows far less than the other models" if average < known * min(share, 1) else ""
+    share = min(losses.loss(state) / loss, 1) if has_range else comparison.coverage
+    for scales, known in losses.usual_skills.items():
+        if known / 2 > harmless > 0 and losses.skill(state, scales) < known / 2:
+            average = comparison.reference.lerp(state, 1 / 2)
+            if losses.skill(average, scales) < known * share:
+                return "it knows far less than the other models"
+    return ""

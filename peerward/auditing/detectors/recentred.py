@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from peerward.auditing.comparison import Comparison
 
-# Skill is measured with the outputs scaled down to this share. That leaves what they say of the
-# labels, and little of the noise and overconfidence that fitting another site's rows adds.
-_SCALE = 0.25
+# Outputs that are scaled down keep what they say of the labels, and little of the noise and
+# overconfidence that fitting one site's rows adds. The node's start has been fitted to its rows.
+_SCALED, _EITHER = (0.25,), (0.25, 1.0)
 
 
 class RecentredLosses:
@@ -21,9 +21,18 @@ class RecentredLosses:
     def __init__(self, comparison: Comparison) -> None:
         self._comparison = comparison
 
-    def skill(self, state: Tensor) -> float:
-        """How far the state's loss is below that of the mean output alone."""
-        return self.without_skill - self.loss(state, _SCALE)
+    def skill(self, state: Tensor, scales: tuple[float, ...]) -> float:
+        """How far the state's loss is below that of the mean output alone, at its best scale."""
+        return self.without_skill - min(self.loss(state, scale) for scale in scales)
+
+    @cached_property
+    def usual_skills(self) -> dict[tuple[float, ...], float]:
+        """The start's skill and the median suspect's, by the scales at which each is measured."""
+        comparison = self._comparison
+        start = comparison.reference if comparison.start is None else comparison.start
+        ranked = sorted(comparison.suspects, key=comparison.suspect_losses.__getitem__)
+        median = comparison.suspects[ranked[(len(ranked) - 1) // 2]]
+        return {_SCALED: self.skill(start, _SCALED), _EITHER: self.skill(median, _EITHER)}
 
     @cached_property
     def without_skill(self) -> float:

@@ -29,7 +29,7 @@ def clipping_factors(
         memory["own"] = distances(comparison, comparison.start)
     factors = {}
     for node, gap in gaps.items():
-        if comparison.suspect_loss(node) < comparison.start_loss and np.isfinite(gap).all():
+        if comparison.suspect_losses[node] < comparison.start_loss and np.isfinite(gap).all():
             memory[str(node)] = gap
         nearest = np.min([gaps[other] for other in gaps if other != node] or [[0, 0]], axis=0)
         remembered = np.maximum(memory.get("own", 0.0), memory.get(str(node), 0.0))

@@ -9,9 +9,8 @@ from peerward.auditing.detectors.harm import Harm
 from peerward.auditing.detectors.sentences.detector import Sentences
 from peerward.auditing.detectors.triggers.detector import Triggers
 from peerward.auditing.run import Report, audit
-from peerward.core.blocks import weighted_sum
-from peerward.defences.base import Decision, Round, Rule, Verdict
-from peerward.defences.ward.verdicts import Notes, add_evidence, judge, trigger_notes
+from peerward.defences.base import Rule, Verdict
+from peerward.defences.ward.verdicts import Notes, Verdicts, add_evidence, judge, trigger_notes
 
 # Every state is audited against this many others, so that the cost grows as the neighbours do.
 _REFERENCES = 4
@@ -19,14 +18,13 @@ _REFERENCES = 4
 _PATIENCE = 3
 
 
-def choose(ward: Rule, view: Round, comparison: Comparison) -> Decision:
-    """The mean of the states that pass. A bad reference makes honest states look odd, so the worst
+def choose(ward: Rule, comparison: Comparison, verdicts: Verdicts, notes: Notes) -> list[int]:
+    """The senders whose states pass. A bad reference makes honest states look odd, so the worst
     state is refused first, and the reports that had it as their reference are dropped."""
-    if len(states := comparison.suspects) == 1:
-        return _wait_or_take(ward, replace(view, inbox=states))
-    reports, taken = _reports(comparison, ward.options.allow), list(states)
-    verdicts: dict[int, Verdict] = {}
-    notes: Notes = []
+    taken = list(comparison.suspects)
+    if len(taken) == 1:
+        return _wait_or_take(ward, taken[0], verdicts, notes)
+    reports = _reports(comparison, ward.options.allow)
     while True:
         worst = {n: max((reports.get((n, r), Report({})) for r in taken), key=_rank) for n in taken}
         verdicts |= {node: judge(node, worst[node], 0.0, ward.options) for node in taken}
@@ -40,22 +38,21 @@ def choose(ward: Rule, view: Round, comparison: Comparison) -> Decision:
             text = f"found fault with every neighbour's model, and joins with node {taken[0]}'s"
             notes.append(("warning", {"text": text}))
     notes += [("unusual", {"sender": n, "text": why}) for n in taken if (why := verdicts[n].reason)]
-    total = sum(map(ward.context.weight, taken))
-    weights = [ward.context.weight(node) / total for node in taken]
-    verdicts |= {n: replace(verdicts[n], weight=w) for n, w in zip(taken, weights, strict=True)}
-    return Decision(weighted_sum([states[n] for n in taken], weights, view.room), verdicts, notes)
+    return taken
 
 
-def _wait_or_take(ward: Rule, view: Round) -> Decision:
-    ((node, state),) = view.inbox.items()
+def _wait_or_take(ward: Rule, node: int, verdicts: Verdicts, notes: Notes) -> list[int]:
     ward.memory["waited"] = ward.memory.get("waited", 0) + 1
     if len(ward.context.neighbours) > 1 and ward.memory["waited"] <= _PATIENCE:
-        return Decision(view.own, {node: Verdict(0.0, reason="it waits for a second state")})
+        verdicts[node] = Verdict(0.0, reason="it waits for a second state")
+        return []
     text = (
         f"joins with the state of node {node} alone, which it has nothing to test against. Any "
         "backdoor in that model is now its own. Give a newcomer two neighbours or more"
     )
-    return Decision(state, {node: Verdict(1.0)}, [("warning", {"text": text})])
+    notes.append(("warning", {"text": text}))
+    verdicts[node] = Verdict(1.0)
+    return [node]
 
 
 def _reports(comparison: Comparison, allowed: list[str]) -> dict[tuple[int, int], Report]:

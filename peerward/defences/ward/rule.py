@@ -28,7 +28,7 @@ from peerward.defences.ward.clipping import clip_statistics, clipping_factors, d
 from peerward.defences.ward.drift import add_drift
 from peerward.defences.ward.idle import idle_neighbours
 from peerward.defences.ward.options import WardOptions
-from peerward.defences.ward.verdicts import Notes, add_evidence, judge, trigger_notes
+from peerward.defences.ward.verdicts import Notes, Verdicts, add_evidence, judge, trigger_notes
 
 # A node whose loss is under this share of an untrained model's has nothing left to learn. Beside
 # its update, a neighbour that learns its last few samples looks like one that learns a trigger.
@@ -58,12 +58,12 @@ class Ward(Rule):
         blocked = Verdict(0.0, True, "it is in defence.block", 0.0)
         verdicts = {node: blocked for node in view.inbox if node in self.options.block}
         states = {node: state for node, state in view.inbox.items() if node not in verdicts}
+        schema, notes = self.context.models.schema, Notes()
         if math.isfinite(first_loss := self._comparison(view, {}).untrained_loss):
             self.memory["first_loss"] = first_loss
         if view.newcomer and states:
-            decision = newcomer.choose(self, view, self._comparison(view, states))
-            return replace(decision, verdicts=verdicts | dict(decision.verdicts))
-        schema, notes = self.context.models.schema, Notes()
+            taken = newcomer.choose(self, self._comparison(view, states), verdicts, notes)
+            return self._average(view, dict.fromkeys(taken, 1.0), verdicts, notes)
         for node in idle_neighbours(schema, view, states, self.memory, notes):
             verdicts[node] = Verdict(0.0, False, "it does not train")
             del states[node]
@@ -82,10 +82,8 @@ class Ward(Rule):
             if verdict.scores["evidence"] > 1 and report.values.get(Harm.name, 0) <= 1:
                 notes += self._search_once(comparison, node)
             verdicts[node] = replace(verdict, scores={**verdict.scores, "clipping": factors[node]})
-        taken = {node: factors[node] for node in states if not verdicts[node].refused}
-        vector, weights = self._average(view, states, taken)
-        verdicts |= {node: replace(verdicts[node], weight=weights[node]) for node in weights}
-        return Decision(vector, dict(sorted(verdicts.items())), notes)
+        factors = {node: factors[node] for node in states if not verdicts[node].refused}
+        return self._average(replace(view, inbox=states), factors, verdicts, notes)
 
     def _comparison(self, view: Round, states: Mapping[int, Tensor]) -> Comparison:
         return Comparison(
@@ -103,11 +101,10 @@ class Ward(Rule):
         )
 
     def _audit(self, comparison: Comparison) -> dict[int, Report]:
-        detectors, saved = self.detectors(), self.memory.get("detectors", {})
+        detectors, saved = self.detectors(), self.memory.setdefault("detectors", {})
         for detector in detectors:
-            detector.state = dict(saved.get(detector.name, {}))
+            detector.state = saved.setdefault(detector.name, {})
         reports = audit(comparison, detectors)
-        self.memory["detectors"] = {each.name: each.state for each in detectors}
         is_fitted = abs(comparison.start_loss) < _FITTED * abs(comparison.untrained_loss)
         for node, report in reports.items():
             if is_fitted and not self.memory.get("evidence", {}).get(str(node)):
@@ -135,14 +132,17 @@ class Ward(Rule):
         return trigger_notes(self.context.node, node, audit(alone, [Triggers()])[node])
 
     def _average(
-        self, view: Round, states: Mapping[int, Tensor], factors: Mapping[int, float]
-    ) -> tuple[Tensor, dict[int, float]]:
-        """The new state, and the weight in it of each neighbour that has a clipping factor."""
+        self, view: Round, factors: Mapping[int, float], verdicts: Verdicts, notes: Notes
+    ) -> Decision:
+        """Mixes the states that have a clipping factor, and gives their verdicts their weights."""
         context = self.context
         total = sum(map(context.weight, factors)) + view.counted * context.weight(context.node)
         weights = {node: factors[node] * context.weight(node) / total for node in factors}
-        terms = {node: (states[node], weights[node]) for node in factors}
+        for node, weight in weights.items():
+            verdicts[node] = replace(verdicts[node], weight=weight)
+        terms = {node: (view.inbox[node], weights[node]) for node in factors}
         terms[context.node] = view.own, 1 - sum(weights.values())
         # Summed in order of id, nodes that take the same states whole get the same bits.
         rows, shares = zip(*(terms[node] for node in sorted(terms)), strict=True)
-        return weighted_sum(rows, shares, view.room), weights
+        vector = weighted_sum(rows, shares, view.room)
+        return Decision(vector, dict(sorted(verdicts.items())), notes)

@@ -11,6 +11,7 @@ from peerward.defences.ward.options import WardOptions
 UNUSUAL = 0.8
 Gaps = dict[int, list[float]]
 Memory = dict[str, Any]
+Verdicts = dict[int, Verdict]
 Notes = list[tuple[str, dict[str, Any]]]
 
 

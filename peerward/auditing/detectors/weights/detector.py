@@ -48,7 +48,7 @@ class Weights(Detector):
     def score(self, comparison: Comparison) -> dict[int, Score]:
         if not self.state:
             seed = int(torch.randint(1 << 31, (), generator=comparison.rng))
-            self.state = {"seed": seed, "rounds": {}, "sums": {}, "first_lengths": {}}
+            self.state.update(seed=seed, rounds={}, sums={}, first_lengths={})
             # Where a site holds a narrow range of a target, most of an untrained loss is an offset.
             losses = comparison.untrained_loss, RecentredLosses(comparison).without_skill
             self.state["scale"] = min(map(abs, losses))
@@ -85,9 +85,9 @@ class Weights(Detector):
         signs = min(gap_now, gap_at_first) + abs(suspects[other].length)
         # A site with other labels raises the node's loss. Where one does, the rest differ too.
         # Rises are capped, or an attacker could buy any threshold.
-        rises = {n: comparison.suspect_loss(n) - comparison.start_loss for n in suspects}
+        rises = {n: comparison.suspect_losses[n] - comparison.start_loss for n in suspects}
         signs += sum(min(1.0, self._share(rise)) for rise in (rises.pop(key), max(rises.values())))
-        signs += self._share(abs(comparison.suspect_loss(other) - comparison.reference_loss))
+        signs += self._share(abs(comparison.suspect_losses[other] - comparison.reference_loss))
         if classifier := comparison.models.classifier:
             # The node's data covers each of many classes only thinly, and a lacking one not at all.
             signs += classifier.classes >= MANY_CLASSES
