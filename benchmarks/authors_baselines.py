@@ -142,7 +142,7 @@ RULES = {
     "mab": {"name": "mab", "defenders": 0.2},
     "cos-l2": {"name": "__main__:AuthorsCosL2", "beta": 0.3},
     "flame": {"name": "__main__:AuthorsFlame"},
-    "multi-krum": {"name": "__main__:AuthorsMultiKrum", "beta": 0.3, "on_unmet": "fallback"},
+    "multi-krum": {"name": "__main__:AuthorsMultiKrum", "beta": 0.3, "on_unmet": "force"},
     "mab-random": {"name": "__main__:AuthorsMab", "defenders": 0.2, "placement": "random"},
 }
 

@@ -27,6 +27,7 @@ from peerward.defences.classic.swb import Swb, SwbDm
 from peerward.lab.plan import make_plan
 from peerward.lab.setup import Setup, assignments, load_workload
 from peerward.lab.sweep import load_sweep
+from peerward.tasks.base import Samples
 
 SEEDS, SHARD_SEED = (42, 7), 123
 NODES, SENDERS, ATTACKERS, ROUNDS, ROOT_SAMPLES = 20, 10, 6, 10, 1000
@@ -102,7 +103,9 @@ def accuracy(given: argparse.Namespace, seed: int) -> float:
     setup = Setup(experiment, load_workload(experiment))
     rng = np.random.RandomState(seed)
     senders = [set(rng.choice(NODES, SENDERS, replace=False).tolist()) for _ in range(ROUNDS)]
-    rows = shards(setup.workload.train.labels.numpy())
+    samples = setup.workload.train
+    assert isinstance(samples, Samples)
+    rows = shards(samples.labels.numpy())
     COUNTS[:] = map(len, rows)
 
     def takes_part(node: int, number: int) -> bool:
@@ -112,7 +115,7 @@ def accuracy(given: argparse.Namespace, seed: int) -> float:
     places = [replace(each, shard=rows[each.node], takes_part=takes_part) for each in ours]
     with started(setup, places) as trainers:
         honest = trainers[-1]
-        root = setup.workload.train.draw(ROOT_SAMPLES, generator(SHARD_SEED))
+        root = samples.draw(ROOT_SAMPLES, generator(SHARD_SEED))
         server = replace(honest, data=root.to(honest.node.spec.models.device))
         for number in rounds(trainers):
             if given.rule == "fltrust":
