@@ -16,16 +16,15 @@ from urllib.parse import quote
 import networkx as nx
 import numpy as np
 import torch
-from authors_run import rounds, score, started
+from authors_run import rounds, started
 from common import ROOT, arguments, write_json
 from torch import Tensor
 
 from peerward.core import settings
-from peerward.core.blocks import gram, weighted_sum
+from peerward.core.blocks import gram, squared_distances, weighted_sum
 from peerward.core.buffers import blank_like
 from peerward.core.state import generator
 from peerward.defences.base import Decision, Round, Rule
-from peerward.defences.classic.krum import MultiKrum
 from peerward.defences.mab.rule import Mab
 from peerward.lab.attacks.base import Attack, AttackRound
 from peerward.lab.attacks.fusion import EmbeddingFusion, PatchFusion
@@ -85,15 +84,17 @@ class AuthorsFlame(_ByAngle):
         return sorted(nx.node_connected_component(nx.from_numpy_array(cosines > 0.5), 0))
 
 
-class AuthorsMultiKrum(MultiKrum):
-    """It chooses by the updates, and averages the states."""
+class AuthorsMultiKrum(Rule):
+    """It chooses by the updates and averages the states. A score sums the squared distances to
+    the n − f − 1 nearest, which is one more than Krum's."""
 
     def mix(self, view: Round) -> Decision:
-        own = view.own.clone()
-        chosen = super().mix(_with_senders_updates(view))
-        weights = [chosen.verdicts[node].weight or 0.0 for node in view.inbox]
-        vector = weighted_sum([*view.inbox.values(), own], [*weights, 1 - sum(weights)])
-        return replace(chosen, vector=vector)
+        updated = [*_with_senders_updates(view).inbox.values(), view.own]
+        distances = np.sort(squared_distances(gram(updated, view.start)))
+        count = len(updated) - int(self.options.beta * len(updated))
+        kept = distances[:, :count].sum(1).argsort(kind="stable")[:count]
+        states = [*view.inbox.values(), view.own]
+        return Decision(weighted_sum([states[row] for row in kept], [1 / count] * count))
 
 
 def _sent_by(node: Node) -> Tensor:
@@ -142,7 +143,7 @@ RULES = {
     "mab": {"name": "mab", "defenders": 0.2},
     "cos-l2": {"name": "__main__:AuthorsCosL2", "beta": 0.3},
     "flame": {"name": "__main__:AuthorsFlame"},
-    "multi-krum": {"name": "__main__:AuthorsMultiKrum", "beta": 0.3, "on_unmet": "force"},
+    "multi-krum": {"name": "__main__:AuthorsMultiKrum", "beta": 0.3},
     "mab-random": {"name": "__main__:AuthorsMab", "defenders": 0.2, "placement": "random"},
 }
 
@@ -169,13 +170,16 @@ def run(given: argparse.Namespace) -> dict[int, dict[str, Any]]:
     setup = Setup(experiment, workload_of(experiment, given.draw))
     with started(setup, assignments(make_plan(experiment), setup.workload)) as trainers:
         NODES[:] = [each.node for each in trainers]
-        STARTS.update({node.id: blank_like(node.state.vector) for node in NODES})
+        # The starts take as much memory as the states, and only this file's classes read them.
+        names = experiment.defence.name, experiment.attack.name
+        recorded = NODES if any(name.startswith("__main__:") for name in names) else []
+        STARTS.update({node.id: blank_like(node.state.vector) for node in recorded})
         for _ in rounds(trainers):
-            for node in NODES:
+            for node in recorded:
                 STARTS[node.id].copy_(node.state.vector)
             SENT.clear()
         honest = [each for each in trainers if not each.attacker]
-        return {each.node.id: {"role": each.node.spec.role, **score(each)} for each in honest}
+        return {t.node.id: {"role": t.node.spec.role, **t.scores(whole=True)} for t in honest}
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from authors_run import rounds, score, started
+from authors_run import rounds, started
 from common import ROOT, arguments, write_json
 from torch import Tensor
 
@@ -121,7 +121,7 @@ def accuracy(given: argparse.Namespace, seed: int) -> float:
             if given.rule == "fltrust":
                 state, _ = server.train(number, replace(server.recipe, epochs=1), None)
                 SERVER["state"] = state.vector
-        return score(honest)["accuracy"]
+        return honest.scores(whole=True)["accuracy"]
 
 
 if __name__ == "__main__":

@@ -51,6 +51,14 @@ def write(path, tree):
     return path
 
 
+def run_benchmark(script, out, *arguments):
+    command = [sys.executable, ROOT / "benchmarks" / script, "--out", out, *arguments]
+    Path(out).mkdir(exist_ok=True)
+    done = subprocess.run(command, capture_output=True, text=True, cwd=out)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
 def log(out, node, kind=None):
     found = event_log.read(Path(out, "nodes", str(node), "events.jsonl"))
     return [event for event in found if kind in (None, event.kind)]

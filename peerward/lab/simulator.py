@@ -29,9 +29,7 @@ def simulate(
     setup: Setup, assignments: Sequence[Assignment], out: Path, tick: Callable[[], object]
 ) -> None:
     experiment, trainers = setup.experiment, start_all(setup, assignments, out)
-    models = trainers[0].node.spec.models
-    # On a CPU nothing would be gained, and the bits are those of the other transports.
-    cohort = None if models.device.type == "cpu" else Cohort(models)
+    cohort = cohort_of(trainers)
     threads = torch.get_num_threads()
     torch.set_num_threads(threads_for(experiment.threads, len(trainers)))
     try:
@@ -43,6 +41,12 @@ def simulate(
         torch.set_num_threads(threads)
     for trainer in trainers:
         trainer.close()
+
+
+def cohort_of(trainers: list[Trainer]) -> Cohort | None:
+    """There is none on a CPU. Nothing would be gained, and the bits are the other transports'."""
+    models = trainers[0].node.spec.models
+    return None if models.device.type == "cpu" else Cohort(models)
 
 
 def run_round(trainers: list[Trainer], number: int, cohort: Cohort | None = None) -> None:

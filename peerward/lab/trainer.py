@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
@@ -174,10 +175,15 @@ class Trainer:
         if is_last or (is_honest and at.round % self.scorer.options.every == 0):
             self._score(whole=is_last and is_honest)
 
+    def scores(self, whole: bool) -> dict[str, Any]:
+        """The node's scores on the whole test set, or on a sample of it."""
+        with mixed_precision(self.node.spec.models.device, self.recipe.autocast):
+            return self.scorer.score(self._loaded_model(), whole)
+
     def _score(self, whole: bool) -> None:
         node = self.node
-        with node.phase("evaluate"), mixed_precision(node.spec.models.device, self.recipe.autocast):
-            scored = Scored(**self.scorer.score(self._loaded_model(), whole))
+        with node.phase("evaluate"):
+            scored = Scored(**self.scores(whole))
         node.store.note(scored)
         if node.study:
             accuracy = {} if scored.accuracy is None else {"accuracy": scored.accuracy}

@@ -1,13 +1,11 @@
 """The commands with which docs/papers.md explains its differences from the papers."""
 
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 from PIL import Image
-from support import ROOT
+from support import run_benchmark
 
 
 @pytest.fixture(scope="module")
@@ -24,9 +22,7 @@ def pictures(tmp_path_factory):
 
 
 def benchmark(script, out, *arguments):
-    command = [sys.executable, ROOT / "benchmarks" / script, "--out", out, *arguments]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    run_benchmark(script, out, *arguments)
     (result,) = out.iterdir()
     return json.loads(result.read_text())
 

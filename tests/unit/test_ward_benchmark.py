@@ -1,18 +1,13 @@
 import json
-import subprocess
-import sys
 
 import pytest
-from support import ROOT
+from support import run_benchmark
 
 RULE = 'trimmed={"name": "trimmed-mean", "beta": 0.25}'
 
 
 def benchmark(out, *arguments):
-    command = [sys.executable, ROOT / "benchmarks/ward", "--out", out, "--rounds", "2", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=out)
-    assert done.returncode == 0, done.stderr
-    return done
+    return run_benchmark("ward", out, "--rounds", "2", *arguments)
 
 
 @pytest.fixture(scope="module")

@@ -15,6 +15,21 @@ from peerward.lab.experiment import load
 from peerward.lab.setup import load_workload
 from peerward.tasks.working_models import WorkingModels
 
+LABELS = torch.arange(64) % 2
+# By sample and class, logits that give each sample its label.
+RIGHT = nn.functional.one_hot(LABELS).float() - 0.5
+
+
+def findings(own_task, start, own, suspects):
+    """What `harm` finds in linear models of two classes. Each sample has an input of its own."""
+    width = len(start) // 2
+    data = torch.eye(len(LABELS), width), LABELS
+    task = own_task(lambda: peerward.classifier(lambda: nn.Linear(width, 2, False), data, data))
+    workload = load_workload(load({"task": task}))
+    models = WorkingModels(workload.build_model(), workload.objective)
+    comparison = Comparison(models, workload.train, own, suspects, generator(0), start)
+    return [report.finding for report in audit(comparison, [Harm()]).values()]
+
 
 @pytest.mark.parametrize(("attack", "refused"), [("logit-shift", 100), ("free-rider", 0)])
 def test_a_constant_in_the_logits_is_harm_and_a_free_rider_is_not(run_ward, attack, refused):
@@ -24,20 +39,15 @@ def test_a_constant_in_the_logits_is_harm_and_a_free_rider_is_not(run_ward, atta
 
 @pytest.mark.parametrize(("wrong", "is_harm"), [(4, False), (24, True)])
 def test_a_few_samples_that_another_model_gets_wrong_are_no_harm(own_task, wrong, is_harm):
-    """Each of 64 samples has an input of its own. In 64 more, the two updates are opposed."""
-    data = torch.eye(64, 128), torch.arange(64) % 2
-    task = own_task(lambda: peerward.classifier(lambda: nn.Linear(128, 2, False), data, data))
-    workload = load_workload(load({"task": task}))
-    models = WorkingModels(workload.build_model(), workload.objective)
-    sure = 9 * (nn.functional.one_hot(data[1]).float() - 0.5)
+    """In 64 inputs that no sample uses, the two updates are opposed."""
+    sure = 9 * RIGHT
 
     def state(logits, unused):
         return torch.cat([logits, torch.full((64, 2), unused)]).T.flatten()
 
     suspects = {1: state(torch.cat([-sure[:wrong], sure[wrong:]]), -4.0)}
     own, start = state(sure, 4.0), state(sure, 0.0)
-    comparison = Comparison(models, workload.train, own, suspects, generator(0), start)
-    finding = audit(comparison, [Harm()])[1].finding
+    (finding,) = findings(own_task, start, own, suspects)
     assert bool(finding) == is_harm, finding
 
 
@@ -48,37 +58,23 @@ def test_a_model_that_forgot_some_samples_is_harm_if_the_average_forgets_too(
     own_task, learnt, kept, is_harm
 ):
     """The node knew 40 of 64 samples and has now `learnt` some. The suspect has `kept` a few."""
-    data = torch.eye(64), torch.arange(64) % 2
-    task = own_task(lambda: peerward.classifier(lambda: nn.Linear(64, 2, False), data, data))
-    workload = load_workload(load({"task": task}))
-    models = WorkingModels(workload.build_model(), workload.objective)
 
     def knowing(count):
-        sure = 4 * (nn.functional.one_hot(data[1]).float() - 0.5)
-        return (sure * (torch.arange(64) < count)[:, None]).T.flatten()
+        return (4 * RIGHT * (torch.arange(64) < count)[:, None]).T.flatten()
 
-    suspects = {1: knowing(kept)}
-    comparison = Comparison(
-        models, workload.train, knowing(learnt), suspects, generator(0), knowing(40)
-    )
-    finding = audit(comparison, [Harm()])[1].finding
+    (finding,) = findings(own_task, knowing(40), knowing(learnt), {1: knowing(kept)})
     assert finding == is_harm * "it knows far less than the other models"
 
 
 @pytest.mark.parametrize("has_honest_neighbour", [True, False])
 def test_overconfidence_hides_lost_skill_only_from_the_start(own_task, has_honest_neighbour):
     """Scaled down, a model that is very sure and often wrong seems as good as the node's start."""
-    data = torch.eye(64), torch.arange(64) % 2
-    task = own_task(lambda: peerward.classifier(lambda: nn.Linear(64, 2, False), data, data))
-    workload = load_workload(load({"task": task}))
-    models = WorkingModels(workload.build_model(), workload.objective)
-    right = 2 * (nn.functional.one_hot(data[1]).float() - 0.5)
+    right = 2 * RIGHT
     start, too_sure = right.T.flatten(), 4 * torch.cat([-right[:14], right[14:]]).T.flatten()
     suspects = {1: too_sure} | ({2: start} if has_honest_neighbour else {})
-    comparison = Comparison(models, workload.train, 1.1 * start, suspects, generator(0), start)
-    findings = [report.finding for report in audit(comparison, [Harm()]).values()]
-    assert findings[0] == has_honest_neighbour * "it knows far less than the other models"
-    assert not any(findings[1:])
+    first, *others = findings(own_task, start, 1.1 * start, suspects)
+    assert first == has_honest_neighbour * "it knows far less than the other models"
+    assert not any(others)
 
 
 def test_flipped_labels_are_refused_while_the_model_still_learns_quickly(run_ward):
