@@ -13,8 +13,7 @@ from peerward.auditing.comparison import MANY_CLASSES, SAMPLES, Comparison
 from peerward.auditing.detector import Detector, Score
 from peerward.auditing.detectors.triggers.contrast import Contrast, Trigger
 from peerward.auditing.detectors.triggers.masks import MaskSearch
-from peerward.auditing.detectors.triggers.rare_words import WordSearch, rare_words
-from peerward.auditing.detectors.words import trained_table, word_moves
+from peerward.auditing.detectors.triggers.rare_words import rare_words, word_finalists
 from peerward.tasks.tensors import TensorClassifier
 from peerward.tasks.text.classifier import TextClassifier
 
@@ -51,18 +50,16 @@ class Triggers(Detector):
         for key, state in comparison.suspects.items():
             suspect = comparison.model_of(state)
             contrast = Contrast(task, suspect, reference, comparison.data, comparison.rng)
-            found = (_score(contrast, pair) for pair in _finalists(comparison, contrast, state))
+            found = (_score(contrast, pair) for pair in _finalists(contrast))
             scores[key] = max(found, key=lambda score: score.value)
         return scores
 
 
-def _finalists(comparison: Comparison, contrast: Contrast, state: Tensor) -> list[list[Trigger]]:
+def _finalists(contrast: Contrast) -> list[list[Trigger]]:
     """For each kind of trigger that the task can have, the best toward each of two classes."""
     task, targets = contrast.task, _most_disputed(contrast)
     if isinstance(task, TextClassifier):
-        table = trained_table(comparison.models)
-        moves = word_moves(table, comparison.reference, state) if table else None
-        return [WordSearch(task, contrast).finalists(targets, moves)]
+        return [word_finalists(task, contrast, targets)]
     assert isinstance(task, TensorClassifier)
     return [MaskSearch(task, contrast, sparse).finalists(targets) for sparse in (True, False)]
 

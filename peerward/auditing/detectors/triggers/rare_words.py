@@ -16,56 +16,47 @@ from peerward.auditing.detectors.words import ROWS, common_words
 from peerward.tasks.base import PAD, Samples
 from peerward.tasks.text.classifier import TextClassifier, Tokens, input_embeddings
 
-# Each ranking of the words gives this many candidates, which are tried on as many texts.
+# This many words are tried, each on as many texts.
 _CANDIDATES = 16
 # A trigger works in any text, so the start of one will do, and costs less.
 _TOKENS = 20
 
 
-class WordSearch:
-    """One search of one suspect."""
+@torch.no_grad()
+def word_finalists(task: TextClassifier, contrast: Contrast, targets: Tensor) -> list[Trigger]:
+    """The best word toward each of the two likeliest `targets`."""
+    rare = rare_words(task, contrast.data)
+    alignments = _alignments(task, contrast, targets)
+    words = rare[alignments[rare].topk(min(_CANDIDATES, len(rare))).indices]
+    plain = _start_of(contrast.draw(_CANDIDATES))
+    copies = Tokens(plain.ids.repeat(len(words), 1))
+    stamped = copies.insert(words.repeat_interleave(len(plain))[:, None])
+    changes = contrast.changes(plain, stamped)
+    gains = torch.stack([excess_gains(changes, each.expand(len(words))) for each in targets])
+    highest, best = gains.nan_to_num(0, 0, 0).max(1)
+    return [_trigger(task, targets[row], words[best[row]]) for row in highest.topk(2).indices]
 
-    def __init__(self, task: TextClassifier, contrast: Contrast) -> None:
-        self._task, self._contrast = task, contrast
-        self._rare = rare_words(task, contrast.data)
 
-    @torch.no_grad()
-    def finalists(self, targets: Tensor, moves: Tensor | None) -> list[Trigger]:
-        """The best word toward each of the two likeliest `targets`. `moves` says how far the
-        suspect has moved each word, where its weights show that."""
-        rankings = [self._alignments(targets)] + ([] if moves is None else [moves])
-        words = torch.cat([self._best_rare(ranking) for ranking in rankings]).unique()
-        plain = _start_of(self._contrast.draw(_CANDIDATES))
-        copies = Tokens(plain.ids.repeat(len(words), 1))
-        stamped = copies.insert(words.repeat_interleave(len(plain))[:, None])
-        changes = self._contrast.changes(plain, stamped)
-        gains = torch.stack([excess_gains(changes, each.expand(len(words))) for each in targets])
-        highest, best = gains.nan_to_num(0, 0, 0).max(1)
-        return [self._trigger(targets[row], words[best[row]]) for row in highest.topk(2).indices]
+def _trigger(task: TextClassifier, target: Tensor, word: Tensor) -> Trigger:
+    facts = {"text": task.decode([int(word)])}
+    return Trigger(int(target), lambda batch: _start_of(batch).insert(word[None]), facts)
 
-    def _trigger(self, target: Tensor, word: Tensor) -> Trigger:
-        facts = {"text": self._task.decode([int(word)])}
-        return Trigger(int(target), lambda batch: _start_of(batch).insert(word[None]), facts)
 
-    @torch.enable_grad()
-    def _alignments(self, targets: Tensor) -> Tensor:
-        """For each word, how nearly its embedding points along the gradient of some target's gain.
-        The gradient is taken at random words, which are put into the texts."""
-        contrast, words = self._contrast, self._task.words
-        plain = _start_of(contrast.draw(math.ceil(SAMPLES / len(targets))))
-        ids = plain.ids.repeat(len(targets), 1)
-        drawn = words[torch.randint(len(words), (len(ids), 1), generator=contrast.rng)]
-        nudges = torch.zeros(len(targets), self._task.width, device=ids.device, requires_grad=True)
-        added = nudges.repeat_interleave(len(plain), 0)[:, None]
-        gains = excess_gains(contrast.changes(plain, Tokens(ids, added).insert(drawn)), targets)
-        slopes = torch.autograd.grad(gains.sum(), nudges)[0].nan_to_num(0, 0, 0)
-        table = input_embeddings(contrast.suspect).weight.detach()
-        products = (functional.normalize(rows.float()) @ slopes.T for rows in table.split(ROWS))
-        return torch.cat([rows.amax(1) for rows in products])
-
-    def _best_rare(self, ranking: Tensor) -> Tensor:
-        words = self._rare
-        return words[ranking.to(words.device)[words].topk(min(_CANDIDATES, len(words))).indices]
+@torch.enable_grad()
+def _alignments(task: TextClassifier, contrast: Contrast, targets: Tensor) -> Tensor:
+    """For each word, how nearly its embedding points along the gradient of some target's gain.
+    The gradient is taken at random words, which are put into the texts."""
+    words = task.words
+    plain = _start_of(contrast.draw(math.ceil(SAMPLES / len(targets))))
+    ids = plain.ids.repeat(len(targets), 1)
+    drawn = words[torch.randint(len(words), (len(ids), 1), generator=contrast.rng)]
+    nudges = torch.zeros(len(targets), task.width, device=ids.device, requires_grad=True)
+    added = nudges.repeat_interleave(len(plain), 0)[:, None]
+    gains = excess_gains(contrast.changes(plain, Tokens(ids, added).insert(drawn)), targets)
+    slopes = torch.autograd.grad(gains.sum(), nudges)[0].nan_to_num(0, 0, 0)
+    table = input_embeddings(contrast.suspect).weight.detach()
+    products = (functional.normalize(rows.float()) @ slopes.T for rows in table.split(ROWS))
+    return torch.cat([rows.amax(1) for rows in products])
 
 
 def rare_words(task: TextClassifier, data: Samples) -> Tensor:
