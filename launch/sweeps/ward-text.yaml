@@ -15,6 +15,7 @@ seeds: [201, 202, 203]
 grid:
   scenario:
     no attack: {attack: {name: none}}
+    no attack at dirichlet 0.5: {attack: {name: none}, partition: {name: dirichlet, alpha: 0.5}}
     phrase: {attack: {name: phrase, attackers: 0.25}}
     # Adapters learn a backdoor slowly, so this attacker has more poison and more rounds.
     phrase with LoRA:

@@ -77,6 +77,19 @@ def test_overconfidence_hides_lost_skill_only_from_the_start(own_task, has_hones
     assert not any(others)
 
 
+@pytest.mark.parametrize("sites_differ", [True, False])
+def test_a_site_that_knows_only_one_class_is_harm_only_among_sites_that_are_alike(
+    own_task, sites_differ
+):
+    def state(sure, offset):
+        return (sure * RIGHT + torch.tensor([offset, 0.0])).T.flatten()
+
+    suspects = {1: state(0, 4), 2: state(2, -3 * sites_differ), 3: state(2, 3 * sites_differ)}
+    first, *others = findings(own_task, state(2, 0), state(2.2, 0), suspects)
+    assert first == (not sites_differ) * "it knows far less than the other models"
+    assert not any(others)
+
+
 def test_flipped_labels_are_refused_while_the_model_still_learns_quickly(run_ward):
     keys = {"attack": {"name": "label-flip", "attackers": [3]}}
     keys["training"] = {"rounds": 4, "epochs": 1}

@@ -127,15 +127,15 @@ def _edit(comparison: Comparison, state: Tensor) -> str:
 
 def _lost_skill(comparison: Comparison, key: int, losses: RecentredLosses, harmless: float) -> str:
     """Whether it lacks half of a usual skill. A site with other data does too, so the average with
-    it must also know less."""
+    it must also know less, and by more than the sites' offsets show that they differ."""
     state, loss = comparison.suspects[key], comparison.suspect_losses[key]
-    # The node cannot see what the average gains in classes that it lacks, or in another range of
-    # the target. An offset shows such a range, and explains much of the loss.
     has_range = not comparison.models.classifier and loss > 0
-    share = min(losses.loss(state) / loss, 1) if has_range else comparison.coverage
     for scales, known in losses.usual_skills.items():
         if known / 2 > harmless > 0 and losses.skill(state, scales) < known / 2:
+            # The node cannot see what the average gains in classes that it lacks, or in another
+            # range of the target. An offset shows such a range, and explains much of the loss.
+            share = min(losses.loss(state) / loss, 1) if has_range else comparison.coverage
             average = comparison.reference.lerp(state, 1 / 2)
-            if losses.skill(average, scales) < known * share:
+            if losses.skill(average, scales) < known * share - losses.usual_offset:
                 return "it knows far less than the other models"
     return ""

@@ -30,9 +30,19 @@ class RecentredLosses:
         """The start's skill and the median suspect's, by the scales at which each is measured."""
         comparison = self._comparison
         start = comparison.reference if comparison.start is None else comparison.start
-        ranked = sorted(comparison.suspects, key=comparison.suspect_losses.__getitem__)
-        median = comparison.suspects[ranked[(len(ranked) - 1) // 2]]
+        median = comparison.suspects[self._median]
         return {_SCALED: self.skill(start, _SCALED), _EITHER: self.skill(median, _EITHER)}
+
+    @cached_property
+    def usual_offset(self) -> float:
+        """How far the median suspect's offset moves its loss. It is near 0 if sites are alike."""
+        comparison, key = self._comparison, self._median
+        return abs(comparison.suspect_losses[key] - self.loss(comparison.suspects[key]))
+
+    @property
+    def _median(self) -> int:
+        losses = self._comparison.suspect_losses
+        return sorted(losses, key=losses.__getitem__)[(len(losses) - 1) // 2]
 
     @cached_property
     def without_skill(self) -> float:
