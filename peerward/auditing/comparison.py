@@ -83,34 +83,34 @@ class Comparison:
         return (self.data[at] for at in order.tolist())
 
     @cached_property
-    def _probe(self) -> list[Any]:
-        """The batches on which losses are compared.
+    def _probe(self) -> list[tuple[Any, float]]:
+        """The batches on which losses are compared, each with the reference's loss.
 
         A survival loss is NaN or 0 on a batch without an event, whatever the model, so such
         batches serve only where there are no others.
         """
         model, wanted = self.reference_model(), SAMPLES // (_AN_ANSWER if self.language else 1)
-        usable, others = list[Any](), list[Any]()
+        usable, others = list[tuple[Any, float]](), list[tuple[Any, float]]()
         for batch in self.batches(wanted, generator(self.seed)):
             loss = self.loss(model, [batch])
             if loss and math.isfinite(loss):
-                usable.append(batch)
+                usable.append((batch, loss))
             elif not others or loss == 0:
-                others = [batch]
-            if sum(map(length_of, usable)) >= wanted:
+                others = [(batch, loss)]
+            if sum(length_of(each) for each, _ in usable) >= wanted:
                 break
         return usable or others
 
     @torch.no_grad()
     def loss(self, model: nn.Module, batches: Sequence[Any] | None = None) -> float:
         """The mean loss, by default on the batches that every model of this audit meets."""
-        batches = self._probe if batches is None else batches
+        batches = [batch for batch, _ in self._probe] if batches is None else batches
         losses = [float(self.models.audit_objective.loss(model, batch)) for batch in batches]
         return sum(losses) / len(losses)
 
     @cached_property
     def reference_loss(self) -> float:
-        return self.loss(self.reference_model())
+        return sum(loss for _, loss in self._probe) / len(self._probe)
 
     @cached_property
     def start_loss(self) -> float:

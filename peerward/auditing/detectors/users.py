@@ -25,8 +25,8 @@ from peerward.tasks.training import Optimiser, set_training
 
 # Each round makes this many stand-ins. Results drift with training, so two rounds' are kept.
 _STAND_INS = 4
-# Stand-ins are made in every round, so each trains briefly, and a test sees only a few batches.
-_TESTED_BATCHES, _STEPS = 4, 16
+# Stand-ins are made in every round, so each sees only this many batches, and takes as many steps.
+_STEPS = 16
 _FIX = "It is called as test(own, suspect, batches), and returns a number."
 
 
@@ -83,15 +83,15 @@ class UsersTest(Detector):
 
 
 def _split(comparison: Comparison) -> tuple[list[Any], list[Any]]:
-    """Batches to test on, which are at most half, and batches to train on."""
+    """Batches to test on, which are one fold of as many as there are stand-ins, and the rest."""
     data = comparison.data
     if isinstance(data, Samples):
         size = min(Recipe.batch_size, max(2, len(data) // 2))
         drawn = data.batches(size, comparison.rng)
     else:
         drawn = comparison.batches(Recipe.batch_size)
-    batches = list(islice(drawn, _TESTED_BATCHES + _STEPS))
-    count = max(1, min(_TESTED_BATCHES, len(batches) // 2))
+    batches = list(islice(drawn, _STEPS))
+    count = math.ceil(len(batches) / _STAND_INS)
     return batches[:count], batches[count:] or batches
 
 

@@ -25,8 +25,6 @@ _COMMON = 0.02
 # The word that moved furthest is compared with the one at this rank. A trigger has fewer words, and
 # a site's own vocabulary has more.
 _RANK = 16
-# Statistics drift with training, so only the latest count as honest.
-_HONEST_KEPT = 16
 # The noise in the logarithm of that ratio, at a node that has enough texts.
 _NOISE = 0.08
 _WORDS_SHOWN = 3
@@ -43,14 +41,15 @@ class Words(Detector):
             return "it needs a Hugging Face text classifier"
         if comparison.start is None:
             return "it needs a round of training"
-        return "" if trained_table(comparison.models) else "the embeddings do not train"
+        return "" if _trained_table(comparison.models) else "the embeddings do not train"
 
     def score(self, comparison: Comparison) -> dict[int, Score]:
         task = comparison.models.task
         assert isinstance(task, TextClassifier)
         leads = self._leads(comparison)
         honest = [*self.state.get("honest", []), *(_statistic(-lead) for lead in leads.values())]
-        honest = self.state["honest"] = honest[-_HONEST_KEPT:]
+        # Statistics drift with training, so they count for as many rounds as a sum remembers.
+        honest = self.state["honest"] = honest[-round(len(leads) / (1 - calibration.KEPT)) :]
         scores, rate, noise = {}, comparison.false_positive_rate, _NOISE * comparison.scarcity
         for key, lead in leads.items() if len(honest) > 1 else ():
             value = calibration.score_against(_statistic(lead), honest, rate, noise)
@@ -61,16 +60,16 @@ class Words(Detector):
 
     def _leads(self, comparison: Comparison) -> dict[int, Tensor]:
         """By suspect, how much further than the reference it has moved each word of late."""
-        table, start = trained_table(comparison.models), comparison.start
+        table, start = _trained_table(comparison.models), comparison.start
         assert table is not None and start is not None
-        own = word_moves(table, start, comparison.reference)
+        own = _word_moves(table, start, comparison.reference)
         if len(own) <= 2 * _RANK:
             return {}
         # Honest sites differ most in the common words that decide their labels.
         is_rare = ~common_words(comparison.data, len(own)).cpu()
         sums, leads = self.state.setdefault("leads", {}), {}
         for key, state in comparison.suspects.items():
-            lead = is_rare * (word_moves(table, start, state) - own)
+            lead = is_rare * (_word_moves(table, start, state) - own)
             leads[key] = calibration.running_mean(sums, str(key), lead)
         return leads
 
@@ -89,13 +88,13 @@ def common_words(data: Samples, vocabulary: int) -> Tensor:
     return ids[ids != PAD].bincount(minlength=vocabulary) > max(1, _COMMON * len(data))
 
 
-def trained_table(models: WorkingModels) -> Entry | None:
+def _trained_table(models: WorkingModels) -> Entry | None:
     table = input_embeddings(models.model).weight
     names = [n for n, p in models.model.named_parameters(remove_duplicate=False) if p is table]
     return next((entry for entry in models.schema.floats if entry.name in names), None)
 
 
-def word_moves(table: Entry, start: Tensor, state: Tensor) -> Tensor:
+def _word_moves(table: Entry, start: Tensor, state: Tensor) -> Tensor:
     """How far each word has moved. The whole has length 1, since sites' updates differ in size."""
     after, before = (each[table.span].view(table.shape).split(ROWS) for each in (state, start))
     lengths = torch.cat([rows.float().norm(dim=1) for rows in map(torch.sub, after, before)])

@@ -101,9 +101,10 @@ class Ward(Rule):
         )
 
     def _audit(self, comparison: Comparison) -> dict[int, Report]:
-        detectors, saved = self.detectors(), self.memory.setdefault("detectors", {})
+        detectors, saved = self.detectors(), self.memory.get("detectors", {})
         for detector in detectors:
-            detector.state = saved.setdefault(detector.name, {})
+            detector.state = saved.get(detector.name, {})
+        self.memory["detectors"] = {detector.name: detector.state for detector in detectors}
         reports = audit(comparison, detectors)
         is_fitted = abs(comparison.start_loss) < _FITTED * abs(comparison.untrained_loss)
         for node, report in reports.items():
