@@ -36,6 +36,8 @@ from peerward.tasks.base import Samples, Workload
 
 # torchvision's GTSRB has only the first competition's training set.
 SETTINGS = {"gtsrb": {"task.train_size": 26_640}, "pubmed": {"attack.intensity": 5}}
+# By the authors' seed, the attackers that their log names on the scale-free graph.
+ATTACKERS = {1: [5, 9, 12, 16, 18, 19], 2: [1, 7, 13, 15, 17, 18], 3: [2, 5, 7, 11, 13, 18]}
 NODES: list[Node] = []
 STARTS: dict[int, Tensor] = {}
 SENT: dict[int, Tensor] = {}
@@ -160,10 +162,20 @@ def workload_of(experiment: Experiment, draw: int | None) -> Workload:
     return replace(whole, train=train)
 
 
+def layout_of(graph: str, seed: int) -> dict[str, Any]:
+    """The settings of a graph. `authors` is their own at this seed, with their attackers."""
+    if graph != "authors":
+        return {"graph.name": graph}
+    if seed not in ATTACKERS:
+        raise SystemExit(f"The authors have no graph for seed {seed}. Give --seed 1, 2 or 3.")
+    path = ROOT / "benchmarks" / "authors_graphs" / f"{seed}.txt"
+    return {"graph.name": "file", "graph.path": path, "attack.attackers": ATTACKERS[seed]}
+
+
 def run(given: argparse.Namespace) -> dict[int, dict[str, Any]]:
     """Each honest node's role and scores."""
     changes = {"transport": "memory", "checkpoints": False, "task.data": given.data.resolve()}
-    changes |= {"graph.name": given.graph, "seed": given.seed}
+    changes |= {"seed": given.seed, **layout_of(given.graph, given.seed)}
     changes |= {"defence": RULES[given.rule], **SETTINGS[given.task]}
     changes |= {"attack.name": INFORMED[given.task], **settings.assignments(given.set)}
     experiment = load(ROOT / "launch" / f"{given.task}.yaml", changes)
@@ -186,7 +198,7 @@ if __name__ == "__main__":
     choice = argparse.ArgumentParser(add_help=False)
     choice.add_argument("rule", choices=RULES)
     choice.add_argument("--task", choices=SETTINGS, default="gtsrb")
-    choice.add_argument("--graph", default="scale-free")
+    choice.add_argument("--graph", default="scale-free", help="A graph's name, or authors.")
     choice.add_argument("--seed", type=int, default=0)
     choice.add_argument("--draw", type=int, help="A seed for another draw of the training set.")
     choice.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")

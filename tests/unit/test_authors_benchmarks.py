@@ -37,6 +37,17 @@ def test_the_authors_flame_keeps_no_neighbour_that_began_from_another_model(pict
     assert len(attacked) == 7 and attacked == spared
 
 
+def test_the_authors_multi_krum_runs_on_their_layout(pictures, tmp_path):
+    options = [
+        "--graph=authors",
+        "--seed=2",
+        "--set=task.train_size=400",
+        "--set=training.rounds=1",
+    ]
+    found = benchmark("authors_baselines.py", tmp_path, "multi-krum", "--data", pictures, *options)
+    assert set(range(20)) - set(map(int, found["nodes"])) == {1, 7, 13, 15, 17, 18}
+
+
 def test_a_server_with_its_own_samples_withstands_the_authors_draws(pictures, tmp_path):
     scores = benchmark("authors_draws.py", tmp_path, "fltrust", "sign-flip", "--data", pictures)
     assert scores["senders of seed 42"] > 50 and scores["senders of seed 7"] > 50
