@@ -35,9 +35,11 @@ class RecentredLosses:
 
     @cached_property
     def usual_offset(self) -> float:
-        """How far the median suspect's offset moves its loss. It is near 0 if sites are alike."""
+        """How far the median suspect's offset moves its loss. One of under half the usual skill
+        counts as 0, since the steps of training alone cause that much."""
         comparison, key = self._comparison, self._median
-        return abs(comparison.suspect_losses[key] - self.loss(comparison.suspects[key]))
+        offset = abs(comparison.suspect_losses[key] - self.loss(comparison.suspects[key]))
+        return offset if offset > max(self.usual_skills.values()) / 2 else 0.0
 
     @property
     def _median(self) -> int:
