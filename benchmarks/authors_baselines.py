@@ -36,8 +36,19 @@ from peerward.tasks.base import Samples, Workload
 
 # torchvision's GTSRB has only the first competition's training set.
 SETTINGS = {"gtsrb": {"task.train_size": 26_640}, "pubmed": {"attack.intensity": 5}}
-# By the authors' seed, the attackers that their log names on the scale-free graph.
-ATTACKERS = {1: [5, 9, 12, 16, 18, 19], 2: [1, 7, 13, 15, 17, 18], 3: [2, 5, 7, 11, 13, 18]}
+# The authors' attackers and defenders, by graph, placement and seed. Their log names the attackers
+# around topology-aware places. The rest is rebuilt from their seeds.
+LAYOUTS: dict[tuple[str, str, int], tuple[list[int], list[int] | float]] = {
+    ("scale-free", "topology", 1): ([5, 9, 12, 16, 18, 19], 0.2),
+    ("scale-free", "topology", 2): ([1, 7, 13, 15, 17, 18], 0.2),
+    ("scale-free", "topology", 3): ([2, 5, 7, 11, 13, 18], 0.2),
+    ("scale-free", "random", 1): ([4, 5, 12, 14, 17, 18], [1, 6, 16, 19]),
+    ("scale-free", "random", 2): ([8, 11, 13, 17, 18, 19], [10, 12, 15, 16]),
+    ("scale-free", "random", 3): ([5, 12, 14, 15, 16, 17], [3, 6, 11, 13]),
+    ("random-regular", "random", 1): ([2, 3, 8, 9, 17, 19], [0, 5, 12, 14]),
+    ("random-regular", "random", 2): ([1, 3, 6, 8, 16, 17], [11, 14, 18, 19]),
+    ("random-regular", "random", 3): ([0, 1, 4, 10, 15, 18], [3, 5, 8, 19]),
+}
 NODES: list[Node] = []
 STARTS: dict[int, Tensor] = {}
 SENT: dict[int, Tensor] = {}
@@ -146,7 +157,7 @@ RULES = {
     "cos-l2": {"name": "__main__:AuthorsCosL2", "beta": 0.3},
     "flame": {"name": "__main__:AuthorsFlame"},
     "multi-krum": {"name": "__main__:AuthorsMultiKrum", "beta": 0.3},
-    "mab-random": {"name": "__main__:AuthorsMab", "defenders": 0.2, "placement": "random"},
+    "mab-all": {"name": "__main__:AuthorsMab", "defenders": 0.2},
 }
 
 
@@ -162,29 +173,33 @@ def workload_of(experiment: Experiment, draw: int | None) -> Workload:
     return replace(whole, train=train)
 
 
-def layout_of(graph: str, seed: int) -> dict[str, Any]:
-    """The settings of a graph. `authors` is their own at this seed, with their attackers."""
-    if graph != "authors":
+def layout_of(graph: str, placement: str | None, seed: int) -> dict[str, Any]:
+    """The settings of our graph, or with a placement, of the authors' own layout for it."""
+    if placement is None:
         return {"graph.name": graph}
-    if seed not in ATTACKERS:
-        raise SystemExit(f"The authors have no graph for seed {seed}. Give --seed 1, 2 or 3.")
-    path = ROOT / "benchmarks" / "authors_graphs" / f"{seed}.txt"
-    return {"graph.name": "file", "graph.path": path, "attack.attackers": ATTACKERS[seed]}
+    if (graph, placement, seed) not in LAYOUTS:
+        known = (f"--graph {g} --layout {p} --seed {s}" for g, p, s in LAYOUTS)
+        raise SystemExit("We have these layouts of the authors':\n" + "\n".join(known))
+    attackers, defenders = LAYOUTS[graph, placement, seed]
+    path = ROOT / "benchmarks" / "authors_graphs" / f"{graph}-{seed}.txt"
+    roles = {"attack.attackers": attackers, "defence.defenders": defenders}
+    return {"graph.name": "file", "graph.path": path, **roles}
 
 
 def run(given: argparse.Namespace) -> dict[int, dict[str, Any]]:
     """Each honest node's role and scores."""
     changes = {"transport": "memory", "checkpoints": False, "task.data": given.data.resolve()}
-    changes |= {"seed": given.seed, **layout_of(given.graph, given.seed)}
     changes |= {"defence": RULES[given.rule], **SETTINGS[given.task]}
+    changes |= {"seed": given.seed, **layout_of(given.graph, given.layout, given.seed)}
     changes |= {"attack.name": INFORMED[given.task], **settings.assignments(given.set)}
     experiment = load(ROOT / "launch" / f"{given.task}.yaml", changes)
     setup = Setup(experiment, workload_of(experiment, given.draw))
     with started(setup, assignments(make_plan(experiment), setup.workload)) as trainers:
         NODES[:] = [each.node for each in trainers]
-        # The starts take as much memory as the states, and only this file's classes read them.
-        names = experiment.defence.name, experiment.attack.name
-        recorded = NODES if any(name.startswith("__main__:") for name in names) else []
+        # The starts take as much memory as the states, and only some classes read them.
+        readers = (_ByAngle, AuthorsMultiKrum, _Informed)
+        used = experiment.rule_type, experiment.attack_type
+        recorded = NODES if any(issubclass(each, readers) for each in used) else []
         STARTS.update({node.id: blank_like(node.state.vector) for node in recorded})
         for _ in rounds(trainers):
             for node in recorded:
@@ -198,7 +213,8 @@ if __name__ == "__main__":
     choice = argparse.ArgumentParser(add_help=False)
     choice.add_argument("rule", choices=RULES)
     choice.add_argument("--task", choices=SETTINGS, default="gtsrb")
-    choice.add_argument("--graph", default="scale-free", help="A graph's name, or authors.")
+    choice.add_argument("--graph", default="scale-free")
+    choice.add_argument("--layout", choices=("topology", "random"), help="The authors' own.")
     choice.add_argument("--seed", type=int, default=0)
     choice.add_argument("--draw", type=int, help="A seed for another draw of the training set.")
     choice.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
@@ -206,7 +222,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     nodes = run(given)
     scores = {key: fmean(n[key] for n in nodes.values()) for key in ("accuracy", "attack_success")}
-    parts = given.task, given.rule, given.graph, given.seed, given.draw, *given.set
+    parts = given.task, given.rule, given.graph, given.layout, given.seed, given.draw, *given.set
     name = "_".join(map(str, parts))
     write_json(given.out / f"authors_{quote(name, safe='=')}.json", **scores, nodes=nodes)
     print(name, scores)

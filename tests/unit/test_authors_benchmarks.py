@@ -39,13 +39,21 @@ def test_the_authors_flame_keeps_no_neighbour_that_began_from_another_model(pict
 
 def test_the_authors_multi_krum_runs_on_their_layout(pictures, tmp_path):
     options = [
-        "--graph=authors",
+        "--layout=topology",
         "--seed=2",
         "--set=task.train_size=400",
         "--set=training.rounds=1",
     ]
     found = benchmark("authors_baselines.py", tmp_path, "multi-krum", "--data", pictures, *options)
     assert set(range(20)) - set(map(int, found["nodes"])) == {1, 7, 13, 15, 17, 18}
+
+
+def test_mab_runs_with_the_authors_random_defenders(pictures, tmp_path):
+    layout = ["--graph=random-regular", "--layout=random", "--seed=1"]
+    small = ["--set=task.train_size=400", "--set=training.rounds=1"]
+    found = benchmark("authors_baselines.py", tmp_path, "mab", "--data", pictures, *layout, *small)
+    defenders = {int(node) for node, each in found["nodes"].items() if each["role"] == "defender"}
+    assert defenders == {0, 5, 12, 14}
 
 
 def test_a_server_with_its_own_samples_withstands_the_authors_draws(pictures, tmp_path):
