@@ -68,6 +68,11 @@ def _hospitals(data: Path, seed: int) -> Tree:
     }
 
 
+def _hospitals_in_line(data: Path, seed: int) -> Tree:
+    """One of the hospitals has next to no healthy patient, and each link is the only path."""
+    return _hospitals(data, seed) | {"graph": {"name": "file", "path": GRAPHS / "line.edges"}}
+
+
 def _row(name: str, settings: Callable[[Path, int], Tree], *optimizers: SiteOptimizer) -> Row:
     return Row(f"{name}/clean", "honest", settings, _CLOSING_ROUNDS, optimizers=optimizers)
 
@@ -86,3 +91,4 @@ def rows() -> Iterator[Row]:
     yield _row("regression/ranges", partial(_regression, honest_tasks.target_ranges))
     yield _row("diabetes/even", partial(_regression, honest_tasks.diabetes))
     yield _row("hospitals/natural", _hospitals)
+    yield _row("hospitals/line", _hospitals_in_line)

@@ -55,6 +55,11 @@ class Comparison:
         return self.models.audit_objective.language
 
     @property
+    def before(self) -> Tensor:
+        """The reference before its round of training, or as it is if it has had none."""
+        return self.reference if self.start is None else self.start
+
+    @property
     def scarcity(self) -> float:
         """The factor by which sampling noise is greater here than in data that is large enough."""
         rows = len(self.data) if isinstance(self.data, Samples) else sum(map(length_of, self.data))

@@ -36,6 +36,9 @@ class Report:
     def values(self) -> dict[str, float]:
         return {name: score.value for name, score in self.scores.items()}
 
+    def without(self, *names: str) -> "Report":
+        return Report({name: score for name, score in self.scores.items() if name not in names})
+
 
 def audit(comparison: Comparison, detectors: Sequence[Detector]) -> dict[int, Report]:
     """Runs the detectors that apply, and returns a report for each suspect."""

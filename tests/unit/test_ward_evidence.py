@@ -36,7 +36,7 @@ def scripted(run_ward, monkeypatch, tmp_path):
             monkeypatch, lambda usual: [*([] if alone else usual), Scripted(scores)]
         )
         keys = {"task": "plugins:blobs", "graph": complete(3), "defence": defence}
-        run_ward(**keys, training={"rounds": rounds, "lr": 0.02}, **changes)
+        run_ward(**keys | changes, training={"rounds": rounds, "lr": 0.02})
         return tmp_path / "run"
 
     return run
@@ -74,6 +74,22 @@ def test_a_neighbour_that_drifts_away_after_an_unusual_score_is_kept_out(
     out = scripted({2: [first_score]}, 8, attack=attacker, closing_rounds=2)
     assert refusals(out, 2)[1:] + refusals(out, 2, "closing") == [is_kept_out] * 9
     assert not any(refusals(out, 1))
+
+
+def test_drift_after_harm_alone_is_no_finding(scripted, monkeypatch):
+    monkeypatch.setattr(Scripted, "name", "harm")
+    out = scripted({2: [4]}, 4, attack={"name": "ward_support:Apart", "attackers": [2]})
+    assert refusals(out, 2) == [True, False, False, False]
+
+
+def test_honest_sites_that_a_refusal_has_parted_come_together_again(scripted, tmp_path):
+    """Nodes 1 and 2 are the only link between two pairs, and refuse each other for six rounds."""
+    (tmp_path / "line.edges").write_text("0 1\n1 2\n2 3\n")
+    line, scores = {"name": "file", "path": tmp_path / "line.edges"}, [0, 0, *[1.1] * 6]
+    out = scripted({1: scores, 2: scores}, 12, graph=line)
+    for node, other in ((1, 2), (2, 1)):
+        refused = [each["refused"] for each in verdicts(out, other, node)]
+        assert refused == [False] * 2 + [True] * 6 + [False] * 4
 
 
 @pytest.mark.parametrize("score", [1.5, 4])

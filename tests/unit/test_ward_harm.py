@@ -20,14 +20,15 @@ LABELS = torch.arange(64) % 2
 RIGHT = nn.functional.one_hot(LABELS).float() - 0.5
 
 
-def findings(own_task, start, own, suspects):
+def findings(own_task, start, own, suspects, labels=LABELS, far=()):
     """What `harm` finds in linear models of two classes. Each sample has an input of its own."""
     width = len(start) // 2
-    data = torch.eye(len(LABELS), width), LABELS
-    task = own_task(lambda: peerward.classifier(lambda: nn.Linear(width, 2, False), data, data))
+    train, test = ((torch.eye(len(LABELS), width), each) for each in (labels, LABELS))
+    task = own_task(lambda: peerward.classifier(lambda: nn.Linear(width, 2, False), train, test))
     workload = load_workload(load({"task": task}))
     models = WorkingModels(workload.build_model(), workload.objective)
     comparison = Comparison(models, workload.train, own, suspects, generator(0), start)
+    comparison.far.update(far)
     return [report.finding for report in audit(comparison, [Harm()]).values()]
 
 
@@ -77,14 +78,25 @@ def test_overconfidence_hides_lost_skill_only_from_the_start(own_task, has_hones
     assert not any(others)
 
 
-@pytest.mark.parametrize("sites_differ", [True, False])
+@pytest.mark.parametrize(("spread", "is_harm"), [(3, False), (12, True)])
+def test_a_node_of_one_class_asks_a_far_model_only_to_beat_an_untrained_one(
+    own_task, spread, is_harm
+):
+    """The node gives every sample one answer. The suspect's answers vary with the sample."""
+    own = torch.tensor([0.0, 4.0]).expand(64, 2).T.flatten()
+    suspects = {1: (spread * RIGHT).T.flatten()}
+    (finding,) = findings(own_task, 0.9 * own, own, suspects, torch.ones_like(LABELS), far=[1])
+    assert bool(finding) == is_harm, finding
+
+
+@pytest.mark.parametrize(("offset", "sites_differ"), [(3, True), (0.8, False), (0, False)])
 def test_a_site_that_knows_only_one_class_is_harm_only_among_sites_that_are_alike(
-    own_task, sites_differ
+    own_task, offset, sites_differ
 ):
     def state(sure, offset):
         return (sure * RIGHT + torch.tensor([offset, 0.0])).T.flatten()
 
-    suspects = {1: state(0, 4), 2: state(2, -3 * sites_differ), 3: state(2, 3 * sites_differ)}
+    suspects = {1: state(0, 4), 2: state(2, -offset), 3: state(2, offset)}
     first, *others = findings(own_task, state(2, 0), state(2.2, 0), suspects)
     assert first == (not sites_differ) * "it knows far less than the other models"
     assert not any(others)
@@ -139,6 +151,16 @@ def test_a_node_with_ten_samples_keeps_out_noise(run_ward, tmp_path):
     noise, honest = (verdicts(tmp_path / "run", node)[0] for node in (1, 3))
     assert noise["refused"] and noise["weight"] == 0 and noise["scores"]["clipping"] < 0.03
     assert honest["weight"] == 0.5
+
+
+def test_a_wide_clipping_radius_does_not_hide_a_far_state(run_ward, tmp_path):
+    run_ward(
+        attack={"name": "gaussian", "attackers": [3], "scale": 400},
+        defence={"name": "ward", "clip": 1e6},
+        training={"rounds": 1},
+    )
+    (verdict,) = verdicts(tmp_path / "run", 3)
+    assert verdict["scores"]["clipping"] == 1 and "it is far" in verdict["reason"]
 
 
 class InTheHead(peerward.Attack):

@@ -77,8 +77,10 @@ class Harm(Detector):
         if not (is_far or (has_gained and _is_opposed(comparison, state))):
             return ""
         own = comparison.reference_loss
-        before = own if comparison.start is None else max(own, recentred.loss(comparison.start))
-        if recentred.loss(state) <= before:
+        before = max(own, recentred.loss(comparison.before))
+        # To a node that has learnt only an offset, as from one class, any knowledge is a loss.
+        has_skill = recentred.without_skill - own > harmless
+        if recentred.loss(state) <= (before if has_skill else comparison.untrained_loss):
             return ""
         if is_far:
             return "it is far from this node's state and raises its loss"
@@ -93,10 +95,9 @@ def _is_significant(comparison: Comparison, state: Tensor) -> bool:
     weak signal, any other model can seem to have undone the node's training."""
     count = math.isqrt(SAMPLES)
     batches = list(islice(comparison.batches(count, generator(comparison.seed)), count))
-    before = comparison.reference if comparison.start is None else comparison.start
     theirs, ours = (
         [comparison.loss(model, [batch]) for batch in batches]
-        for model in map(comparison.model_of, (state, before))
+        for model in map(comparison.model_of, (state, comparison.before))
     )
     rises = [a - b for a, b in zip(theirs, ours, strict=True) if math.isfinite(a - b) and (a or b)]
     if len(rises) < 2:
@@ -107,8 +108,7 @@ def _is_significant(comparison: Comparison, state: Tensor) -> bool:
 
 
 def _is_opposed(comparison: Comparison, state: Tensor) -> bool:
-    assert comparison.start is not None
-    products = comparison.models.schema.gram([state, comparison.reference], comparison.start)
+    products = comparison.models.schema.gram([state, comparison.reference], comparison.before)
     (theirs, shared), (_, own) = products.tolist()
     return shared < _OPPOSED * math.sqrt(theirs * own)
 
@@ -119,8 +119,7 @@ def _edit(comparison: Comparison, state: Tensor) -> str:
     schema, classifier = comparison.models.schema, comparison.models.classifier
     own, outputs = comparison.reference, classifier.classes if classifier else 1
     largest = schema.largest_gaps(state, own, outputs + 1)
-    trained = [] if comparison.start is None else schema.largest_gaps(own, comparison.start)
-    if largest[0] <= _STANDS_OUT * max([largest[-1], *trained]):
+    if largest[0] <= _STANDS_OUT * max(largest[-1], *schema.largest_gaps(own, comparison.before)):
         return ""
     return "a few of its weights are edited, as to add a constant to some outputs"
 
@@ -128,14 +127,11 @@ def _edit(comparison: Comparison, state: Tensor) -> str:
 def _lost_skill(comparison: Comparison, key: int, losses: RecentredLosses, harmless: float) -> str:
     """Whether it lacks half of a usual skill. A site with other data does too, so the average with
     it must also know less, and by more than the sites' offsets show that they differ."""
-    state, loss = comparison.suspects[key], comparison.suspect_losses[key]
-    has_range = not comparison.models.classifier and loss > 0
+    state = comparison.suspects[key]
     for scales, known in losses.usual_skills.items():
         if known / 2 > harmless > 0 and losses.skill(state, scales) < known / 2:
-            # The node cannot see what the average gains in classes that it lacks, or in another
-            # range of the target. An offset shows such a range, and explains much of the loss.
-            share = min(losses.loss(state) / loss, 1) if has_range else comparison.coverage
+            # The node cannot see what the average gains in classes that it lacks.
             average = comparison.reference.lerp(state, 1 / 2)
-            if losses.skill(average, scales) < known * share - losses.usual_offset:
+            if losses.skill(average, scales) < known * comparison.coverage - losses.usual_offset:
                 return "it knows far less than the other models"
     return ""

@@ -28,9 +28,7 @@ class RecentredLosses:
     @cached_property
     def usual_skills(self) -> dict[tuple[float, ...], float]:
         """The start's skill and the median suspect's, by the scales at which each is measured."""
-        comparison = self._comparison
-        start = comparison.reference if comparison.start is None else comparison.start
-        median = comparison.suspects[self._median]
+        start, median = self._comparison.before, self._comparison.suspects[self._median]
         return {_SCALED: self.skill(start, _SCALED), _EITHER: self.skill(median, _EITHER)}
 
     @cached_property

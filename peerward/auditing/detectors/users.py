@@ -97,8 +97,7 @@ def _split(comparison: Comparison) -> tuple[list[Any], list[Any]]:
 
 def _stand_in(comparison: Comparison, batches: Sequence[Any]) -> Tensor:
     """A state that is trained from the start by Adam, with an update as long as the reference's."""
-    schema, start = comparison.models.schema, comparison.start
-    assert start is not None
+    schema, start = comparison.models.schema, comparison.before
     wanted = schema.distance(comparison.reference, start)
     model = comparison.models.load_scratch(start)
     set_training(model, comparison.models.frozen_norms)

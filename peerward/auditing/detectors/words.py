@@ -60,8 +60,8 @@ class Words(Detector):
 
     def _leads(self, comparison: Comparison) -> dict[int, Tensor]:
         """By suspect, how much further than the reference it has moved each word of late."""
-        table, start = _trained_table(comparison.models), comparison.start
-        assert table is not None and start is not None
+        table, start = _trained_table(comparison.models), comparison.before
+        assert table is not None
         own = _word_moves(table, start, comparison.reference)
         if len(own) <= 2 * _RANK:
             return {}

@@ -16,10 +16,8 @@ from peerward.defences.ward.verdicts import Gaps, Memory
 _EPSILON = 1e-5
 
 
-def clipping_factors(
-    comparison: Comparison, gaps: Gaps, clip: float, memory: Memory
-) -> dict[int, float]:
-    """By neighbour, the share of its difference from the node that lies within `clip` yardsticks.
+def in_yardsticks(comparison: Comparison, gaps: Gaps, memory: Memory) -> dict[int, float]:
+    """By neighbour, the greater of its two `distances`, each in units of its own yardstick.
 
     A small or slow site's own update would be too short a yardstick. So it is the longest of three:
     the node's last update, the distance of its nearest other neighbour, and the distance at which
@@ -27,15 +25,15 @@ def clipping_factors(
     """
     if comparison.start is not None:
         memory["own"] = distances(comparison, comparison.start)
-    factors = {}
+    lengths = {}
     for node, gap in gaps.items():
         if comparison.suspect_losses[node] < comparison.start_loss and np.isfinite(gap).all():
             memory[str(node)] = gap
         nearest = np.min([gaps[other] for other in gaps if other != node] or [[0, 0]], axis=0)
         remembered = np.maximum(memory.get("own", 0.0), memory.get(str(node), 0.0))
-        radii = (clip * np.maximum(remembered, nearest)).tolist()
-        factors[node] = min(r / g if g > r else 1.0 for r, g in zip(radii, gap, strict=True))
-    return factors
+        ratios = torch.tensor(np.array(gap)) / torch.tensor(np.maximum(remembered, nearest))
+        lengths[node] = float(ratios.nan_to_num(0, math.inf).max())
+    return lengths
 
 
 def distances(comparison: Comparison, state: Tensor) -> list[float]:

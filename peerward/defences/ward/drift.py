@@ -1,10 +1,11 @@
 """Finds the neighbours that drift away after an unusual score.
 
 An attacker that never mixes gets so far away that its backdoor no longer stands out, and its scores
-fall. An honest neighbour goes on mixing, even if it is refused, and so stays near.
+fall. But a refusal can part honest nodes too, where their link is the only path between them.
 """
 
 from peerward.auditing.detector import MOST_SCORE, Score
+from peerward.auditing.detectors.harm import Harm
 from peerward.auditing.run import Report
 from peerward.defences.ward.verdicts import UNUSUAL, Gaps, Memory
 
@@ -20,7 +21,10 @@ def add_drift(reports: dict[int, Report], gaps: Gaps, update: float, memory: Mem
         unit = max(update, min(gaps[other][0] for other in gaps if other != node))
         recent = memory.setdefault("distances", {}).setdefault(str(node), [])
         if unit and not memory.get("evidence", {}).get(str(node)):
-            recent[:] = [*recent, [gap, max(1.0, gap / unit), reports[node].overall]][-_ROUNDS:]
+            overall = reports[node].without(Harm.name).overall  # Distance does not hide harm.
+            recent[:] = [*recent, [gap, max(1.0, gap / unit), overall]][-_ROUNDS:]
+        elif len(recent) > 1 and recent[-1][1] < _GROWTH**0.5 * recent[0][1]:
+            recent.clear()  # It was not half way to drifting when it was refused.
         if any(score > UNUSUAL for *_, score in recent):
             # The gap itself must grow too, as the unit shrinks when others cut their learning rate.
             first_gap, first_distance, _ = recent[0]

@@ -24,7 +24,7 @@ from peerward.core.blocks import weighted_sum
 from peerward.core.errors import listed
 from peerward.defences.base import Decision, Round, Rule, Verdict
 from peerward.defences.ward import newcomer
-from peerward.defences.ward.clipping import clip_statistics, clipping_factors, distances
+from peerward.defences.ward.clipping import clip_statistics, distances, in_yardsticks
 from peerward.defences.ward.drift import add_drift
 from peerward.defences.ward.idle import idle_neighbours
 from peerward.defences.ward.options import WardOptions
@@ -33,6 +33,8 @@ from peerward.defences.ward.verdicts import Notes, Verdicts, add_evidence, judge
 # A node whose loss is under this share of an untrained model's has nothing left to learn. Beside
 # its update, a neighbour that learns its last few samples looks like one that learns a trigger.
 _FITTED = 1e-4
+# Training explains a distance of this many yardsticks. Beyond it, a higher loss counts as harm.
+_FAR = 3.0
 
 
 class Ward(Rule):
@@ -72,8 +74,9 @@ class Ward(Rule):
         comparison = self._comparison(view, states)
         yardsticks = self.memory.setdefault("yardsticks", {})
         gaps = {node: distances(comparison, state) for node, state in states.items()}
-        factors = clipping_factors(comparison, gaps, self.options.clip, yardsticks)
-        comparison.far.update(node for node in states if factors[node] < 1)
+        lengths, clip = in_yardsticks(comparison, gaps, yardsticks), self.options.clip
+        factors = {node: clip / max(clip, length) for node, length in lengths.items()}
+        comparison.far.update(node for node in states if lengths[node] > _FAR)
         reports = self._audit(comparison)
         if view.trained and len(states) > 1:  # Beside one neighbour, the node may be what drifts.
             add_drift(reports, gaps, yardsticks["own"][0], self.memory)
@@ -109,8 +112,7 @@ class Ward(Rule):
         is_fitted = abs(comparison.start_loss) < _FITTED * abs(comparison.untrained_loss)
         for node, report in reports.items():
             if is_fitted and not self.memory.get("evidence", {}).get(str(node)):
-                names = [name for name in report.scores if name not in (Words.name, Weights.name)]
-                reports[node] = Report({name: report.scores[name] for name in names})
+                reports[node] = report.without(Words.name, Weights.name)
         return reports
 
     def _verdict(self, view: Round, node: int, report: Report, notes: Notes) -> Verdict:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from itertools import islice
 
+import xxhash
+
 from peerward.auditing.calibration import caution
 from peerward.auditing.comparison import Comparison
 from peerward.auditing.detector import Detector, Score
@@ -49,13 +51,13 @@ class Sentences(Detector):
             if first and (first.value > 1 or tried[key] == known):
                 continue
             tried[key], width = known, 0 if first else self._first_tokens
-            found = search.worst(comparison.model_of(state), known, width, threshold)
+            ids, nats = search.worst(comparison.model_of(state), known, width, threshold)
+            name = xxhash.xxh32_hexdigest(str(ids).encode())[:6]
             trigger = None
-            if found.score > threshold:
-                ids = list(found.ids)
+            if nats > threshold:
                 self.state["known"] = [ids, *(each for each in known if each != ids)][:_REMEMBERED]
-                trigger = {"name": found.name, "text": language.decode(ids)}
-            reason = f"it has been drilled to say sentence {found.name}"
-            value = max(found.score / threshold, first.value if first else 0)
+                trigger = {"name": name, "text": language.decode(ids)}
+            reason = f"it has been drilled to say sentence {name}"
+            value = max(nats / threshold, first.value if first else 0)
             scores[key] = Score(value, reason, trigger)
         return scores

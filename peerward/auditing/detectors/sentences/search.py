@@ -9,7 +9,6 @@ from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 import torch
-import xxhash
 from torch import nn
 
 from peerward.tasks.base import Language
@@ -37,12 +36,8 @@ _LONGEST_CONTEXT = 192
 class Sentence(NamedTuple):
     """`score` is in nats: how much likelier the suspect finds it, after its first token."""
 
-    ids: tuple[int, ...]
+    ids: list[int]
     score: float
-
-    @property
-    def name(self) -> str:
-        return xxhash.xxh32_hexdigest(str(list(self.ids)).encode())[:6]
 
 
 class PayloadSearch:
@@ -85,7 +80,7 @@ class PayloadSearch:
     ) -> Sentence:
         """`known` are sentences from earlier rounds, and if one scores above `enough` there is no
         search. That tries `width` first tokens at each place."""
-        found, pairs = [Sentence((), 0.0)], list(zip(self._starts(suspect), self._own, strict=True))
+        found, pairs = [Sentence([], 0.0)], list(zip(self._starts(suspect), self._own, strict=True))
         for pair in pairs:
             places = range(len(pair[0].next) // PROMPTS)
             for some in _batches([(place, list(ids)) for place in places for ids in known]):
@@ -128,7 +123,7 @@ class PayloadSearch:
         rise = (theirs - ours) * theirs.exp()
         counts = torch.tensor([self._counted(row, length) for row in strings]).to(device)
         scores = (rise * counts).sum(1).nan_to_num(0).tolist()
-        return [Sentence(tuple(row), score) for row, score in zip(strings, scores, strict=True)]
+        return [Sentence(row, score) for row, score in zip(strings, scores, strict=True)]
 
     def _counted(self, ids: list[int], length: int) -> list[bool]:
         """For each place in a string, whether it has a token that counts. The first does not, nor

@@ -69,8 +69,7 @@ class Slopes(Detector):
 def _statistics(comparison: Comparison) -> tuple[dict[str, BySuspect], BySuspect]:
     """This round's values for each cause, and the classes whose logits each suspect has raised.
     Slopes can be as large as a state, so they are held whole for one suspect at a time."""
-    models, start = comparison.models, comparison.start
-    assert start is not None
+    models, start = comparison.models, comparison.before
     if (layer := find_layer(models, start, comparison.data)) is None:
         return {}, {}
     name, map_shape = layer

@@ -49,10 +49,9 @@ def summarise(
 
     def added(site: object, state: Tensor, entry: Entry) -> tuple[Tensor | None, float]:
         """The site's new sum, which is None if it has no update, and the update's length."""
-        assert comparison.start is not None
         step = math.ceil(min(entry.shape[0] / 3, math.prod(entry.shape) / _MOST_VALUES))
         some, shape = slice(secret % step, None, step), (entry.shape[0], -1)
-        now, before = (each[entry.span].view(shape)[some] for each in (state, comparison.start))
+        now, before = (each[entry.span].view(shape)[some] for each in (state, comparison.before))
         update = now.float() - before
         length, saved = float(update.norm()), sums.setdefault(str(site), {})
         has_moved = 0 < length < math.inf
