@@ -78,9 +78,9 @@ class Harm(Detector):
             return ""
         own = comparison.reference_loss
         before = max(own, recentred.loss(comparison.before))
-        # To a node that has learnt only an offset, as from one class, any knowledge is a loss.
-        has_skill = recentred.without_skill - own > harmless
-        if recentred.loss(state) <= (before if has_skill else comparison.untrained_loss):
+        # To a node that has learnt only an offset, a model that knows more is far and seems worse.
+        is_excused = is_far and recentred.without_skill - own <= harmless
+        if recentred.loss(state) <= (comparison.untrained_loss if is_excused else before):
             return ""
         if is_far:
             return "it is far from this node's state and raises its loss"
