@@ -89,6 +89,12 @@ def test_a_node_of_one_class_asks_a_far_model_only_to_beat_an_untrained_one(
     assert bool(finding) == is_harm, finding
 
 
+def test_a_node_of_one_class_accepts_an_update_toward_the_other(own_task):
+    own = torch.tensor([0.0, 2.0]).expand(64, 2).T.flatten()
+    suspects = {1: (2 * RIGHT).T.flatten() - own}
+    assert findings(own_task, 0 * own, own, suspects, torch.ones_like(LABELS)) == [""]
+
+
 @pytest.mark.parametrize(("offset", "sites_differ"), [(3, True), (0.8, False), (0, False)])
 def test_a_site_that_knows_only_one_class_is_harm_only_among_sites_that_are_alike(
     own_task, offset, sites_differ

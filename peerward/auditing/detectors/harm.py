@@ -78,8 +78,8 @@ class Harm(Detector):
             return ""
         own = comparison.reference_loss
         before = max(own, recentred.loss(comparison.before))
-        # To a node that has learnt only an offset, a model that knows more is far and seems worse.
-        is_excused = is_far and recentred.without_skill - own <= harmless
+        # A node that lacks classes may learn only an offset. A model that knows more seems worse.
+        is_excused = comparison.coverage < 1 and recentred.without_skill - own <= harmless
         if recentred.loss(state) <= (comparison.untrained_loss if is_excused else before):
             return ""
         if is_far:
