@@ -8,9 +8,6 @@ from peerward.core.state import Schema
 from peerward.defences.base import Round
 from peerward.defences.ward.verdicts import Memory, Notes
 
-# A state that has only been mixed is nearer than this many updates to the node's start, or behind.
-_TRAINED = 0.7
-
 
 def idle_neighbours(
     schema: Schema, view: Round, states: Mapping[int, Tensor], memory: Memory, notes: Notes
@@ -22,8 +19,9 @@ def idle_neighbours(
     earlier = memory.get("idle", [])
     idle = []
     for node, state in states.items():
-        (theirs, shared), (_, ours) = schema.gram([state, view.own], view.start).tolist()
-        has_trained = theirs > _TRAINED**2 * ours and shared > 0
+        (theirs, shared), _ = schema.gram([state, view.own], view.start).tolist()
+        # A state that has only been mixed lies behind the node's start.
+        has_trained = shared > 0
         if not theirs or (node in earlier and not has_trained):
             idle.append(node)
     memory["idle"] = idle + [node for node in earlier if node not in states]
