@@ -78,12 +78,15 @@ def test_overconfidence_hides_lost_skill_only_from_the_start(own_task, has_hones
     assert not any(others)
 
 
-@pytest.mark.parametrize(("spread", "is_harm"), [(3, False), (12, True)])
-def test_a_node_of_one_class_asks_a_far_model_only_to_beat_an_untrained_one(
-    own_task, spread, is_harm
+@pytest.mark.parametrize(
+    ("offset", "spread", "is_harm"),
+    [(4, 3, False), (4, 12, True), (0.1, 2, False), (0.1, 12, True)],
+)
+def test_a_node_of_one_class_lets_a_far_model_add_no_more_than_an_untrained_loss(
+    own_task, offset, spread, is_harm
 ):
     """The node gives every sample one answer. The suspect's answers vary with the sample."""
-    own = torch.tensor([0.0, 4.0]).expand(64, 2).T.flatten()
+    own = torch.tensor([0.0, offset]).expand(64, 2).T.flatten()
     suspects = {1: (spread * RIGHT).T.flatten()}
     (finding,) = findings(own_task, 0.9 * own, own, suspects, torch.ones_like(LABELS), far=[1])
     assert bool(finding) == is_harm, finding

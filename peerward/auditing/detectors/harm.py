@@ -80,7 +80,7 @@ class Harm(Detector):
         before = max(own, recentred.loss(comparison.before))
         # A node that lacks classes may learn only an offset. A model that knows more seems worse.
         is_excused = comparison.coverage < 1 and recentred.without_skill - own <= harmless
-        if recentred.loss(state) <= (comparison.untrained_loss if is_excused else before):
+        if recentred.loss(state) <= before + (comparison.untrained_loss if is_excused else 0.0):
             return ""
         if is_far:
             return "it is far from this node's state and raises its loss"
