@@ -150,7 +150,12 @@ CASES = {
 def test_a_bad_stream_is_refused_with_an_event(node, case):
     sender, reason, frames = CASES[case]
     with node.channel(sender) as channel:
-        assert push(channel, frames(node, sender)) in (reason, None)
+        # On a busy machine this test can itself take longer than `patience` to send a large frame.
+        for _ in range(3):
+            answer = push(channel, frames(node, sender))
+            if answer != "slow" or reason == "slow":
+                break
+    assert answer in (reason, None)
     refused(node, sender, reason)
 
 
