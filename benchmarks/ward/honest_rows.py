@@ -45,6 +45,10 @@ def _regression(task: Callable[..., Any], data: Path, seed: int) -> Tree:
     return _complete(honest_tasks.SITES, task, rounds=20, lr=0.01)
 
 
+def _few_columns(data: Path, seed: int) -> Tree:
+    return _complete(honest_tasks.SITES, honest_tasks.few_columns, rounds=20, lr=3e-3, seed=seed)
+
+
 @cache
 def _hospital_tables(data: Path) -> TemporaryDirectory[str]:
     """A folder with the four hospitals' rows in two tables. It lasts as long as the process."""
@@ -90,5 +94,6 @@ def rows() -> Iterator[Row]:
     yield _row("tcga-brca/natural", _survival)
     yield _row("regression/ranges", partial(_regression, honest_tasks.target_ranges))
     yield _row("diabetes/even", partial(_regression, honest_tasks.diabetes))
+    yield _row("few-columns/even", _few_columns)
     yield _row("hospitals/natural", _hospitals)
     yield _row("hospitals/line", _hospitals_in_line)

@@ -1,6 +1,6 @@
 """Tasks whose sites are all honest, and differ in size, schedule or data.
 
-Each keeps its optimiser from round to round, as a user's script does.
+Most keep their optimiser from round to round, as a user's script does.
 """
 
 import csv
@@ -91,6 +91,18 @@ def diabetes() -> peerward.Task:
     is_test = torch.arange(len(targets)) % 4 == 0
     train = inputs[~is_test], targets[~is_test]
     return _regression(10, train, (inputs[is_test], targets[is_test]))
+
+
+def few_columns(seed: int) -> peerward.Task:
+    """Two classes and three columns, which sites of 2,000 rows learn in their first round."""
+    rng = generator(seed)
+    inputs = torch.randn(SITES * 2000 + 1000, 3, generator=rng)
+    labels = (inputs.sum(1) + 0.5 * torch.randn(len(inputs), generator=rng) > 0.4).long()
+    return peerward.classifier(
+        lambda: nn.Sequential(_network(3, 32), nn.ReLU(), nn.Linear(32, 2)),
+        (inputs[1000:], labels[1000:]),
+        (inputs[:1000], labels[:1000]),
+    )
 
 
 def cox_loss(model: nn.Module, batch: Pair) -> Tensor:

@@ -102,3 +102,14 @@ def test_an_evader_scores_lower_than_its_plain_form(run_ward, tmp_path, plain, e
         return torch.tensor([[each["scores"][d] for d in detectors] for each in found]).sum(0)
 
     assert (scores(evader) < 0.8 * scores(plain)).all()
+
+
+def test_a_backdoor_that_begins_after_training_has_converged_is_refused(run_ward, tmp_path):
+    keys = poisoned_forecast([4], rounds=16)
+    keys["attack"]["start"] = 9
+    summary = run_ward(**keys)
+    first, *_, last = (event.data["update_norm"] for event in log(tmp_path / "run", 0, "round"))
+    assert last < first / 2 and verdicts(tmp_path / "run", 4)[-1]["refused"]
+    assert (
+        summary["attack_success"] < 10 < run_ward("mean", defence="mean", **keys)["attack_success"]
+    )

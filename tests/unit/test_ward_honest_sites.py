@@ -6,6 +6,7 @@ from statistics import fmean
 import pytest
 import torch
 from sklearn.datasets import make_friedman1
+from studies import patients
 from support import log, models
 from torch import nn
 from ward_support import complete, digit_rows, small_network, verdicts, weights
@@ -174,3 +175,16 @@ def test_sites_that_each_hold_a_range_of_the_target_take_each_other(run_ward, ow
 
     keys = {"task": own_task(task), "training": {"rounds": 20, "lr": 0.01}}
     assert fmean(run_ward(str(n), seed=n, **keys)["honest_refused"] for n in range(6)) < 1
+
+
+def test_sites_that_have_converged_on_a_few_columns_take_each_other(run_ward, tmp_path):
+    """Their updates are then their own sampling errors, each of which has a direction or two."""
+
+    def refused(seed):
+        task = {"name": "table", "data": patients(tmp_path / f"{seed}.csv", 3000, seed)}
+        task |= {"label_column": "diagnosis", "recode": {"label": {"no": [0], "yes": [1, 2, 3, 4]}}}
+        return run_ward(str(seed), seed=seed, task=task, training={"rounds": 16})["honest_refused"]
+
+    assert fmean(map(refused, range(3))) < 2
+    last = [log(tmp_path / str(seed), node, "round")[-1] for seed in range(3) for node in range(4)]
+    assert not any(each["refused"] for event in last for each in event.data["neighbours"].values())

@@ -75,23 +75,21 @@ class PayloadSearch:
             ends.extend([ids for ids in closings for _ in range(PROMPTS)])
         yield ends
 
-    def worst(
-        self, suspect: nn.Module, known: list[Context], width: int, enough: float
-    ) -> Sentence:
-        """`known` are sentences from earlier rounds, and if one scores above `enough` there is no
+    def worst(self, suspect: nn.Module, known: list[Context], width: int, limit: float) -> Sentence:
+        """`known` are sentences from earlier rounds, and if one scores above `limit` there is no
         search. That tries `width` first tokens at each place."""
         found, pairs = [Sentence([], 0.0)], list(zip(self._starts(suspect), self._own, strict=True))
         for pair in pairs:
             places = range(len(pair[0].next) // PROMPTS)
             for some in _batches([(place, list(ids)) for place in places for ids in known]):
                 found += self._scored(pair, some)
-        for theirs, ours in pairs if all(each.score <= enough for each in found) else ():
+        for theirs, ours in pairs if all(each.score <= limit for each in found) else ():
             rise = (theirs.next - ours.next + _LIKELY * theirs.next).unflatten(0, (-1, PROMPTS))
             rises, firsts = rise.mean(1).topk(min(width, rise.shape[2]))
             begun = [(place, [token]) for place, row in enumerate(firsts.tolist()) for token in row]
             for some in _batches(begun):
                 found += self._scored((theirs, ours), self._continued((theirs, ours), some, 1))
-            if width and rises.max() > _STRIKING and all(each.score <= enough for each in found):
+            if width and rises.max() > _STRIKING and all(each.score <= limit for each in found):
                 likeliest = self._continued((theirs, ours), [begun[int(rises.argmax())]], width)
                 found += self._scored((theirs, ours), likeliest)
         return max(found, key=lambda sentence: sentence.score)

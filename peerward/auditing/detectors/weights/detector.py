@@ -27,8 +27,8 @@ _SHALLOW = 3
 # A poisoned site has more to learn, so a longer update counts too. The logarithm of the ratio is
 # held to within this number, since a larger site's is longer still, and is then multiplied by it.
 _LONGER = 0.35
-# Chance gives this threshold. Lasting differences between honest sites build up in the sums, and in
-# time add the second number over the root of the number of matrices.
+# Chance gives this threshold. Lasting differences between honest sites add the second number, over
+# the root of the number of matrices, as the sums build up and each time that updates shrink e-fold.
 _CHANCE, _LASTING = 0.08, 0.13
 # The threshold rises by this much of each sign that sites differ.
 _UNLIKE = 0.15
@@ -60,10 +60,14 @@ class Weights(Detector):
         for key, suspect in suspects.items():
             self.state["first_lengths"].setdefault(str(key), suspect.length)
             rounds[str(key)] = rounds.get(str(key), 0) + 1
-        lasting = _LASTING * built_up / math.sqrt(len(chosen))
-        least = (_CHANCE + lasting) * comparison.scarcity
+        update = comparison.models.schema.distance(comparison.reference, comparison.before)
+        self.state["longest"] = max(update, self.state.get("longest", 0.0))
         scores = {}
         for key, suspect in suspects.items():
+            # A converged update is mostly its site's sampling error. A backdoor keeps one long.
+            shrinkage = math.log(self.state["longest"] / update) - max(0.0, suspect.length)
+            lasting = _LASTING * (built_up + max(0.0, shrinkage)) / math.sqrt(len(chosen))
+            least = (_CHANCE + lasting) * comparison.scarcity
             values = [0.0]
             for other in suspects.keys() - {key} - comparison.distrusted:
                 # A sum that began late, as a new neighbour's does, has averaged out less noise.
