@@ -155,11 +155,12 @@ def test_a_site_of_another_run_is_refused_by_name_and_the_run_goes_on(tmp_path):
 
 
 def test_a_long_first_round_is_not_thrown_away(tmp_path):
-    keys = sites(3, defence="mean", network={"deadline": 1})
+    # The slow site may wake as the others begin a round, so the deadline must outlast one.
+    keys = sites(3, defence="mean", network={"deadline": 3})
     scripts = [
         start(tmp_path, site, n, rounds=12, pauses=[0, 1]) for n, site in enumerate(keys[:2])
     ]
-    slow = start(tmp_path, keys[2], 2, rounds=12, pauses=[6, 0])
+    slow = start(tmp_path, keys[2], 2, rounds=12, pauses=[8, 0])
     assert slow.result()["seen"][0]["weights"] == pytest.approx(2 / 3)
     assert log(tmp_path / "2/run", 2, "catch-up")
     assert all(each.result() for each in scripts)
