@@ -7,11 +7,16 @@ import pytest
 import torch
 from support import ROOT, log, tiny, write
 from torch import nn
-from ward_support import ward_with
+from ward_support import digit_rows, small_network, ward_with
 
 import peerward
 from peerward import InputError
+from peerward.auditing.comparison import Comparison
+from peerward.auditing.detectors.weights.detector import Weights
+from peerward.core.state import generator
 from peerward.lab.experiment import load
+from peerward.lab.setup import load_workload
+from peerward.tasks.working_models import WorkingModels
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 FOUR = {"name": "complete", "nodes": 4}
@@ -99,3 +104,26 @@ def test_a_test_that_cannot_work_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(plugins, "two", lambda own, suspect: 0, raising=False)
     with pytest.raises(InputError, match=r"called as test\(own, suspect, batches\)"):
         peerward.run(tiny(defence={"name": "ward", "tests": ["plugins:two"]}), tmp_path)
+
+
+def test_convergence_lowers_the_score_of_a_short_update_and_not_of_one_that_stays_long(own_task):
+    data = digit_rows()
+    task = own_task(lambda: peerward.classifier(small_network, data, data))
+    workload, rng = load_workload(load({"task": task})), generator(0)
+    model = workload.build_model()
+    models = WorkingModels(model, workload.objective)
+    start = models.read(model).vector
+    own, other = 1e-4 * torch.randn(2, len(start), generator=rng)
+
+    def score(earlier, length):
+        """`earlier` and `length` are the node's last update and the suspect's, over its present."""
+        detector, suspects = Weights(), {1: start + other, 2: start + 1e-4 * length}
+        for state in (start + earlier * own, start + own):
+            # The first audit has no suspect's update to add to its sums.
+            sent = suspects if detector.state else dict.fromkeys(suspects, start)
+            comparison = Comparison(models, workload.train, state, sent, generator(0), start)
+            scores = detector.score(comparison)
+        return scores[2].value
+
+    assert score(earlier=10, length=1) < 0.8 * score(earlier=1, length=1)
+    assert score(earlier=10, length=10) > 0.9 * score(earlier=1, length=10) > 0
