@@ -1,7 +1,7 @@
 """A real node, in a process of its own, against peers that break the protocol in every way.
 
-Each case uses a neighbour id of its own. The node waits in round 1 throughout, for the honest
-neighbour that the last test plays.
+Each case uses a neighbour id of its own. The node waits in round 1 until the last two tests, for
+the neighbours that have not come up.
 """
 
 import random
@@ -215,18 +215,21 @@ def test_it_is_healthy_and_has_not_swollen(node, spawn):
     assert psutil.Process(node.process.pid).memory_info().rss < node.memory + (250 << 20)
 
 
+def test_it_still_takes_an_honest_state(node):
+    # This is field 7, of 2 ** 14 bytes, in which earlier releases send a trigger.
+    trigger = b"\x3a\x80\x80\x01" + bytes(1 << 14)
+    with node.channel(HONEST) as channel:
+        assert push(channel, [header(node, HONEST, node.state) + trigger, node.state]) == ""
+
+
 def test_one_neighbour_cannot_make_it_skip_rounds(node):
-    """It does end the wait for those that have not come up, so the honest push must follow."""
+    """It does end the wait for those that have not come up, so round 1 may close after this."""
     with node.channel(2) as channel:
         greet(node, channel, 2, round=4)
         assert greet(node, channel, 2).round == 1
 
 
-def test_it_still_takes_an_honest_state_and_finishes(node):
-    # This is field 7, of 2 ** 14 bytes, in which earlier releases send a trigger.
-    trigger = b"\x3a\x80\x80\x01" + bytes(1 << 14)
-    with node.channel(HONEST) as channel:
-        assert push(channel, [header(node, HONEST, node.state) + trigger, node.state]) == ""
+def test_it_mixes_the_honest_state_and_finishes(node):
     for sender in NEIGHBOURS:  # Each has now been up, so its silence is no longer a late start.
         with node.channel(sender) as channel, suppress(grpc.RpcError):  # It may finish meanwhile.
             greet(node, channel, sender)
